@@ -1,0 +1,214 @@
+"""Commit entries to the control log, without a leader.
+
+The peer that received a request proposes it for the log's next place, with a roster. The entry commits
+once everyone on that roster has promised it, and only its origin may commit or withdraw it. A peer
+promises one proposal at a time, so no place is filled twice. The exception is a proposal whose roster
+lacks an earlier one's origin: that origin is gone for good, and from then on is not listened to.
+"""
+
+from dataclasses import dataclass, replace
+
+from mesh.contacts import Contacts
+from mesh.context import Context, name_ranks
+from mesh.limits import MAX_STEP, NEVER
+from mesh.log import VACANT, Entry
+from mesh.messages import Beacon, Proposal, Reply
+from mesh.ops import Op
+
+
+@dataclass
+class _Wish:
+    entry: Entry
+    deadline_s: float
+    #: Whether the user chose the entry's step.
+    pinned: bool = False
+    evict: frozenset[int] = frozenset()
+    #: Steps of head start that a proposal gets; it grows each time that somebody outran one.
+    lead: int = 1
+
+
+class Agreement:
+    def __init__(self, context: Context, contacts: Contacts) -> None:
+        self._context, self._contacts, self._log = context, contacts, context.log
+        self._wishes: dict[str, _Wish] = {}
+        self._expires_s = 0.0
+        # A commit is stored before anyone hears of it, so whatever we left open did not commit.
+        self._withdraw()
+
+    @property
+    def hold(self) -> int:
+        """The first step that must not begin until an outcome is known."""
+        promises = self._context.vows.promises
+        return min((p.entry.step for p in promises if p.entry.op is Op.SET_LR), default=NEVER)
+
+    def submit(self, entry: Entry, now_s: float, pinned: bool, evict: frozenset[int]) -> None:
+        deadline_s = now_s + self._context.settings.timeout_s
+        self._wishes.setdefault(entry.request, _Wish(entry, deadline_s, pinned, evict))
+
+    def hear(self, rank: int, beacon: Beacon) -> None:
+        """Learn outcomes from a beacon."""
+        context, log = self._context, self._log
+        promises = context.vows.promises
+        if any(promise.entry.roster[rank] == VACANT for promise in promises):
+            return
+        if beacon.tail and beacon.tail_after == log.tag:
+            context.keep(beacon.tail, promises=())
+        elif beacon.tag == log.tag:
+            still_open = tuple(
+                promise
+                for promise in promises
+                if promise.identity != beacon.identity
+                or promise.serial > beacon.serial
+                or promise in beacon.promises
+            )
+            if still_open != promises:
+                context.believe(promises=still_open)
+
+    def poll(self, now_s: float, frontier: int, at_rest: bool) -> None:
+        """Promise, propose, commit and answer, as far as is possible now."""
+        live = self._contacts.everyone_live(now_s)
+        self._decide(live, now_s)
+        self._promise(live, frontier)
+        self._answer(live, frontier, now_s)
+        self._propose(live, frontier, at_rest, now_s)
+
+    def _own(self) -> Proposal | None:
+        vows = self._context.vows
+        return next((promise for promise in vows.promises if promise.identity == vows.identity), None)
+
+    def _withdraw(self) -> None:
+        if own := self._own():
+            self._context.believe(promises=tuple(p for p in self._context.vows.promises if p != own))
+
+    def _others(self, roster: tuple[int, ...]) -> list[int]:
+        return [rank for rank, who in enumerate(roster) if who != VACANT and rank != self._context.rank]
+
+    def _present(self, roster: tuple[int, ...], live: dict[int, Beacon]) -> bool:
+        """Whether we hear exactly the roster's folders. Once so, no earlier one of theirs can speak."""
+        return roster[self._context.rank] == self._context.vows.identity and all(
+            rank in live and live[rank].identity == roster[rank] for rank in self._others(roster)
+        )
+
+    def _free_for(self, roster: tuple[int, ...]) -> bool:
+        return all(promise.identity not in roster for promise in self._context.vows.promises)
+
+    def _decide(self, live: dict[int, Beacon], now_s: float) -> None:
+        own = self._own()
+        if own is None:
+            return
+        if not self._present(own.entry.roster, live) or now_s > self._expires_s:
+            self._withdraw()
+            return
+        lacking = [live[rank] for rank in self._others(own.entry.roster) if own not in live[rank].promises]
+        if not lacking:
+            self._context.keep([own.entry], promises=())
+        elif own.entry.op is Op.SET_LR and any(
+            beacon.tag == self._log.tag and beacon.frontier > own.entry.step for beacon in lacking
+        ):
+            if wish := self._wishes.get(own.entry.request):
+                wish.lead = min(wish.lead * 4, 1 << 20)
+            self._withdraw()
+
+    def _promise(self, live: dict[int, Beacon], frontier: int) -> None:
+        context = self._context
+        for rank, beacon in sorted(live.items()):
+            proposal = next((p for p in beacon.promises if p.identity == beacon.identity), None)
+            if proposal is None or beacon.tag != self._log.tag or proposal in context.vows.promises:
+                continue
+            entry = proposal.entry
+            if not self._present(entry.roster, live) or (entry.op is Op.SET_LR and frontier > entry.step):
+                continue
+            if any(promise.entry.roster[rank] == VACANT for promise in context.vows.promises):
+                continue
+            if rank < context.rank:
+                self._withdraw()
+            if self._free_for(entry.roster):
+                context.keep(promises=(*context.vows.promises, proposal))
+
+    def _roster(self, wish: _Wish, live: dict[int, Beacon]) -> tuple[int, ...] | None:
+        """The members as we hear them now, with any newcomer; None while one is away."""
+        context = self._context
+        identities = {rank: beacon.identity for rank, beacon in live.items() if beacon.hears}
+        identities[context.rank] = context.vows.identity
+        if any(rank not in identities and rank not in wish.evict for rank in context.members):
+            return None
+        ranks = range(context.settings.peers)
+        return tuple(VACANT if rank in wish.evict else identities.get(rank, VACANT) for rank in ranks)
+
+    def _propose(self, live: dict[int, Beacon], frontier: int, at_rest: bool, now_s: float) -> None:
+        context, log = self._context, self._log
+        if self._own() or context.rank not in context.members:
+            return
+        if any(beacon.length > len(log) for beacon in live.values()):
+            return
+        # With nothing asked, a roster entry admits whoever came back with a new folder.
+        wishes = [wish for request, wish in self._wishes.items() if log.index_of(request) is None]
+        for wish in [*wishes, _Wish(Entry(Op.ROSTER), now_s)]:
+            roster = self._roster(wish, live)
+            if roster is None or not self._free_for(roster):
+                continue
+            if not wish.entry.request and (not log.run or roster == log.roster):
+                continue
+            step = wish.entry.step
+            if wish.entry.op is not Op.INIT and not wish.pinned:
+                lead = 0 if at_rest and wish.lead == 1 else wish.lead
+                step = min(self._group_frontier(live, frontier) + lead, MAX_STEP)
+            serial = context.vows.serial + 1
+            proposal = Proposal(context.rank, serial, replace(wish.entry, step=step, roster=roster))
+            if context.keep(serial=serial, promises=(*context.vows.promises, proposal)):
+                self._expires_s = now_s + context.settings.timeout_s
+                self._decide(live, now_s)
+            return
+
+    def _group_frontier(self, live: dict[int, Beacon], frontier: int) -> int:
+        return max([frontier, *(b.frontier for b in live.values() if self._log.supports(b.tag, 0))])
+
+    def _answer(self, live: dict[int, Beacon], frontier: int, now_s: float) -> None:
+        for request, wish in list(self._wishes.items()):
+            index = self._log.index_of(request)
+            if index is None:
+                reply = self._refusal(wish, live, frontier, now_s)
+            else:
+                reply = self._receipt(wish, index, now_s)
+            if reply:
+                del self._wishes[request]
+                self._context.replies.append(reply)
+
+    def _receipt(self, wish: _Wish, index: int, now_s: float) -> Reply | None:
+        """Success is reported only once every member has the commit, so that no eviction can undo it."""
+        entry = self._log.entries[index]
+        beacons = {rank: self._contacts.all[rank].beacon for rank in self._others(self._log.roster)}
+        unconfirmed = [
+            rank
+            for rank, beacon in beacons.items()
+            if beacon is None
+            or not index < beacon.length <= len(self._log)
+            or beacon.tag != self._log.tags[beacon.length]
+        ]
+        if not unconfirmed:
+            return Reply(entry.request, {"value": 0, "step": entry.step})
+        if now_s < wish.deadline_s + self._context.settings.timeout_s:
+            return None
+        error = f"the op committed for step {entry.step}, but {name_ranks(unconfirmed)} did not confirm it"
+        return Reply(entry.request, error=error)
+
+    def _refusal(self, wish: _Wish, live: dict[int, Beacon], frontier: int, now_s: float) -> Reply | None:
+        context, request, own = self._context, wish.entry.request, self._own()
+        proposed = own is not None and own.entry.request == request
+        if (
+            wish.pinned
+            and not proposed
+            and (reached := self._group_frontier(live, frontier)) > wish.entry.step
+        ):
+            return Reply(request, error=f"step {wish.entry.step} has begun; the earliest is now {reached}")
+        others = [rank for rank in context.members if rank != context.rank and rank not in wish.evict]
+        if not self._log.run and any(self._contacts.is_loading(rank, now_s) for rank in others):
+            wish.deadline_s = now_s + context.settings.timeout_s
+        if now_s < wish.deadline_s:
+            return None
+        if proposed:
+            self._withdraw()
+        suspects = [rank for rank in others if rank not in live or live[rank].trouble or not live[rank].hears]
+        causes = [self._contacts.describe(rank, now_s) for rank in suspects]
+        cause = context.storage_trouble or "; ".join(causes) or "not all of them did in time"
+        return Reply(request, error=f"the op was refused, because every member must record it: {cause}")

@@ -1,0 +1,95 @@
+"""What the parts of one peer's state machine share: settings, stable storage and the outbox."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from mesh.errors import StorageError
+from mesh.log import VACANT, ControlLog, Entry
+from mesh.messages import Gate, PeerMessage, Proposal, Reply
+from mesh.replica import Snapshot
+
+
+@dataclass(frozen=True)
+class Settings:
+    rank: int
+    peers: int
+    timeout_s: float = 5.0
+    cover: bool = False
+    checkpoint_s: float = 10.0
+    audit_s: float = 1.0
+    #: The share of rounds in which other peers' sums are recomputed.
+    recheck: float = 0.0
+
+
+@dataclass(frozen=True)
+class Vows:
+    """What a peer must remember through a crash, beside the log."""
+
+    #: Random and never VACANT. A peer that loses its folder comes back as somebody else.
+    identity: int
+    serial: int = 0
+    #: Proposals recorded for the log's next place, whose outcome is not known.
+    promises: tuple[Proposal, ...] = ()
+    gate: Gate = field(default_factory=Gate)
+
+
+class Store(Protocol):
+    def read(self) -> tuple[Vows, list[Entry]]: ...
+
+    def write(self, vows: Vows, entries: Sequence[Entry]) -> None:
+        """Replace the vows and append the entries, durably and as one; or raise StorageError."""
+
+    def checkpoints(self, run: int) -> Iterator[Snapshot]:
+        """The run's intact checkpoints, newest first."""
+
+    def checkpoint(self, run: int, snapshot: Snapshot) -> None:
+        """Begin to save a checkpoint."""
+
+    def discard_after(self, run: int, step: int) -> None:
+        """Drop the run's checkpoints of later steps, which are suspect."""
+
+
+class Context:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self.settings, self.store, self.rank = settings, store, settings.rank
+        self.vows, entries = store.read()
+        self.log = ControlLog(entries)
+        # The caller empties these four. Events are routine, and notes tell of faults and their repair.
+        self.messages: list[tuple[Sequence[int], PeerMessage]] = []
+        self.replies: list[Reply] = []
+        self.events: list[str] = []
+        self.notes: list[str] = []
+        #: Whether the others should hear from us before the next regular beacon.
+        self.news = True
+        self.storage_trouble = ""
+
+    @property
+    def members(self) -> list[int]:
+        roster = self.log.roster
+        return [rank for rank in range(self.settings.peers) if not roster or roster[rank] != VACANT]
+
+    def keep(self, entries: Sequence[Entry] = (), **changes: Any) -> bool:
+        """Store entries and changed vows, and only then believe them. Return whether that worked."""
+        vows = replace(self.vows, **changes)
+        try:
+            self.store.write(vows, entries)
+        except StorageError as error:
+            if not self.storage_trouble:
+                self.notes.append(str(error))
+            self.storage_trouble = str(error)
+            return False
+        self.vows, self.storage_trouble, self.news = vows, "", True
+        for entry in entries:
+            self.log.append(entry)
+        return True
+
+    def believe(self, **changes: Any) -> None:
+        """Change vows in a way that is safe to forget, and so must work on a full disk too."""
+        if not self.keep(**changes):
+            self.vows, self.news = replace(self.vows, **changes), True
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    numbers = sorted(ranks)
+    return f"rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"

@@ -1,0 +1,190 @@
+"""Everything that peers and clients say to each other."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Annotated, Any
+
+from mesh.limits import CHUNK_BYTES, MAX_LOG_TAIL, Rank, RequestId, Step
+from mesh.log import Entry
+from mesh.schema import Range
+from mesh.tree import Span
+
+Digest = Annotated[bytes, Range(0, 32)]
+
+
+class Phase(StrEnum):
+    STARTING = "starting"
+    IDLE = "idle"
+    RUNNING = "running"
+    WAITING = "waiting"
+    HOLDING = "holding"
+    PAUSED = "paused"
+    FINISHED = "finished"
+    COPYING = "copying"
+    REPLAYING = "replaying"
+    HALTED = "halted"
+    EVICTED = "evicted"
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """An entry on its way to the end of the log. Only its origin decides the outcome."""
+
+    origin: Rank
+    serial: int
+    entry: Entry
+
+    def __post_init__(self) -> None:
+        if self.origin >= len(self.entry.roster):
+            raise ValueError("a proposal's origin is outside its roster")
+
+    @property
+    def identity(self) -> int:
+        return self.entry.roster[self.origin]
+
+
+@dataclass(frozen=True)
+class Gate:
+    """The step at which a paused run rests, or None to run on. The highest `order` wins."""
+
+    run: int = 0
+    version: Step = 0
+    rank: Rank = 0
+    limit: Step | None = None
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return self.run, self.version, self.rank, -1 if self.limit is None else self.limit
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """The latest mismatch. Sums and states from an earlier epoch are void."""
+
+    epoch: Annotated[int, Range(0, 2**32 - 2)] = 0
+    step: Step = 0
+    #: Mismatches in a row with no agreement between them.
+    strikes: Step = 0
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a peer's replay showed about its own past."""
+
+    first_wrong_sums: Step | None
+    state_was_wrong: bool
+
+
+@dataclass(frozen=True)
+class Beacon:
+    """A peer's whole control state. Any one beacon makes up for all that were lost before it."""
+
+    sequence: int
+    identity: int
+    phase: Phase
+    step: Step
+    #: The first step that the sender has not begun.
+    frontier: Step
+    #: Whether the sender has lately heard from the receiver.
+    hears: bool
+    #: The receiver's identity, if the sender's log has retired it.
+    retired: int
+    group: int
+    length: int
+    tag: int
+    #: Entries that the receiver seems to lack, and the tag of the log before them.
+    tail: Annotated[tuple[Entry, ...], Range(0, MAX_LOG_TAIL)]
+    tail_after: int
+    #: How many proposals the sender has made.
+    serial: int
+    promises: tuple[Proposal, ...]
+    gate: Gate
+    stop_at: Step | None
+    #: The state's digest, while the sender is at rest.
+    digest: Digest
+    alarm: Alarm
+    finding: Finding | None
+    #: Whether the state from which the sender would replay was confirmed by another peer.
+    base_agreed: bool
+    trouble: Annotated[str, Range(0, 2000)]
+
+
+@dataclass(slots=True)
+class Sums:
+    """One peer's slot for one round: the sums of the subtrees that tile `span`."""
+
+    step: int
+    tag: int
+    epoch: int
+    span: Span
+    #: Asks every peer to attach its digest to the next round.
+    audit_next: bool
+    #: The digest of the sender's state before the step, or empty.
+    digest: bytes
+    payload: bytes | memoryview
+
+
+@dataclass(frozen=True)
+class WantSums:
+    step: Step
+
+
+@dataclass(frozen=True)
+class WantState:
+    """Asks for the state with `digest` from `offset` on, or else for the start of the current one."""
+
+    digest: Digest = b""
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Chunk:
+    step: Step
+    tag: int
+    epoch: int
+    digest: Digest
+    offset: int
+    data: Annotated[bytes, Range(1, CHUNK_BYTES)]
+
+
+@dataclass(frozen=True)
+class Hello:
+    """Introduces a daemon to the peer that it dials, and is that peer's answer too."""
+
+    rank: Rank
+    #: Random, and new at each start of the process.
+    boot: int
+    pid: int
+    uptime_s: float
+    #: Whether the sender has a run, or peers that match it.
+    settled: bool
+    #: What must be equal on all peers, by field. Empty while the sender loads its job.
+    facts: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Rebuff:
+    """The answer to something that could not be read, or to a second peer with one rank."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Request:
+    #: A request that is sent again with the same id applies once.
+    id: RequestId
+    command: Annotated[str, Range(1, 64)]
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Reply:
+    id: RequestId
+    result: dict[str, Any] = field(default_factory=dict)
+    error: str = ""
+    #: False while the peer is still working on the request.
+    final: bool = True
+
+
+PeerMessage = Beacon | Sums | WantSums | WantState | Chunk
+Message = PeerMessage | Hello | Rebuff | Request | Reply

@@ -1,0 +1,45 @@
+"""What the round loop needs from a program."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mesh.page import ViewPage
+from mesh.tree import Span
+
+Floats = NDArray[np.float32]
+
+
+class Program(Protocol):
+    """A model, its data and its optimiser. Each result depends on the state and the arguments alone."""
+
+    page: ViewPage
+    #: Floats in one shard's sums.
+    width: int
+    #: The rate after OP_INIT.
+    initial_rate: float
+    #: The most steps to ask of `run_alone` at once, so that the peer stays responsive.
+    burst: int
+
+    def reset(self, shards: int, first_step: int) -> None:
+        """Take the initial state, and fill in the program's own fields of a cleared page."""
+
+    def compute(self, step: int, node: Span, out: Floats) -> None:
+        """Write the folded sums of one subtree's shards to `out`."""
+
+    def apply(self, step: int, nodes: tuple[Span, ...], parts: Sequence[Floats]) -> bool:
+        """Fold a tiling's sums, update the state at the page's rate, and record the loss in the page.
+
+        If the sums or the update are not finite, change nothing and return False.
+        """
+
+    def run_alone(self, step: int, count: int) -> int:
+        """Do `count` whole steps, with the bits of `compute` and `apply`. Return how many were finite."""
+
+    def save(self) -> bytes:
+        """The state. Its length never changes."""
+
+    def load(self, state: memoryview) -> None:
+        """Take a state that `save` returned."""

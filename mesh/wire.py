@@ -1,0 +1,88 @@
+"""Translate between messages and frames. docs/formats.md has the layout."""
+
+import struct
+from typing import TypeVar
+
+import msgpack
+
+from mesh.errors import BadMessage, BadValue, WrongVersion
+from mesh.messages import Beacon, Chunk, Hello, Message, Rebuff, Reply, Request, Sums, WantState, WantSums
+from mesh.schema import parse, plain
+
+T = TypeVar("T")
+
+PROTOCOL_VERSION = 1
+SUMS_HEADER_BYTES = 64
+
+_MAGIC = b"LM"
+_KINDS: dict[int, type[Message]] = {
+    1: Beacon,
+    2: WantSums,
+    3: WantState,
+    4: Chunk,
+    5: Hello,
+    6: Rebuff,
+    7: Request,
+    8: Reply,
+}
+_PREFIXES = {kind: _MAGIC + bytes([PROTOCOL_VERSION, code]) for code, kind in _KINDS.items()}
+_SUMS_PREFIX = _MAGIC + bytes([PROTOCOL_VERSION, 0])
+_SUMS = struct.Struct("<4sIQQHH??2x32s")
+_MAX_ITEMS = 1 << 16
+
+
+def encode(message: Message) -> bytes:
+    if type(message) is Sums:
+        first, end = message.span
+        header = _SUMS.pack(
+            _SUMS_PREFIX,
+            message.epoch,
+            message.step,
+            message.tag,
+            first,
+            end,
+            message.audit_next,
+            bool(message.digest),
+            message.digest,
+        )
+        return header + message.payload
+    return _PREFIXES[type(message)] + pack(message)
+
+
+def decode(frame: bytes | memoryview) -> Message:
+    """Read a frame, or raise BadMessage. The payload of sums stays in the frame's memory."""
+    if len(frame) >= SUMS_HEADER_BYTES:
+        prefix, epoch, step, tag, first, end, audit_next, audited, digest = _SUMS.unpack_from(frame)
+        if prefix == _SUMS_PREFIX:
+            payload = frame[SUMS_HEADER_BYTES:]
+            return Sums(step, tag, epoch, (first, end), audit_next, digest if audited else b"", payload)
+    if len(frame) < 4 or frame[:2] != _MAGIC:
+        raise BadMessage("malformed message: it does not start as a lockstep-mesh frame")
+    if frame[2] != PROTOCOL_VERSION:
+        raise WrongVersion(f"protocol version differs: got {frame[2]}, expected {PROTOCOL_VERSION}")
+    if frame[3] not in _KINDS:
+        raise BadMessage(f"malformed message: kind {frame[3]} is unknown or cut short")
+    try:
+        return unpack(_KINDS[frame[3]], frame[4:])
+    except BadValue as error:
+        raise BadMessage(f"malformed message: {error}") from error
+
+
+def pack(record: object) -> bytes:
+    """A dataclass as a msgpack map."""
+    packed: bytes = msgpack.packb(plain(record))
+    return packed
+
+
+def unpack(kind: type[T], packed: bytes | memoryview) -> T:
+    """The inverse of `pack`, for untrusted bytes. Raises BadValue."""
+    try:
+        # Skipping builds nothing, and proves that every length is backed by bytes before one is allocated.
+        probe = msgpack.Unpacker(max_buffer_size=max(1, len(packed)))
+        probe.feed(packed)
+        probe.skip()
+        return parse(kind, msgpack.unpackb(packed, max_array_len=_MAX_ITEMS, max_map_len=_MAX_ITEMS))
+    except (ValueError, OverflowError, RecursionError, msgpack.UnpackException) as error:
+        raise BadValue(
+            f"not valid msgpack for a {kind.__name__} ({error or type(error).__name__})"
+        ) from error
