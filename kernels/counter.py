@@ -1,0 +1,58 @@
+"""Counter-based randomness: each draw is a function of a key and a place. Twin: counter.cuh."""
+
+from typing import Any
+
+import numpy as np
+
+from mesh.kernels.jit import inline
+from mesh.kernels.tier import Floats
+
+U = np.uint64
+_FEISTEL_ROUNDS = 6
+
+
+def _draw(key: Any, place: Any) -> Any:
+    """Output number `place` of SplitMix64 seeded with `key`. Both are uint64, or arrays of it."""
+    z = key + (place + U(1)) * U(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> U(30))) * U(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> U(27))) * U(0x94D049BB133111EB)
+    return z ^ (z >> U(31))
+
+
+draw = inline(_draw)
+
+
+def derive_key(seed: int, *places: int) -> int:
+    """A key for one use of a seed. It is odd, so never 0, and fits int64."""
+    key = np.array([seed], U)
+    for place in places:
+        key = _draw(key, np.array([place], U))
+    return int(key[0]) >> 1 | 1
+
+
+def uniform(key: int, count: int, bound: float) -> Floats:
+    """(u / 2^23 - 1) bound, where u is the top 24 bits of each draw."""
+    top = (_draw(U(key), np.arange(count, dtype=U)) >> U(40)).astype(np.float32)
+    values: Floats = (top * np.float32(2.0**-23) - np.float32(1)) * np.float32(bound)
+    return values
+
+
+@inline
+def shuffled(key: int, place: int, count: int) -> Any:
+    """A permutation of range(count), or the identity for key 0.
+
+    A Feistel network permutes the next power of four, and is applied again until it lands in range.
+    """
+    if key == 0:
+        return np.int64(place)
+    half = U(1)
+    while U(1) << (half + half) < U(count):
+        half += U(1)
+    mask, value = (U(1) << half) - U(1), U(place)
+    while True:
+        left, right = value >> half, value & mask
+        for turn in range(_FEISTEL_ROUNDS):
+            left, right = right, left ^ (draw(U(key), right * U(_FEISTEL_ROUNDS) + U(turn)) & mask)
+        value = left << half | right
+        if value < U(count):
+            return np.int64(value)

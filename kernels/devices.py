@@ -1,0 +1,33 @@
+"""Choose a tier by name."""
+
+import logging
+
+from mesh.kernels import DeviceError
+from mesh.kernels.cpu import CpuTier
+from mesh.kernels.tier import Tier
+
+_log = logging.getLogger("mesh")
+
+
+def open_tier(device: str) -> Tier:
+    """`device` is cpu, cuda or auto. Only auto falls back, and it says so."""
+    if device == "cpu":
+        return CpuTier()
+    try:
+        tier = _open_cuda()
+    except DeviceError as error:
+        if device == "cuda":
+            raise DeviceError(f"--device cuda: no usable GPU: {error}") from error
+        _log.warning("--device auto chose cpu: %s", error)
+        return CpuTier()
+    if device == "auto":
+        _log.warning("--device auto chose cuda: %s", tier.description)
+    return tier
+
+
+def _open_cuda() -> Tier:
+    try:
+        from mesh.kernels.cuda import CudaTier
+    except ImportError as error:
+        raise DeviceError(f"the [cuda] extra of lockstep-mesh is not installed ({error})") from error
+    return CudaTier()
