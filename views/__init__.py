@@ -1,0 +1,1 @@
+"""Programs and their data: the cubic, and networks that a job file defines."""

@@ -1,0 +1,146 @@
+"""Load a job's training and test sets, and work out their features."""
+
+import hashlib
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from mesh.errors import BadValue
+from mesh.views.arrays import Array, idx_labels_beside, is_numpy, read_idx, read_numpy
+from mesh.views.features import Features
+from mesh.views.inputs import as_numbers, fit_shape, is_table, read_array_inputs
+from mesh.views.job import DataSpec
+
+_INDEX = re.compile(r"\d{1,9}(\.0*)?", re.ASCII)
+_STATISTICS_ROWS = 1 << 14
+
+
+@dataclass(frozen=True)
+class Examples:
+    #: One flat example a row, as uint8 or float32.
+    x: Array
+    #: One row of float32 targets, or one int32 class index, for each example.
+    y: Array
+
+
+@dataclass(frozen=True)
+class Data:
+    features: Features
+    train: Examples
+    test: Examples | None
+
+    def fingerprint(self) -> str:
+        """Of what training sees, in its order, and not of how the files spell it."""
+        digest = hashlib.sha256(
+            repr((self.features.shape, self.features.shift, self.features.scale)).encode()
+        )
+        digest.update(self.train.x.data)
+        digest.update(self.train.y.data)
+        return f"{len(self.train.x)} examples, SHA-256 {digest.hexdigest()[:24]}"
+
+
+def load_data(spec: DataSpec, folder: Path, is_classifier: bool) -> Data:
+    """Paths in `spec` are relative to `folder`."""
+    path = folder / Path(spec.train).expanduser()
+    x, y, features = _read(path, spec.train_labels, spec, folder, is_classifier, None)
+    if is_classifier:
+        features = replace(features, classes=_classes(y, path))
+    features = _with_scaling(features, x, spec)
+    train = _examples(x, y, features, path)
+    if not spec.test:
+        return Data(features, train, None)
+    path = folder / Path(spec.test).expanduser()
+    x, y, _ = _read(path, spec.test_labels, spec, folder, is_classifier, features)
+    test = _examples(x, y, features, path)
+    if test.y.shape[1] != train.y.shape[1]:
+        raise BadValue(
+            f"{path} has {test.y.shape[1]} targets an example; the training set has {train.y.shape[1]}"
+        )
+    return Data(features, train, test)
+
+
+def _read(
+    path: Path, labels: str, spec: DataSpec, folder: Path, is_classifier: bool, known: Features | None
+) -> tuple[Array, Array, Features]:
+    if not is_table(path):
+        x = read_array_inputs(path)
+        if is_numpy(path):
+            y = read_numpy(path, "y")
+        else:
+            y = read_idx(folder / Path(labels).expanduser() if labels else idx_labels_beside(path))
+        if y.shape[:1] != x.shape[:1]:
+            raise BadValue(f"{path} has {len(x)} examples, but labels of shape {y.shape}")
+        return x, y, Features(x.shape[1:], is_classifier=is_classifier)
+    from mesh.views.tables import Table
+
+    table = Table(path)
+    if not spec.label:
+        raise BadValue(f"data.label must name the target column of {path}, one of {table.columns[:30]}")
+    skipped = {table.find(name) for name in (spec.label, *(() if known else spec.ignore))}
+    inputs = [name for i, name in enumerate(table.columns) if i not in skipped and not table.is_blank(name)]
+    columns = known.columns if known and known.columns else tuple(inputs)
+    if not columns:
+        raise BadValue(f"{path} has no input columns beside {spec.label!r}")
+    y = table.words(spec.label) if is_classifier else table.numbers([spec.label])
+    return table.numbers(columns), y, Features((len(columns),), columns, spec.label, (), is_classifier)
+
+
+def _words(y: Array, path: Path) -> tuple[list[str], Array]:
+    """The distinct labels as text, and each example's place among them."""
+    if y.size != len(y):
+        raise BadValue(f"cross_entropy needs one class an example, but y in {path} has shape {y.shape}")
+    distinct, places = np.unique(y.reshape(-1), return_inverse=True)
+    words = [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in distinct.tolist()]
+    return [str(int(float(word))) if _INDEX.fullmatch(word) else word.strip() for word in words], places
+
+
+def _classes(y: Array, path: Path) -> tuple[str, ...]:
+    """Whole numbers from 0 up are indices already. Other labels are sorted, whatever their letter case."""
+    words, _ = _words(y, path)
+    if all(_INDEX.fullmatch(word) for word in words):
+        return ()
+    if y.dtype.kind == "f" and not (np.isfinite(y) & (y == np.round(y))).all():
+        raise BadValue(f"y in {path} has labels that are not whole numbers; for regression use the loss mse")
+    spellings = {word.casefold(): word for word in reversed(words)}
+    return tuple(spellings[key] for key in sorted(spellings))
+
+
+def _examples(x: Array, y: Array, features: Features, path: Path) -> Examples:
+    x = fit_shape(x, features, str(path))
+    if not features.is_classifier:
+        return Examples(x, as_numbers(y, f"y in {path}").reshape(len(x), -1))
+    words, places = _words(y, path)
+    index = {word.casefold(): i for i, word in enumerate(features.classes)}
+    index = index or {word: int(word) for word in words if _INDEX.fullmatch(word)}
+    for place, word in enumerate(words):
+        if word.casefold() not in index:
+            row = int((places == place).argmax()) + 1
+            raise BadValue(f"{path}, row {row}: the class {word[:60]!r} is not in the training set")
+    return Examples(x, np.array([index[word.casefold()] for word in words], np.int32)[places].reshape(-1, 1))
+
+
+def _with_scaling(features: Features, x: Array, spec: DataSpec) -> Features:
+    if not spec.standardize:
+        return replace(features, scale=(float(np.float32(spec.scale)),))
+    rows = x.reshape(-1, x.shape[-1])
+    mean = _column_sums(rows, np.zeros(rows.shape[1]), square=False) / len(rows)
+    deviation = np.sqrt(_column_sums(rows, mean, square=True) / len(rows))
+    scale = spec.scale / np.where(deviation > 1e-30, deviation, 1.0)
+    return replace(
+        features,
+        shift=tuple(mean.astype(np.float32).tolist()),
+        scale=tuple(scale.astype(np.float32).tolist()),
+    )
+
+
+def _column_sums(rows: Array, centre: Array, square: bool) -> Array:
+    """In float64, first row to last. A running sum has one order; `sum` has whichever NumPy likes."""
+    total = np.zeros(rows.shape[1])
+    for start in range(0, len(rows), _STATISTICS_ROWS):
+        terms = rows[start : start + _STATISTICS_ROWS].astype(np.float64) - centre
+        terms = terms * terms if square else terms
+        terms[0] += total
+        total = np.cumsum(terms, axis=0)[-1]
+    return total

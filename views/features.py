@@ -1,0 +1,32 @@
+"""What a model's inputs and outputs mean. It is stored with the weights."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+
+from mesh.program import Floats
+from mesh.schema import Range
+
+Size = Annotated[int, Range(1, 2**31 - 1)]
+
+
+@dataclass(frozen=True)
+class Features:
+    #: One example's shape.
+    shape: Annotated[tuple[Size, ...], Range(1, 8)]
+    #: For a table, the input columns in the model's order, and the target column.
+    columns: tuple[str, ...] = ()
+    label: str = ""
+    #: The class of each output, where labels are not simply its index.
+    classes: tuple[str, ...] = ()
+    is_classifier: bool = False
+    #: An input becomes (x - shift) * scale. Each has one entry, or one for each place of the last axis.
+    shift: tuple[float, ...] = (0.0,)
+    scale: tuple[float, ...] = (1.0,)
+
+
+def spread(count: int) -> Floats:
+    """The points -1 + (2 i) / (count - 1), in float32."""
+    points: Floats = np.float32(-1) + np.arange(0, 2 * count, 2, dtype=np.float32) / np.float32(count - 1)
+    return points

@@ -1,0 +1,59 @@
+"""Load the program that a job file names, or the cubic."""
+
+from pathlib import Path
+from typing import Protocol
+
+from mesh.kernels.devices import open_tier
+from mesh.kernels.tier import Tier
+from mesh.program import Floats, Program
+from mesh.views.card import Card
+from mesh.views.cubic import Cubic
+from mesh.views.data import load_data
+from mesh.views.job import Job, read_job
+from mesh.views.network import Network
+
+
+class Served(Program, Protocol):
+    """What a daemon needs from a program, beyond its rounds."""
+
+    @property
+    def tier(self) -> Tier: ...
+
+    @property
+    def job(self) -> Job | None: ...
+
+    @property
+    def card(self) -> Card: ...
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """Everything of the job and its data that decides the bits, by field."""
+
+    @property
+    def default_shards(self) -> int | None:
+        """None for one a peer."""
+
+    @property
+    def default_steps(self) -> int | None:
+        """None for no end."""
+
+    def predict(self, inputs: Floats) -> Floats:
+        """One flat row of outputs for each flat row of raw inputs."""
+
+    def evaluate(self) -> dict[str, float]:
+        """The figures on the test set, if there is one."""
+
+    def weights(self) -> dict[str, Floats]:
+        """The parameters by name, in PyTorch's shapes."""
+
+
+def load_program(job_path: Path | None, device: str) -> Served:
+    if job_path is None:
+        return Cubic(open_tier(device))
+    return build_program(read_job(job_path), job_path.parent, device)
+
+
+def build_program(job: Job, folder: Path, device: str) -> Served:
+    """The job's paths start from `folder`."""
+    tier = open_tier(device)
+    return Network(job, load_data(job.data, folder, job.model.loss == "cross_entropy"), tier)

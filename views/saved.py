@@ -1,0 +1,57 @@
+"""Save a model as model.json and weights.safetensors, and predict from those files."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from mesh.errors import BadValue
+from mesh.kernels.tier import Array, Tier
+from mesh.program import Floats
+from mesh.schema import parse, plain
+from mesh.views.card import CARD_VERSION, Card
+from mesh.views.cubic import evaluate_cubic
+from mesh.views.inference import Inference
+from mesh.views.model import Model
+
+
+def model_files(card: Card, weights: dict[str, Floats]) -> dict[str, bytes]:
+    """The weights' file has no metadata, so that equal weights give equal bytes."""
+    return {
+        "model.json": json.dumps(plain(card), indent=2).encode() + b"\n",
+        "weights.safetensors": safetensors.numpy.save(weights),
+    }
+
+
+def read_card(folder: Path) -> Card:
+    path = folder / "model.json"
+    try:
+        fields = json.loads(path.read_bytes())
+        if isinstance(fields, dict) and fields.get("version", CARD_VERSION) != CARD_VERSION:
+            raise BadValue(f"its format is {fields['version']!r}, from a newer lockstep-mesh; upgrade")
+        return parse(Card, fields)
+    except FileNotFoundError as error:
+        raise BadValue(f"{folder} has no model.json: it is not a finished `mesh run --out`") from error
+    except (OSError, ValueError, RecursionError, BadValue) as error:
+        raise BadValue(f"cannot read {path}: {error}") from error
+
+
+def read_weights(path: Path) -> dict[str, Floats]:
+    try:
+        return {
+            name: np.asarray(value, np.float32) for name, value in safetensors.numpy.load_file(path).items()
+        }
+    except (OSError, TypeError, safetensors.SafetensorError) as error:
+        raise BadValue(f"cannot read the weights in {path}: {error}") from error
+
+
+def predict_saved(folder: Path, card: Card, inputs: Array, tier: Tier) -> Floats:
+    weights = read_weights(folder / "weights.safetensors")
+    if card.model is None:
+        if "params" not in weights or weights["params"].shape != (4,):
+            raise BadValue(f"the weights in {folder} are not the cubic's")
+        return evaluate_cubic(weights["params"], inputs.astype(np.float32))
+    model = Model(card.model, card.features, tier)
+    return Inference(model, tier).predict(tier.upload(model.layout.flatten(weights)), inputs)

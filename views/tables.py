@@ -1,0 +1,102 @@
+"""Read CSV, TSV and Parquet files through DuckDB, which sniffs the dialect."""
+
+import glob
+from collections.abc import Sequence
+from pathlib import Path
+
+import duckdb
+import numpy as np
+
+from mesh.errors import BadValue
+from mesh.program import Floats
+from mesh.schema import suggest
+from mesh.views.arrays import Array
+
+_NO_DOWNLOADS: dict[str, str | bool | int | float | list[str]] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+}
+
+
+def column_key(name: str) -> str:
+    """Column names match whatever their letter case and the spaces around them."""
+    return name.strip().casefold()
+
+
+class Table:
+    """Cells as text. Rows are counted from 1, below the header and without the empty ones."""
+
+    def __init__(self, path: Path, header: bool | None = True) -> None:
+        """With `header` None, the sniffer decides whether there is one."""
+        self._path = path
+        if not path.is_file():
+            raise BadValue(f"cannot read {path}: there is no such file")
+        self._database = duckdb.connect(config=_NO_DOWNLOADS)
+        pattern = glob.escape(str(path.resolve()))
+        try:
+            self._database.execute("SET enable_progress_bar = false")
+            if path.suffix.lower() in (".parquet", ".pq"):
+                source = self._database.read_parquet(pattern, hive_partitioning=False)
+            else:
+                source = self._database.read_csv(
+                    pattern, header=header, all_varchar=True, sample_size=-1, hive_partitioning=False
+                )
+            self.columns = [name.strip() for name in source.columns]
+            # Columns go by position from here on, so that no name reaches a query.
+            places = range(len(self.columns))
+            cells = ", ".join(f"nullif(trim(#{i + 1}::VARCHAR, ' \t\u00a0'), '') AS c{i}" for i in places)
+            filled = " OR ".join(f"c{i} IS NOT NULL" for i in places)
+            source.project(cells).filter(filled).create("cells")
+        except duckdb.Error as error:
+            cause = " ".join(str(error).split("Possible")[0].split())[:400]
+            raise BadValue(f"cannot read {path} as a table: {cause}") from error
+        self.rows = len(self._database.table("cells"))
+        if not self.rows:
+            raise BadValue(f"{path} has no rows below its header")
+
+    def is_blank(self, name: str) -> bool:
+        """Whether a column has neither a name nor a value, as after a separator at the end of each line."""
+        place = self.find(name)
+        unnamed = name.removeprefix("column").lstrip("0") == str(place).lstrip("0")
+        return unnamed and not len(self._database.table("cells").filter(f"c{place} IS NOT NULL"))
+
+    def find(self, name: str) -> int:
+        keys = [column_key(column) for column in self.columns]
+        if column_key(name) not in keys:
+            raise BadValue(f"{self._path} has no column {name!r}; {suggest(name, self.columns)}")
+        return keys.index(column_key(name))
+
+    def numbers(self, names: Sequence[str]) -> Floats:
+        places = [self.find(name) for name in names]
+        casts = ", ".join(
+            f"coalesce(try_cast(c{place} AS DOUBLE), CASE lower(c{place}) WHEN 'true' THEN 1 "
+            f"WHEN 'false' THEN 0 END, 'nan'::DOUBLE) AS n{i}"
+            for i, place in enumerate(places)
+        )
+        values = np.empty((self.rows, len(places)), np.float32)
+        with np.errstate(over="ignore"):
+            for i, column in enumerate(self._database.table("cells").project(casts).fetchnumpy().values()):
+                values[:, i] = column
+        finite = np.isfinite(values)
+        if not finite.all():
+            row, i = divmod(int(finite.argmin()), len(places))
+            raise self._bad_cell(row, places[i])
+        return values
+
+    def words(self, name: str) -> Array:
+        place = self.find(name)
+        cells = self._database.table("cells").project(f"coalesce(c{place}, '') AS word").fetchnumpy()["word"]
+        words = np.asarray(cells, dtype=object)
+        if (words == "").any():
+            raise self._bad_cell(int((words == "").argmax()), place)
+        return words
+
+    def _bad_cell(self, row: int, place: int) -> BadValue:
+        (cell,) = self._database.table("cells").project(f"c{place}").limit(1, row).fetchall()[0]
+        where = f"{self._path}, row {row + 1} below the header, column {self.columns[place]!r}"
+        if cell is None:
+            return BadValue(f"{where}: the cell is empty")
+        hint = (
+            "write numbers as 1234.5" if "," in cell else "if the column is no input, list it in data.ignore"
+        )
+        return BadValue(f"{where}: {cell[:60]!r} is not a finite number; {hint}")
