@@ -1,0 +1,195 @@
+"""Carry out clients' requests. Each command is one class, whose fields are its arguments."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+import numpy as np
+
+from mesh.errors import BadValue, Refused
+from mesh.limits import MAX_PEERS, MAX_STEP, Rank, Shards, Step
+from mesh.lockstep import Lockstep
+from mesh.log import Entry
+from mesh.ops import UNKNOWN_OP_RESULT, Op
+from mesh.peers.keys import Role
+from mesh.schema import Range, plain
+
+if TYPE_CHECKING:
+    from mesh.views.programs import Served
+
+Word = Annotated[int, Range(0, 2**32 - 1)]
+Result = dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What a command acts on."""
+
+    machine: Lockstep
+    program: "Served"
+    request: str
+    now_s: float
+
+
+@dataclass(frozen=True)
+class Command:
+    role: ClassVar[Role] = Role.OPERATOR
+    needs_run: ClassVar[bool] = True
+
+    def run(self, scene: Scene) -> Result:
+        """Return the result, or None if the state machine will reply."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Status(Command):
+    """The desk answers this one itself, since it must work while the peer starts or computes."""
+
+    role = Role.MONITOR
+    digest: bool = True
+    losses: bool = False
+
+
+@dataclass(frozen=True)
+class Init(Command):
+    needs_run = False
+    steps: Step | None = None
+    shards: Shards | None = None
+    paused: bool = False
+    first_step: Step = 0
+
+    def run(self, scene: Scene) -> Result:
+        steps = scene.program.default_steps if self.steps is None else self.steps
+        shards = self.shards or scene.program.default_shards or scene.machine.context.settings.peers
+        end = None if steps is None else self.first_step + steps
+        if (end or 0) > MAX_STEP:
+            raise BadValue(f"a run must end by step {MAX_STEP}")
+        entry = Entry(
+            Op.INIT, self.first_step, request=scene.request, shards=shards, end=end, paused=self.paused
+        )
+        scene.machine.submit(entry, scene.now_s)
+        return None
+
+
+@dataclass(frozen=True)
+class SetLr(Command):
+    rate_bits: Word
+    at_step: Step | None = None
+
+    def run(self, scene: Scene) -> Result:
+        entry = Entry(Op.SET_LR, self.at_step or 0, request=scene.request, rate_bits=self.rate_bits)
+        scene.machine.submit(entry, scene.now_s, pinned=self.at_step is not None)
+        return None
+
+
+@dataclass(frozen=True)
+class RawOp(Command):
+    needs_run = False
+    code: Word
+    argument: Word = 0
+
+    def run(self, scene: Scene) -> Result:
+        if self.code == Op.INIT:
+            return Init().run(scene)
+        if self.code == Op.SET_LR:
+            return SetLr(self.argument).run(scene)
+        if self.code != Op.TASK:
+            return {"value": UNKNOWN_OP_RESULT}
+        scene.machine.require_run()
+        scene.machine.pace.task(scene.request, scene.now_s)
+        return None
+
+
+@dataclass(frozen=True)
+class Evict(Command):
+    ranks: Annotated[tuple[Rank, ...], Range(1, MAX_PEERS)]
+
+    def run(self, scene: Scene) -> Result:
+        scene.machine.submit(Entry(Op.ROSTER, request=scene.request), scene.now_s, evict=self.ranks)
+        return None
+
+
+class Pause(Command):
+    def run(self, scene: Scene) -> Result:
+        scene.machine.pace.pause(scene.request, scene.now_s)
+        return None
+
+
+class Resume(Command):
+    def run(self, scene: Scene) -> Result:
+        if scene.machine.replica.fault:
+            raise Refused(scene.machine.replica.fault)
+        scene.machine.pace.resume(scene.request, scene.now_s)
+        return None
+
+
+class Stop(Command):
+    needs_run = False
+
+    def run(self, scene: Scene) -> Result:
+        scene.machine.pace.stop(scene.request, scene.now_s)
+        return None
+
+
+class Dump(Command):
+    role, needs_run = Role.MONITOR, False
+
+    def run(self, scene: Scene) -> Result:
+        page = scene.program.page.data
+        return {"page": bytes(page) if scene.machine.replica.run else bytes(len(page))}
+
+
+class Describe(Command):
+    role, needs_run = Role.MONITOR, False
+
+    def run(self, scene: Scene) -> Result:
+        card: dict[str, Any] = plain(scene.program.card)
+        return card
+
+
+class Evaluate(Command):
+    def run(self, scene: Scene) -> Result:
+        return scene.program.evaluate()
+
+
+class Export(Command):
+    def run(self, scene: Scene) -> Result:
+        from mesh.views.saved import model_files
+
+        return model_files(scene.program.card, scene.program.weights()) | {
+            "view.bin": bytes(scene.program.page.data)
+        }
+
+
+@dataclass(frozen=True)
+class Predict(Command):
+    rows: Annotated[int, Range(1, 1 << 16)]
+    inputs: bytes
+
+    def run(self, scene: Scene) -> Result:
+        shape = scene.program.card.features.shape
+        if len(self.inputs) != self.rows * math.prod(shape) * 4:
+            raise BadValue(
+                f"an example has {len(self.inputs) / 4 / self.rows:g} values; the model takes {shape}"
+            )
+        inputs = np.frombuffer(self.inputs, np.float32).reshape(self.rows, -1)
+        if not np.isfinite(inputs).all():
+            raise BadValue("an input is not finite")
+        return {"outputs": scene.program.predict(inputs).tobytes()}
+
+
+COMMANDS: dict[str, type[Command]] = {
+    "status": Status,
+    "init": Init,
+    "set_lr": SetLr,
+    "op": RawOp,
+    "evict": Evict,
+    "pause": Pause,
+    "resume": Resume,
+    "stop": Stop,
+    "dump": Dump,
+    "describe": Describe,
+    "evaluate": Evaluate,
+    "export": Export,
+    "predict": Predict,
+}

@@ -1,0 +1,227 @@
+"""The daemon: a thin loop that gives the state machine its sockets, its disk and the time."""
+
+import gc
+import logging
+import random
+import signal
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from mesh import wire
+from mesh.context import Settings
+from mesh.errors import BadMessage, MeshError, WrongVersion
+from mesh.kernels import NUMERICS_VERSION
+from mesh.limits import MAX_SHARDS
+from mesh.lockstep import Lockstep
+from mesh.messages import Hello, PeerMessage, Rebuff, Reply, Request, Sums
+from mesh.peers.desk import Desk
+from mesh.peers.folder import StateFolder
+from mesh.peers.handshake import Handshake
+from mesh.peers.keys import Keys
+from mesh.peers.ledger import Charter
+from mesh.peers.link import Link
+from mesh.peers.status import Reporter
+from mesh.schema import plain
+from mesh.tree import most_subtrees
+
+if TYPE_CHECKING:
+    from mesh.views.programs import Served
+
+_log = logging.getLogger("mesh")
+_LOOK_INTERVAL_S = 0.002
+_TICK_INTERVAL_S = 0.05
+_FRAMES_A_TURN = 32
+
+
+@dataclass(frozen=True)
+class Options:
+    settings: Settings
+    endpoints: Sequence[str]
+    state: Path
+    job: Path | None = None
+    device: str = "cpu"
+    bind: str | None = None
+    keys: Path | None = None
+    insecure: bool = False
+    #: Exit when standard input closes, as it does when a launcher dies.
+    tethered: bool = False
+
+
+def run_daemon(options: Options) -> None:
+    settings, rank = options.settings, options.settings.rank
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: sys.exit(0))
+    if options.tethered:
+        threading.Thread(target=_terminate_at_end_of_input, daemon=True).start()
+    with ExitStack() as stack:
+        address = options.bind or options.endpoints[rank]
+        link = Link(
+            address, Keys(options.keys) if options.keys else None, options.insecure, settings.timeout_s
+        )
+        stack.callback(link.close)
+        folder = StateFolder(options.state)
+        stack.callback(folder.close)
+        handshake = Handshake(link, rank, options.endpoints)
+        reporter = Reporter(rank, options.endpoints, folder, handshake)
+        desk = Desk(link, handshake, reporter)
+        stack.push(lambda _kind, error, _trace: desk.close(str(error or "it was told to stop")))
+        # The desk answers from here on, so the slow imports come only now.
+        from mesh.views.programs import load_program
+
+        program = load_program(options.job, options.device)
+        facts = {"numerics version": str(NUMERICS_VERSION), **program.facts}
+        job_folder = str(options.job.absolute().parent) if options.job else ""
+        folder.claim(Charter(rank, settings.peers, facts, plain(program.job), job_folder))
+        machine = Lockstep(settings, program, folder, random.Random(), time.monotonic())
+        reporter.device, reporter.device_name = program.tier.name, program.tier.description
+        slot_bytes = wire.SUMS_HEADER_BYTES + most_subtrees(MAX_SHARDS) * program.width * 4
+        link.dial(
+            {other: seat.endpoint for other, seat in handshake.seats.items()}, handshake.boot, slot_bytes
+        )
+        handshake.facts = {"the number of peers": str(settings.peers), **facts}
+        _log.info("listening on %s, with %s", address, program.tier.description)
+        Daemon(machine, program, link, handshake, desk, reporter).run()
+
+
+def _terminate_at_end_of_input() -> None:
+    with open(0, "rb", buffering=0, closefd=False) as stream:
+        stream.read()
+    signal.raise_signal(signal.SIGTERM)
+
+
+class Daemon:
+    def __init__(
+        self,
+        machine: Lockstep,
+        program: "Served",
+        link: Link,
+        handshake: Handshake,
+        desk: Desk,
+        reporter: Reporter,
+    ) -> None:
+        self._machine, self._program, self._link = machine, program, link
+        self._handshake, self._desk, self._reporter = handshake, desk, reporter
+        self._context = machine.context
+        self._tick_interval_s = min(_TICK_INTERVAL_S, machine.beacon_interval_s)
+        self._tick_due_s = 0.0
+        self._running = True
+        self._complaints: dict[int, str] = {}
+        self._encoded: tuple[PeerMessage | None, bytes] = None, b""
+
+    def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._terminate)
+        # Numba leaves many objects behind. A collection that walked them would stall a round.
+        gc.freeze()
+        machine, context, desk, link = self._machine, self._context, self._desk, self._link
+        rounds, clock, look_due_s = machine.rounds, time.monotonic, 0.0
+        self._tick()
+        desk.machine = machine
+        while self._running:
+            now_s = clock()
+            if now_s >= look_due_s:
+                self._look(0.0)
+                now_s = clock()
+                look_due_s = now_s + _LOOK_INTERVAL_S
+            moved = machine.work(now_s)
+            if context.messages:
+                self._send()
+            if moved:
+                continue
+            if not rounds.missing:
+                self._tick()
+            elif (rank := link.spin(rounds.missing, now_s)) is not None:
+                if self._receive(rank):
+                    self._tick()
+                continue
+            if not machine.work(clock()):
+                self._send()
+                self._look(self._tick_interval_s)
+        machine.close(clock())
+        if machine.evicted:
+            raise MeshError(
+                f"rank {context.rank} was evicted from its group. "
+                "To join afresh, start it on an empty --state folder"
+            )
+        _log.info("stopping at step %d", machine.replica.step)
+
+    def _terminate(self, _number: int, _frame: FrameType | None) -> None:
+        self._running = False
+
+    def _look(self, wait_s: float) -> None:
+        """Take what has arrived on any socket."""
+        desk, link = self._desk, self._link
+        desk.attended_s = time.monotonic()
+        called, ranks = link.ready(0.0 if desk.has_work else wait_s)
+        must_tick = called or desk.has_work
+        if must_tick:
+            desk.serve(self._machine, self._program)
+        for rank in ranks:
+            for _ in range(_FRAMES_A_TURN):
+                must_tick |= self._receive(rank)
+                if not link.has_frame(rank):
+                    break
+        if must_tick or self._context.news or time.monotonic() >= self._tick_due_s:
+            self._tick()
+
+    def _tick(self) -> None:
+        machine, context, now_s = self._machine, self._context, time.monotonic()
+        self._tick_due_s = now_s + self._tick_interval_s
+        self._handshake.has_run = bool(machine.log.run)
+        self._handshake.greet(now_s)
+        machine.tick(now_s)
+        self._reporter.observe(machine, now_s)
+        self._send()
+        for reply in context.replies:
+            self._desk.reply(reply)
+        for level, lines in ((logging.INFO, context.events), (logging.WARNING, context.notes)):
+            for line in lines:
+                _log.log(level, "%s", line)
+            lines.clear()
+        context.replies.clear()
+        if machine.pace.stopped or machine.evicted:
+            self._running = False
+
+    def _send(self) -> None:
+        routes, send = self._handshake.routes, self._link.send
+        for ranks, message in self._context.messages:
+            # Resent sums share one frame, so a stopped peer's queue holds no copies of them.
+            frame = self._encoded[1] if message is self._encoded[0] else wire.encode(message)
+            if type(message) is Sums:
+                self._encoded = message, frame
+            for rank in ranks:
+                if rank in routes:
+                    send(routes[rank], frame)
+        self._context.messages.clear()
+
+    def _receive(self, rank: int) -> bool:
+        """Take one frame from a rank. Return whether a tick must follow."""
+        machine, handshake, now_s = self._machine, self._handshake, time.monotonic()
+        try:
+            message = wire.decode(self._link.receive(rank))
+            if type(message) is Sums and handshake.seats[rank].holder:
+                machine.receive(rank, message, now_s)
+                return False
+            if isinstance(message, Hello):
+                if not message.facts:
+                    machine.contacts.all[rank].loading_s = now_s
+                if handshake.hear(rank, message, now_s):
+                    machine.connect(rank)
+            elif isinstance(message, Rebuff):
+                handshake.rebuffed(rank, message.reason)
+            elif handshake.seats[rank].holder and not isinstance(message, Request | Reply):
+                machine.receive(rank, message, now_s)
+        except WrongVersion as error:
+            handshake.rebuffed(rank, str(error))
+        except BadMessage as error:
+            if self._complaints.get(rank) != str(error):
+                _log.warning("dropped a frame from rank %d: %s", rank, error)
+            self._complaints[rank] = str(error)
+        return True

@@ -1,0 +1,48 @@
+"""Write files whole or not at all, and keep a folder to one process."""
+
+import fcntl
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+from mesh.errors import StorageError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def write_atomically(path: Path, *pieces: bytes) -> None:
+    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    try:
+        with partial.open("wb") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+        sync_folder(path.parent)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise StorageError(f"cannot write {path}: {error.strerror}") from error
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the folder's new names survive a power cut."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def lock_folder(folder: Path, holder: str) -> BinaryIO:
+    """Make the folder if need be, and hold it until the result is closed or the process dies."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / "lock").open("ab")
+    except OSError as error:
+        raise StorageError(f"cannot use the folder {folder}: {error.strerror}") from error
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        lock.close()
+        raise StorageError(f"the folder {folder} is in use by another {holder}") from error
+    return lock

@@ -1,0 +1,188 @@
+"""Move frames over ZeroMQ.
+
+A daemon binds one ROUTER and dials each other rank with a DEALER. It sends to its peers through the
+ROUTER, and hears each on that rank's DEALER. So whatever arrives as rank k's came from the process at
+rank k's address: a stray peer cannot speak for it, and nothing queued for a dead process reaches its heir.
+"""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import zmq
+
+from mesh.errors import BadValue, MeshError
+from mesh.limits import CHUNK_BYTES, MAX_REQUEST_BYTES
+from mesh.peers.addresses import bindable, needs_ipv6
+from mesh.peers.keys import Keys, Role
+
+# A request a little over the limit is answered with an error. Past this, ZeroMQ hangs up unread.
+_HARD_REQUEST_BYTES = 2 * MAX_REQUEST_BYTES
+_QUEUED_REQUESTS = 8
+_QUEUED_FRAMES = 256
+_FRAMES_A_TURN = 64
+_LARGE_FRAME_BYTES = 1 << 16
+# A small round ends within this, and polling it out is three times as quick as sleeping.
+_SPIN_S = 300e-6
+
+# pyzmq's wrappers and enums cost more than these calls do.
+_backend: Any = zmq.backend.Socket
+_get, _send, _recv = _backend.get, _backend.send, _backend.recv
+_EVENTS, _POLLIN, _NOBLOCK = zmq.EVENTS, int(zmq.POLLIN), int(zmq.NOBLOCK)
+_MORE = int(zmq.SNDMORE) | _NOBLOCK
+
+
+@dataclass(frozen=True)
+class Call:
+    """Something that arrived at our own address."""
+
+    route: bytes
+    role: Role
+    frame: bytes
+
+
+def route_of(boot: int) -> bytes:
+    return b"peer" + boot.to_bytes(8, "little")
+
+
+class Link:
+    """Only `calls` and `send` may be used from a second thread."""
+
+    def __init__(self, bind: str, keys: Keys | None, insecure: bool, timeout_s: float) -> None:
+        address, is_local = bindable(bind)
+        if not (is_local or keys or insecure):
+            raise BadValue(
+                f"anyone who reaches {bind} could control this peer. Make keys with `mesh keygen DIR` and "
+                "pass --keys DIR, or pass --insecure on a network that you trust"
+            )
+        self._keys, self._address = keys, address
+        self._dead_after_ms = int(max(2 * timeout_s, 2) * 1000)
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._roles = keys.allow_list() if keys else {}
+        self._authenticator = self._authenticate() if keys else None
+        self._router = self._socket(zmq.ROUTER, address)
+        self._router.maxmsgsize, self._router.rcvhwm = _HARD_REQUEST_BYTES, _QUEUED_REQUESTS
+        self._router.router_handover = True
+        self._router_lock = threading.Lock()
+        self._dealers: dict[int, zmq.Socket[bytes]] = {}
+        self._large = False
+        self._poller = zmq.Poller()
+        self._poller.register(self._router, zmq.POLLIN)
+        try:
+            if keys:
+                keys.serve(self._router)
+            self._router.bind(address)
+        except (zmq.ZMQError, BadValue) as error:
+            self._address = ""
+            self.close()
+            if isinstance(error, BadValue):
+                raise
+            hints: dict[int, str] = {
+                zmq.EADDRINUSE: "; is this rank running already?",
+                zmq.EADDRNOTAVAIL: "; see --bind",
+            }
+            cause = zmq.strerror(error.errno or 0) + hints.get(error.errno or 0, "")
+            raise MeshError(f"cannot listen on {bind}: {cause}") from error
+
+    def dial(self, endpoints: dict[int, str], boot: int, slot_bytes: int) -> None:
+        self._large = slot_bytes >= _LARGE_FRAME_BYTES
+        for rank, endpoint in endpoints.items():
+            dealer = self._dealers[rank] = self._socket(zmq.DEALER, endpoint)
+            dealer.routing_id, dealer.immediate, dealer.reconnect_ivl = route_of(boot), True, 50
+            dealer.maxmsgsize, dealer.rcvhwm = max(slot_bytes, CHUNK_BYTES) + 4096, _QUEUED_FRAMES
+            if self._keys:
+                self._keys.dial(dealer)
+            try:
+                dealer.connect(endpoint)
+            except zmq.ZMQError as error:
+                raise BadValue(f"cannot dial rank {rank} at {endpoint}: {error}") from error
+            self._poller.register(dealer, zmq.POLLIN)
+
+    def send(self, route: bytes, frame: bytes) -> None:
+        """Never blocks. A frame for somebody who is gone, or too far behind, is dropped."""
+        with self._router_lock:
+            _send(self._router, route, _MORE)
+            _send(self._router, frame, _NOBLOCK, len(frame) < _LARGE_FRAME_BYTES)
+
+    def greet(self, rank: int, frame: bytes) -> bool:
+        """Send to a rank's own address. Return False if nobody is connected there."""
+        try:
+            self._dealers[rank].send(frame, zmq.NOBLOCK)
+        except zmq.Again:
+            return False
+        return True
+
+    def calls(self) -> Iterator[Call]:
+        for _ in range(_FRAMES_A_TURN):
+            with self._router_lock:
+                if not _get(self._router, _EVENTS) & _POLLIN:
+                    return
+                route, first, *extra = self._router.recv_multipart(copy=False)
+            role = self._roles[str(first.get("User-Id"))] if self._keys else Role.PEER
+            yield Call(route.bytes, role, b"" if extra else first.bytes)
+
+    def receive(self, rank: int) -> bytes | memoryview:
+        """The next frame of a rank that `spin` or `ready` named."""
+        if self._large:
+            buffer: memoryview = _recv(self._dealers[rank], _NOBLOCK, False).buffer
+            return buffer
+        frame: bytes = _recv(self._dealers[rank], _NOBLOCK)
+        return frame
+
+    def has_frame(self, rank: int) -> bool:
+        return bool(_get(self._dealers[rank], _EVENTS) & _POLLIN)
+
+    def spin(self, ranks: Sequence[int], now_s: float) -> int | None:
+        """Poll briefly for a frame from one of `ranks`, and say whose came."""
+        dealers, until_s = self._dealers, now_s + _SPIN_S
+        while True:
+            for rank in ranks:
+                if _get(dealers[rank], _EVENTS) & _POLLIN:
+                    return rank
+            if time.monotonic() > until_s:
+                return None
+            os.sched_yield()
+
+    def ready(self, wait_s: float) -> tuple[bool, list[int]]:
+        """Sleep until something arrives. Return whether a call has, and which ranks' frames."""
+        with self._router_lock:
+            sockets = dict(self._poller.poll(int(wait_s * 1000)))
+        return self._router in sockets, [rank for rank, dealer in self._dealers.items() if dealer in sockets]
+
+    def close(self) -> None:
+        for dealer in self._dealers.values():
+            dealer.close(0)
+        # Long enough for a last reply and beacon to leave.
+        self._router.close(200)
+        if self._authenticator:
+            self._authenticator.stop()
+        self._context.term()
+        if self._address.startswith("ipc://") and os.path.exists(self._address[6:]):
+            os.unlink(self._address[6:])
+
+    def _socket(self, kind: int, endpoint: str) -> zmq.Socket[bytes]:
+        socket = self._context.socket(kind)
+        socket.linger, socket.sndhwm, socket.ipv6 = 0, _QUEUED_FRAMES, needs_ipv6(endpoint)
+        # After a partition, a new connection is up long before TCP's back-off would revive the old one.
+        socket.tcp_maxrt = socket.connect_timeout = self._dead_after_ms
+        return socket
+
+    def _authenticate(self) -> Any:
+        from zmq.auth.thread import ThreadAuthenticator
+
+        authenticator = ThreadAuthenticator(self._context, log=logging.getLogger("zmq.auth"))
+        authenticator.start()
+        authenticator.configure_curve_callback("lockstep-mesh", _AllowList(self._roles))
+        return authenticator
+
+
+@dataclass(frozen=True)
+class _AllowList:
+    roles: dict[str, Role]
+
+    def callback(self, _domain: str, key: bytes) -> bool:
+        return key.decode() in self.roles

@@ -1,0 +1,108 @@
+"""The folder of `mesh run --out`, from which a run resumes on any number of peers.
+
+Each start gets a new generation of state folders, state/N/RANK, seeded from the one before. The old one
+is removed only once the new daemons have accepted theirs, so a refused start changes nothing.
+"""
+
+import shutil
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from mesh.context import Vows
+from mesh.errors import BadValue, StorageError
+from mesh.limits import NEVER
+from mesh.log import ControlLog
+from mesh.ops import Op
+from mesh.peers import checkpoints
+from mesh.peers.files import lock_folder, sync_folder
+from mesh.peers.folder import new_identity
+from mesh.peers.history import History, read_history
+from mesh.peers.ledger import Ledger
+
+_RESULTS = ("weights.safetensors", "view.bin", "model.json")
+
+
+def state_folders(out: Path) -> list[Path]:
+    """Those of the latest generation."""
+    generations = _generations(out)
+    return sorted(generations[-1].iterdir()) if generations else []
+
+
+class OutDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = lock_folder(path, "`mesh run`")
+        self._earlier = _generations(path)
+        self.history = read_history(state_folders(path))
+        if self.history is None and (taken := next((n for n in _RESULTS if (path / n).exists()), None)):
+            raise BadValue(f"{path / taken} is not from a run that can be resumed; choose another --out")
+        self._generation = path / "state" / str(int(self._earlier[-1].name) + 1 if self._earlier else 1)
+        self._accepted = False
+
+    def state(self, rank: int) -> Path:
+        return self._generation / str(rank)
+
+    def seed(self, peers: int, steps: int | None, shards: int | None) -> int:
+        """Give each new peer the stored run, to end after `steps`. Return the step that they start at."""
+        history = self.history
+        assert history is not None
+        init = history.log.init
+        if shards not in (None, init.shards):
+            raise BadValue(f"{self.path} holds a run of {init.shards} shards, which are part of its result")
+        end = init.end if steps is None else init.step + steps
+        snapshot = history.newest_checkpoint(NEVER)
+        if snapshot and end is not None and snapshot.step > end:
+            raise BadValue(
+                f"{self.path} is already at step {snapshot.step}; raise --steps, or choose another --out"
+            )
+        roster = tuple(new_identity() for _ in range(peers))
+        rates = [entry for entry in history.log.entries[history.log.run :] if entry.op is Op.SET_LR]
+        log = ControlLog(
+            replace(entry, roster=roster) for entry in (replace(init, end=end, paused=False), *rates)
+        )
+        draft = self._generation.with_name("draft")
+        shutil.rmtree(draft, ignore_errors=True)
+        try:
+            for rank in range(peers):
+                folder = draft / str(rank)
+                folder.mkdir(parents=True)
+                with closing(Ledger(folder)) as ledger:
+                    ledger.write(
+                        Vows(roster[rank]), log.entries, replace(history.charter, rank=rank, peers=peers)
+                    )
+                    ledger.add_marks(log.run, [replace(mark, tag=log.tag) for mark in history.marks])
+                if snapshot:
+                    checkpoints.write(folder, log.run, replace(snapshot, tag=log.tag))
+            sync_folder(draft)
+            draft.rename(self._generation)
+            sync_folder(draft.parent)
+        except (OSError, StorageError):
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+        return snapshot.step if snapshot else init.step
+
+    def accept(self) -> None:
+        """The new daemons are up, so their folders now hold the run."""
+        self._accepted = True
+        if self.history:
+            self._keep_earlier_runs(self.history)
+        for generation in self._earlier:
+            shutil.rmtree(generation)
+
+    def close(self) -> None:
+        if not self._accepted:
+            shutil.rmtree(self._generation, ignore_errors=True)
+        self._lock.close()
+
+    def _keep_earlier_runs(self, history: History) -> None:
+        """Runs that an OP_INIT ended keep their last checkpoint."""
+        for run, _, path in checkpoints.listing(history.folders[0]):
+            if run != history.log.run:
+                path.replace(self.path / "state" / f"earlier{self._earlier[-1].name}-{path.name}")
+
+
+def _generations(out: Path) -> list[Path]:
+    return sorted(
+        (path for path in out.glob("state/*") if path.name.isdecimal()), key=lambda path: int(path.name)
+    )

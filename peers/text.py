@@ -1,0 +1,15 @@
+"""Keep other people's text from acting as commands."""
+
+import re
+
+_FORMULA = re.compile(r"[=@]|[+-](?![\d.]*$)")
+
+
+def printable(text: str) -> str:
+    """One line that a terminal only displays."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def cell(text: str) -> str:
+    """A CSV cell that a spreadsheet only displays."""
+    return "'" * bool(_FORMULA.match(text)) + printable(text)

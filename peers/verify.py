@@ -1,0 +1,78 @@
+"""`mesh verify`: replay a stored run from its first step, and compare every digest that it recorded."""
+
+from pathlib import Path
+from typing import Any
+
+from mesh.errors import BadValue, MeshError
+from mesh.kernels import NUMERICS_VERSION
+from mesh.peers.facts import first_difference
+from mesh.peers.history import History, read_history
+from mesh.peers.ledger import LEDGER_NAME
+from mesh.peers.outdir import state_folders
+from mesh.peers.progress import TrainingBar
+from mesh.replica import Replica
+from mesh.schema import parse
+from mesh.views.job import Job
+from mesh.views.programs import Served, build_program, load_program
+from mesh.views.saved import model_files
+
+_STEPS_A_REFRESH = 64
+
+
+def verify(folder: Path, job: Path | None, device: str) -> dict[str, Any]:
+    """`folder` is a run's --out or one peer's --state. Raises MeshError at the first digest that differs."""
+    history = read_history([folder] if (folder / LEDGER_NAME).exists() else state_folders(folder))
+    if history is None or not history.marks:
+        raise BadValue(f"{folder} holds no run: give the --out of `mesh run`, or the --state of `mesh peer`")
+    program = _program(history, job, device)
+    replica = Replica(program, history.log)
+    replica.reset()
+    weights, weights_seen, confirmed = folder / "weights.safetensors", False, None
+    with TrainingBar() as bar:
+        for mark in history.marks:
+            while replica.step < mark.step and not replica.fault:
+                before = replica.step
+                replica.run_alone(mark.step)
+                if before // _STEPS_A_REFRESH != replica.step // _STEPS_A_REFRESH:
+                    bar.show(
+                        {
+                            "state": "replaying",
+                            "step": replica.step,
+                            "end": history.marks[-1].step,
+                            "loss": None,
+                        }
+                    )
+            if (digest := replica.snapshot().digest) != mark.digest:
+                since = "" if confirmed is None else f"; step {confirmed} is the last that agrees"
+                raise MeshError(
+                    f"the first digest that differs is at step {mark.step}: "
+                    f"the run recorded {mark.digest.hex()}, "
+                    f"and the replay on {program.tier.name} gives {digest.hex()}{since}"
+                )
+            confirmed = mark.step
+            if weights.exists() and not weights_seen:
+                weights_seen = (
+                    weights.read_bytes() == model_files(program.card, program.weights())[weights.name]
+                )
+    if weights.exists() and not weights_seen:
+        raise MeshError(f"every digest agrees, but {weights} is not what the run gave at any recorded step")
+    steps = {mark.step for mark in history.marks}
+    return {
+        "step": replica.step,
+        "digest": digest.hex(),
+        "confirmed": len(steps),
+        "device": program.tier.name,
+    }
+
+
+def _program(history: History, job: Path | None, device: str) -> Served:
+    charter = history.charter
+    if job or charter.job is None:
+        program = load_program(job, device)
+    else:
+        program = build_program(parse(Job, charter.job), Path(charter.job_folder), device)
+    if difference := first_difference(
+        {"numerics version": str(NUMERICS_VERSION), **program.facts}, charter.facts
+    ):
+        raise BadValue(f"the stored run is of another job: {difference}")
+    return program
