@@ -6,7 +6,8 @@ promises one proposal at a time, so no place is filled twice. The exception is a
 lacks an earlier one's origin: that origin is gone for good, and from then on is not listened to.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
 from mesh.contacts import Contacts
 from mesh.context import Context, name_ranks
@@ -22,7 +23,8 @@ class _Wish:
     deadline_s: float
     #: Whether the user chose the entry's step.
     pinned: bool = False
-    evict: frozenset[int] = frozenset()
+    #: The ranks to evict, each with the identity that it had when the request came.
+    evict: dict[int, int] = field(default_factory=dict)
     #: Steps of head start that a proposal gets; it grows each time that somebody outran one.
     lead: int = 1
 
@@ -41,9 +43,10 @@ class Agreement:
         promises = self._context.vows.promises
         return min((p.entry.step for p in promises if p.entry.op is Op.SET_LR), default=NEVER)
 
-    def submit(self, entry: Entry, now_s: float, pinned: bool, evict: frozenset[int]) -> None:
+    def submit(self, entry: Entry, now_s: float, pinned: bool, evict: Collection[int]) -> None:
         deadline_s = now_s + self._context.settings.timeout_s
-        self._wishes.setdefault(entry.request, _Wish(entry, deadline_s, pinned, evict))
+        identities = {rank: self._log.roster[rank] for rank in evict}
+        self._wishes.setdefault(entry.request, _Wish(entry, deadline_s, pinned, identities))
 
     def hear(self, rank: int, beacon: Beacon) -> None:
         """Learn outcomes from a beacon."""
@@ -201,6 +204,8 @@ class Agreement:
             and (reached := self._group_frontier(live, frontier)) > wish.entry.step
         ):
             return Reply(request, error=f"step {wish.entry.step} has begun; the earliest is now {reached}")
+        if changed := [rank for rank, identity in wish.evict.items() if self._log.roster[rank] != identity]:
+            return Reply(request, error=f"{name_ranks(changed)} was evicted or replaced in the meantime")
         others = [rank for rank in context.members if rank != context.rank and rank not in wish.evict]
         if not self._log.run and any(self._contacts.is_loading(rank, now_s) for rank in others):
             wish.deadline_s = now_s + context.settings.timeout_s

@@ -85,9 +85,10 @@ class Lockstep:
         for rank in evict:
             if rank == self.context.rank:
                 raise Refused(f"rank {rank} cannot evict itself; send this to a member that stays")
-            if rank not in self.context.members and self.log.index_of(entry.request) is None:
+            repeated = rank < self.context.settings.peers and self.log.index_of(entry.request) is not None
+            if rank not in self.context.members and not repeated:
                 raise Refused(f"rank {rank} is not a member")
-        self.agreement.submit(entry, now_s, pinned, frozenset(evict))
+        self.agreement.submit(entry, now_s, pinned, evict)
 
     def require_run(self) -> None:
         if not self.log.run:

@@ -109,13 +109,13 @@ def _fields(kind: Any) -> tuple[dict[str, Any], list[str]]:
 def _scalar(kind: type, value: Any, where: str, bounds: Range | None) -> Any:
     if kind is float and type(value) is int and abs(value) < 2**64:
         value = float(value)
-    if type(value) != kind:  # noqa: E721 - a bool must not pass for an int
+    if type(value) is not kind:
         raise _wrong(where, _NOUNS[kind], value)
     if isinstance(value, str | bytes):
         _check(len(value), bounds, f"the length of {where}")
     elif isinstance(value, float) and not math.isfinite(value):
         raise _wrong(where, "finite", value)
-    else:
+    elif isinstance(value, int | float):
         _check(value, bounds or (_U64 if kind is int else None), where)
     return value
 
