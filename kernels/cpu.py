@@ -11,9 +11,15 @@ from numpy.typing import DTypeLike
 
 from mesh.kernels import DeviceError
 from mesh.kernels.tensor import Shape, Tensor, dense_strides
-from mesh.kernels.tier import Array, Launch
+from mesh.kernels.tier import Array, Floats, Launch
 
 _CACHE_LINE = 64
+
+
+class _Port:
+    """Stands for whichever array was last given to it."""
+
+    array = np.zeros(0, np.float32)
 
 
 class CpuTier:
@@ -38,6 +44,17 @@ class CpuTier:
         tensor = self.zeros(shape, dtype)
         return tensor, tensor.memory.reshape(shape)
 
+    def port(self, size: int) -> Tensor:
+        return Tensor(_Port(), np.dtype(np.float32), (size,), (1,))
+
+    def feed(self, port: Tensor, array: Floats) -> None:
+        assert array.shape == port.shape and array.dtype == port.dtype and array.flags.c_contiguous
+        port.memory.array = array
+
+    def drain(self, run: Callable[[], None], port: Tensor, out: Floats) -> None:
+        self.feed(port, out)
+        run()
+
     def write(self, tensor: Tensor, array: Array) -> None:
         tensor.memory[tensor.offset : tensor.offset + tensor.size] = array.reshape(-1)
 
@@ -45,14 +62,19 @@ class CpuTier:
         out[...] = tensor.memory[tensor.offset : tensor.offset + tensor.size].reshape(out.shape)
 
     def bind(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        calls = []
+        calls, ports = [], []
         for launch in launches:
-            arguments = tuple(map(_argument, launch.arguments))
+            arguments = list(map(_argument, launch.arguments))
+            for place, value in enumerate(launch.arguments):
+                if isinstance(value, Tensor) and isinstance(value.memory, _Port):
+                    ports.append((arguments, place, value.memory))
             dispatcher: Any = launch.cpu
             # The compiled entry point skips Numba's type dispatch on every call.
             calls.append((dispatcher.compile(tuple(map(typeof, arguments))), arguments))
 
         def run() -> None:
+            for arguments, place, port in ports:
+                arguments[place] = port.array
             for function, arguments in calls:
                 function(*arguments)
 
@@ -63,6 +85,8 @@ class CpuTier:
 
 
 def _argument(value: Tensor | int | float) -> object:
+    if isinstance(value, Tensor) and isinstance(value.memory, _Port):
+        return value.memory.array
     if isinstance(value, Tensor):
         return value.memory[value.offset : value.offset + value.extent]
     return np.float32(value) if isinstance(value, float) else int(value)

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from mesh.kernels import DeviceError, nvrtc
 from mesh.kernels.tensor import Shape, Tensor, dense_strides
-from mesh.kernels.tier import Array, Launch
+from mesh.kernels.tier import Array, Floats, Launch
 
 
 def call(function: Callable[..., Any], *arguments: object) -> Any:
@@ -86,6 +86,16 @@ class CudaTier:
         array = np.frombuffer(memory, dtype).reshape(shape)
         array[...] = 0
         return Tensor(memory.allocation, np.dtype(dtype), shape, dense_strides(shape)), array
+
+    def port(self, size: int) -> Tensor:
+        return self.zeros((size,))
+
+    def feed(self, port: Tensor, array: Floats) -> None:
+        self.write(port, array)
+
+    def drain(self, run: Callable[[], None], port: Tensor, out: Floats) -> None:
+        run()
+        self.read(port, out)
 
     def write(self, tensor: Tensor, array: Array) -> None:
         array = np.ascontiguousarray(array, tensor.dtype)

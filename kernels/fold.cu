@@ -6,9 +6,9 @@ KERNEL fold(float* parts, float* out, i64 count, i64 width) {
   if (i < width) out[i] = fold_in_place(parts + i, count, width);
 }
 
-KERNEL accumulate(float* total, const float* part, i64 size) {
+KERNEL add(const float* left, const float* right, float* out, i64 size) {
   i64 i = thread_index();
-  if (i < size) total[i] += part[i];
+  if (i < size) out[i] = left[i] + right[i];
 }
 
 KERNEL row_sums(const float* x, float* out, i64 rows, i64 length, i64 stride) {

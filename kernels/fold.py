@@ -22,10 +22,10 @@ def fold(parts: Tensor, out: Tensor) -> Launch:
     return Launch(_fold, "fold:fold", (parts, out, count, width), (blocks_for(width),))
 
 
-def accumulate(total: Tensor, part: Tensor) -> Launch:
-    """total += part."""
-    assert total.is_dense and part.is_dense and total.size == part.size
-    return Launch(_accumulate, "fold:accumulate", (total, part, total.size), (blocks_for(total.size),))
+def add(left: Tensor, right: Tensor, out: Tensor) -> Launch:
+    """`out` may be one of the two."""
+    assert left.size == right.size == out.size
+    return Launch(_add, "fold:add", (left, right, out, out.size), (blocks_for(out.size),))
 
 
 def row_sums(x: Tensor, out: Tensor) -> Launch:
@@ -78,9 +78,9 @@ def _fold(parts: Floats, out: Floats, count: int, width: int) -> None:
 
 
 @kernel
-def _accumulate(total: Floats, part: Floats, size: int) -> None:
+def _add(left: Floats, right: Floats, out: Floats, size: int) -> None:
     for i in range(size):
-        total[i] += part[i]
+        out[i] = left[i] + right[i]
 
 
 @kernel

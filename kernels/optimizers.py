@@ -8,6 +8,8 @@ A moment that has decayed below TINY becomes zero. Otherwise it would stick at a
 which many CPUs are a hundred times slower.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,32 +23,42 @@ RATE, INV_COUNT, INV_ROOT, SLOT = range(4)
 TINY = F(2.0**-100)
 
 
-def sgd(old: Tensor, new: Tensor, sums: Tensor, scalars: Tensor, journal: Tensor, momentum: float) -> Launch:
+@dataclass(frozen=True)
+class Update:
+    """What every update works on."""
+
+    old: Tensor
+    new: Tensor
+    #: The folded sums; or the tree's two halves, whose addition then costs no pass of its own.
+    sums: tuple[Tensor, ...]
+    scalars: Tensor
+    journal: Tensor
+
+    def launch(self, cpu: Callable[..., None], cuda: str, moments: int, *constants: float) -> Launch:
+        rows, count = self.old.shape
+        assert self.new.shape == self.old.shape and rows == 1 + moments and self.sums[0].size == count + 1
+        sums = self.sums[0], self.sums[-1], len(self.sums) == 2
+        arguments = (self.old, self.new, *sums, self.scalars, self.journal, count)
+        return Launch(cpu, cuda, (*arguments, *constants), (blocks_for(count),))
+
+
+def sgd(update: Update, momentum: float) -> Launch:
     """g = sum inv_count; with momentum, g = m = momentum m + g; w -= rate g. All unfused."""
-    rows, count = old.shape
-    assert new.shape == old.shape and rows == 1 + bool(momentum) and sums.size == count + 1
-    arguments = (old, new, sums, scalars, journal, count, float(momentum), rows == 2)
-    return Launch(_sgd, "optimizers:sgd", arguments, (blocks_for(count),))
+    return update.launch(_sgd, "optimizers:sgd", bool(momentum), float(momentum), bool(momentum))
 
 
-def adam(
-    old: Tensor,
-    new: Tensor,
-    sums: Tensor,
-    scalars: Tensor,
-    journal: Tensor,
-    betas: tuple[float, ...],
-    eps: float,
-) -> Launch:
+def adam(update: Update, beta1: float, beta2: float, eps: float) -> Launch:
     """m = b1 m + (1 - b1) g; v = b2 v + (1 - b2) (g g); w -= (rate m) / (sqrt(v) inv_root + eps).
 
     All unfused. The rate includes the factor 1 / (1 - b1^t).
     """
-    rows, count = old.shape
-    assert new.shape == old.shape and rows == 3 and sums.size == count + 1
-    constants = (betas[0], 1 - betas[0], betas[1], 1 - betas[1], eps)
-    arguments = (old, new, sums, scalars, journal, count, *constants)
-    return Launch(_adam, "optimizers:adam", arguments, (blocks_for(count),))
+    return update.launch(_adam, "optimizers:adam", 2, beta1, 1 - beta1, beta2, 1 - beta2, eps)
+
+
+@inline
+def _sum(left: Floats, right: Floats, halved: int, i: int) -> Any:
+    both = left[i] + right[i]
+    return both if halved else left[i]
 
 
 @inline
@@ -65,7 +77,9 @@ def _conclude(finite: bool, loss_sum: Any, scalars: Floats, journal: Floats) -> 
 def _sgd(
     old: Floats,
     new: Floats,
-    sums: Floats,
+    left: Floats,
+    right: Floats,
+    halved: int,
     scalars: Floats,
     journal: Floats,
     count: int,
@@ -77,21 +91,23 @@ def _sgd(
     rate, inv_count, finite = scalars[RATE], scalars[INV_COUNT], True
     old_m, new_m = old[count:], new[count:]
     for i in range(count):
-        g = sums[i] * inv_count
+        g = _sum(left, right, halved, i) * inv_count
         if heavy:
             g = _flush(momentum * old_m[i] + g)
             new_m[i] = g
         w = old[i] - rate * g
         new[i] = w
         finite &= abs(w) <= FLOAT_MAX
-    _conclude(finite, sums[count], scalars, journal)
+    _conclude(finite, _sum(left, right, halved, count), scalars, journal)
 
 
 @kernel
 def _adam(
     old: Floats,
     new: Floats,
-    sums: Floats,
+    left: Floats,
+    right: Floats,
+    halved: int,
     scalars: Floats,
     journal: Floats,
     count: int,
@@ -106,10 +122,10 @@ def _adam(
     rate, inv_count, inv_root, finite = scalars[RATE], scalars[INV_COUNT], scalars[INV_ROOT], True
     old_m, old_v, new_m, new_v = old[count:], old[2 * count :], new[count:], new[2 * count :]
     for i in range(count):
-        g = sums[i] * inv_count
+        g = _sum(left, right, halved, i) * inv_count
         m = _flush(keep1 * old_m[i] + take1 * g)
         v = _flush(keep2 * old_v[i] + take2 * (g * g))
         w = old[i] - (rate * m) / (np.sqrt(v) * inv_root + eps)
         new[i], new_m[i], new_v[i] = w, m, v
         finite &= (abs(w) <= FLOAT_MAX) & (v <= FLOAT_MAX)
-    _conclude(finite, sums[count], scalars, journal)
+    _conclude(finite, _sum(left, right, halved, count), scalars, journal)

@@ -49,6 +49,15 @@ class Tier(Protocol):
     def mailbox(self, shape: Shape, dtype: DTypeLike) -> tuple[Tensor, Array]:
         """Zeroed memory that kernels and, between a `wait` and the next launch, the host may both use."""
 
+    def port(self, size: int) -> Tensor:
+        """A vector of floats for `feed` and `drain`, which copy only if the device has its own memory."""
+
+    def feed(self, port: Tensor, array: Floats) -> None:
+        """Let launches read `array` through the port. It must not change before the next `wait`."""
+
+    def drain(self, run: Callable[[], None], port: Tensor, out: Floats) -> None:
+        """Call `run`, and wait until what it writes to the port is in `out`."""
+
     def write(self, tensor: Tensor, array: Array) -> None: ...
 
     def read(self, tensor: Tensor, out: Array) -> None: ...

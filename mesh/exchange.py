@@ -1,5 +1,7 @@
 """Hold each peer's sums for a round."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from mesh.errors import BadMessage
@@ -7,13 +9,21 @@ from mesh.messages import Sums
 from mesh.page import PAGE_BYTES
 from mesh.program import Floats
 from mesh.tree import Span, most_subtrees, subtrees
+from mesh.wire import SUMS_HEADER_BYTES
+
+
+class Slot(NamedTuple):
+    payload: memoryview
+    #: The payload by subtree.
+    parts: dict[Span, Floats]
+    frame: memoryview | None
 
 
 class ExchangePage:
     """Two slots a peer, by the round's parity.
 
     The page starts with one 64-bit word a slot: the round that the slot holds, or 0. The slots follow
-    if they all fit. Otherwise they lie beside the page, in the buffers in which they arrived.
+    if they all fit. Otherwise they lie beside the page, in the frames in which they travel.
     """
 
     def __init__(self, peers: int, shards: int, width: int) -> None:
@@ -25,26 +35,30 @@ class ExchangePage:
         self.inline = self._header_bytes + 2 * peers * self._slot_bytes <= PAGE_BYTES
         self._sums: dict[int, Sums] = {}
         self._parts: dict[int, dict[Span, Floats]] = {}
-        # Views of slots that stay in one place: each rank's inside the page, or only our own beside it.
-        self._fixed: dict[int, tuple[Span, memoryview, dict[Span, Floats]]] = {}
+        self._views: dict[int, tuple[Span, Slot]] = {}
 
-    def claim(self, rank: int, step: int, span: Span) -> tuple[memoryview, dict[Span, Floats]]:
-        """Empty a slot, and return its memory: whole, and by subtree. `seal` completes it."""
-        slot = 2 * rank + (step + 1) % 2
-        self._rounds[slot] = 0
-        fixed = self._fixed.get(slot)
-        if fixed is None or fixed[0] != span:
-            size = self._size(span)
-            start = self._header_bytes + slot * self._slot_bytes
-            memory = self.data[start : start + size] if self.inline else memoryview(bytearray(size))
-            fixed = self._fixed[slot] = span, memory, self._split(memory, span)
-        self._parts[slot] = fixed[2]
-        return fixed[1], fixed[2]
+    def claim(self, rank: int, step: int, span: Span) -> Slot:
+        """Empty a slot, and return its memory. `seal` completes it."""
+        place = 2 * rank + (step + 1) % 2
+        self._rounds[place] = 0
+        if not self.inline:
+            # ZeroMQ sends this without a copy and may hold it for long, so it is never written again.
+            frame = np.empty(SUMS_HEADER_BYTES + self._size(span), np.uint8).data
+            slot = Slot(frame[SUMS_HEADER_BYTES:], self._split(frame[SUMS_HEADER_BYTES:], span), frame)
+        elif place in self._views and self._views[place][0] == span:
+            slot = self._views[place][1]
+        else:
+            start = self._header_bytes + place * self._slot_bytes
+            payload = self.data[start : start + self._size(span)]
+            slot = Slot(payload, self._split(payload, span), None)
+            self._views[place] = span, slot
+        self._parts[place] = slot.parts
+        return slot
 
     def seal(self, rank: int, sums: Sums) -> None:
-        slot = 2 * rank + (sums.step + 1) % 2
-        self._sums[slot] = sums
-        self._rounds[slot] = sums.step + 1
+        place = 2 * rank + (sums.step + 1) % 2
+        self._sums[place] = sums
+        self._rounds[place] = sums.step + 1
 
     def put(self, rank: int, sums: Sums) -> None:
         """Take another peer's slot."""
@@ -54,14 +68,14 @@ class ExchangePage:
                 f"malformed message: {len(sums.payload)} bytes are not the sums of shards {first} to {end}"
             )
         if self.inline:
-            self.claim(rank, sums.step, sums.span)[0][:] = sums.payload
+            self.claim(rank, sums.step, sums.span).payload[:] = sums.payload
         else:
             self._parts[2 * rank + (sums.step + 1) % 2] = self._split(sums.payload, sums.span)
         self.seal(rank, sums)
 
     def get(self, rank: int, step: int) -> Sums | None:
-        slot = 2 * rank + (step + 1) % 2
-        return self._sums[slot] if self._rounds[slot] == step + 1 else None
+        place = 2 * rank + (step + 1) % 2
+        return self._sums[place] if self._rounds[place] == step + 1 else None
 
     def parts(self, rank: int, step: int) -> dict[Span, Floats]:
         """The sums in a sealed slot, by subtree."""

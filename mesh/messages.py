@@ -122,6 +122,8 @@ class Sums:
     #: The digest of the sender's state before the step, or empty.
     digest: bytes
     payload: bytes | memoryview
+    #: If given, the memory that ends with the payload and has room for the header before it.
+    frame: memoryview | None = None
 
 
 @dataclass(frozen=True)

@@ -123,12 +123,12 @@ class Rounds:
     def _publish(self, now_s: float) -> None:
         replica, auditor, step = self._replica, self._auditor, self._replica.step
         digest = replica.snapshot().digest if self._audit_now or not auditor.settled else b""
-        payload, parts = self.exchange.claim(self._rank, step, self.span)
+        payload, parts, frame = self.exchange.claim(self._rank, step, self.span)
         for node, out in parts.items():
             replica.program.compute(step, node, out)
         auditor.record(step, self.span, payload)
         audit_next = not digest and now_s >= auditor.due_s
-        sums = Sums(step, replica.tag, auditor.alarm.epoch, self.span, audit_next, digest, payload)
+        sums = Sums(step, replica.tag, auditor.alarm.epoch, self.span, audit_next, digest, payload, frame)
         self.exchange.seal(self._rank, sums)
         self._context.messages.append((self.partners, sums))
         self._published = True

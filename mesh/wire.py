@@ -10,6 +10,7 @@ from mesh.messages import Beacon, Chunk, Hello, Message, Rebuff, Reply, Request,
 from mesh.schema import parse, plain
 
 T = TypeVar("T")
+Frame = bytes | memoryview
 
 PROTOCOL_VERSION = 1
 SUMS_HEADER_BYTES = 64
@@ -31,7 +32,7 @@ _SUMS = struct.Struct("<4sIQQHH??2x32s")
 _MAX_ITEMS = 1 << 16
 
 
-def encode(message: Message) -> bytes:
+def encode(message: Message) -> Frame:
     if type(message) is Sums:
         first, end = message.span
         header = _SUMS.pack(
@@ -45,11 +46,14 @@ def encode(message: Message) -> bytes:
             bool(message.digest),
             message.digest,
         )
-        return header + message.payload
+        if message.frame is None:
+            return header + message.payload
+        message.frame[:SUMS_HEADER_BYTES] = header
+        return message.frame
     return _PREFIXES[type(message)] + pack(message)
 
 
-def decode(frame: bytes | memoryview) -> Message:
+def decode(frame: Frame) -> Message:
     """Read a frame, or raise BadMessage. The payload of sums stays in the frame's memory."""
     if len(frame) >= SUMS_HEADER_BYTES:
         prefix, epoch, step, tag, first, end, audit_next, audited, digest = _SUMS.unpack_from(frame)
@@ -74,7 +78,7 @@ def pack(record: object) -> bytes:
     return packed
 
 
-def unpack(kind: type[T], packed: bytes | memoryview) -> T:
+def unpack(kind: type[T], packed: Frame) -> T:
     """The inverse of `pack`, for untrusted bytes. Raises BadValue."""
     try:
         # Skipping builds nothing, and proves that every length is backed by bytes before one is allocated.

@@ -144,7 +144,7 @@ class Client:
                 socket.disable_monitor()
 
     def _exchange(
-        self, socket: zmq.Socket[bytes], events: zmq.Socket[bytes], request: Request, frame: bytes
+        self, socket: zmq.Socket[bytes], events: zmq.Socket[bytes], request: Request, frame: wire.Frame
     ) -> dict[str, Any]:
         """Resend until the final answer. The peer applies a request once, and says if it is still at it."""
         resend_s, deadline_s, seen = 0.0, time.monotonic() + self.timeout, 0
@@ -181,7 +181,7 @@ class Client:
         return f"{self.endpoint} did not answer in {self.timeout:g} s: it is stopped, or is not a peer"
 
 
-def _try_send(socket: zmq.Socket[bytes], frame: bytes) -> bool:
+def _try_send(socket: zmq.Socket[bytes], frame: wire.Frame) -> bool:
     try:
         socket.send(frame, zmq.NOBLOCK)
     except zmq.Again:

@@ -20,7 +20,7 @@ from mesh.errors import BadMessage, MeshError, WrongVersion
 from mesh.kernels import NUMERICS_VERSION
 from mesh.limits import MAX_SHARDS
 from mesh.lockstep import Lockstep
-from mesh.messages import Hello, PeerMessage, Rebuff, Reply, Request, Sums
+from mesh.messages import Hello, Rebuff, Reply, Request, Sums
 from mesh.peers.desk import Desk
 from mesh.peers.folder import StateFolder
 from mesh.peers.handshake import Handshake
@@ -113,7 +113,6 @@ class Daemon:
         self._tick_due_s = 0.0
         self._running = True
         self._complaints: dict[int, str] = {}
-        self._encoded: tuple[PeerMessage | None, bytes] = None, b""
 
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -192,10 +191,7 @@ class Daemon:
     def _send(self) -> None:
         routes, send = self._handshake.routes, self._link.send
         for ranks, message in self._context.messages:
-            # Resent sums share one frame, so a stopped peer's queue holds no copies of them.
-            frame = self._encoded[1] if message is self._encoded[0] else wire.encode(message)
-            if type(message) is Sums:
-                self._encoded = message, frame
+            frame = wire.encode(message)
             for rank in ranks:
                 if rank in routes:
                     send(routes[rank], frame)

@@ -109,7 +109,7 @@ class Handshake:
     def _settled(self) -> bool:
         return self.has_run or bool(self.routes)
 
-    def _hello(self, now_s: float) -> bytes:
+    def _hello(self, now_s: float) -> wire.Frame:
         uptime_s = now_s - self._started_s
         return wire.encode(Hello(self._rank, self.boot, os.getpid(), uptime_s, self._settled(), self.facts))
 

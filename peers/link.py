@@ -19,6 +19,7 @@ from mesh.errors import BadValue, MeshError
 from mesh.limits import CHUNK_BYTES, MAX_REQUEST_BYTES
 from mesh.peers.addresses import bindable, needs_ipv6
 from mesh.peers.keys import Keys, Role
+from mesh.wire import Frame
 
 # A request a little over the limit is answered with an error. Past this, ZeroMQ hangs up unread.
 _HARD_REQUEST_BYTES = 2 * MAX_REQUEST_BYTES
@@ -102,13 +103,13 @@ class Link:
                 raise BadValue(f"cannot dial rank {rank} at {endpoint}: {error}") from error
             self._poller.register(dealer, zmq.POLLIN)
 
-    def send(self, route: bytes, frame: bytes) -> None:
+    def send(self, route: bytes, frame: Frame) -> None:
         """Never blocks. A frame for somebody who is gone, or too far behind, is dropped."""
         with self._router_lock:
             _send(self._router, route, _MORE)
             _send(self._router, frame, _NOBLOCK, len(frame) < _LARGE_FRAME_BYTES)
 
-    def greet(self, rank: int, frame: bytes) -> bool:
+    def greet(self, rank: int, frame: Frame) -> bool:
         """Send to a rank's own address. Return False if nobody is connected there."""
         try:
             self._dealers[rank].send(frame, zmq.NOBLOCK)
@@ -125,7 +126,7 @@ class Link:
             role = self._roles[str(first.get("User-Id"))] if self._keys else Role.PEER
             yield Call(route.bytes, role, b"" if extra else first.bytes)
 
-    def receive(self, rank: int) -> bytes | memoryview:
+    def receive(self, rank: int) -> Frame:
         """The next frame of a rank that `spin` or `ready` named."""
         if self._large:
             buffer: memoryview = _recv(self._dealers[rank], _NOBLOCK, False).buffer

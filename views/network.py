@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 
 from mesh.kernels import NUMERICS_VERSION
 from mesh.kernels.counter import derive_key
-from mesh.kernels.fold import accumulate, fold, row_sums
+from mesh.kernels.fold import add, fold, row_sums
+from mesh.kernels.optimizers import Update
 from mesh.kernels.tensor import Tensor
 from mesh.kernels.tier import Tier, download
 from mesh.page import LOSS_RING, ViewPage
@@ -61,23 +62,23 @@ class Network:
             tier.zeros((1 + self.burst,)),
             np.zeros(1 + self.burst, np.float32),
         )
-        self._parts: list[Tensor] = []
         self._arena = Arena(tier)
-        self._passes: dict[tuple[int, int, int], Callable[[], None]] = {}
-        self._additions: dict[tuple[int, int], Callable[[], None]] = {}
-        self._updates = [
-            tier.bind([self._optimizer.launch(old, new, self._part(0), self._scalars, self._journal)])
-            for old, new in (self._states, self._states[::-1])
-        ]
+        # All of these are made on first use. Vectors stay on the device, and ports lead to the host.
+        self._vector = cache(lambda _number: tier.zeros((self.width,)))
+        self._port = cache(lambda _number: tier.port(self.width))
+        self._pass = cache(self._plan_pass)
+        self._addition = cache(lambda left, right, out: tier.bind([add(left, right, out)]))
+        self._update = cache(self._plan_update)
         self._shards = 0
         self.reset(job.shards, 0)
         # Compile and allocate now, so that no round's wait has to cover it.
-        self._compute_into(0, (0, job.shards), 0)
-        self._addition(0, 1)
+        self._sums(0, (0, job.shards), self._vector(0), 0)
+        self._addition(self._vector(0), self._vector(0), self._vector(0))
+        self._update((self._vector(0),), 0)
 
     def reset(self, shards: int, first_step: int) -> None:
         if shards != self._shards:
-            self._passes.clear()
+            self._pass.cache_clear()
         self._shards, self._first_step = shards, first_step
         self._rows = -(-self.job.batch // shards)
         self.page.set_batch(self.job.batch)
@@ -86,21 +87,24 @@ class Network:
         self.tier.write(self._states[self._current], state)
 
     def compute(self, step: int, node: Span, out: Floats) -> None:
-        self._compute_into(step, node, 0)
-        self.tier.read(self._parts[0], out)
+        self.tier.drain(lambda: self._sums(step, node, self._port(0), 0), self._port(0), out)
 
     def apply(self, step: int, nodes: tuple[Span, ...], parts: Sequence[Floats]) -> bool:
-        for index, part in enumerate(parts):
-            self.tier.write(self._part(index), part)
-        for total, part_index in additions(nodes):
-            self._addition(total, part_index)()
-        self._update(step, 0)
+        sums = [self._port(index) for index in range(len(parts))]
+        for port, part in zip(sums, parts, strict=True):
+            self.tier.feed(port, part)
+        pairs = additions(nodes)
+        for left, right in pairs[:-1]:
+            self._addition(sums[left], sums[right], self._vector(left))()
+            sums[left] = self._vector(left)
+        self._take_step(step, 0, tuple(sums[index] for index in (pairs[-1] if pairs else (0,))))
         return self._conclude(step, 1) == 1
 
     def run_alone(self, step: int, count: int) -> int:
+        total = self._vector(0)
         for slot in range(count):
-            self._compute_into(step + slot, (0, self._shards), 0)
-            self._update(step + slot, slot)
+            self._sums(step + slot, (0, self._shards), total, 1)
+            self._take_step(step + slot, slot, (total,))
         return self._conclude(step, count)
 
     def save(self) -> bytes:
@@ -125,35 +129,23 @@ class Network:
         start = index * self.job.batch
         return epoch, start, min(self.job.batch, self._x.shape[0] - start)
 
-    def _part(self, index: int) -> Tensor:
-        while len(self._parts) <= index:
-            self._parts.append(self.tier.zeros((self.width,)))
-        return self._parts[index]
-
-    def _addition(self, total: int, part: int) -> Callable[[], None]:
-        if (total, part) not in self._additions:
-            self._additions[total, part] = self.tier.bind([accumulate(self._part(total), self._part(part))])
-        return self._additions[total, part]
-
-    def _compute_into(self, step: int, node: Span, part: int) -> None:
+    def _sums(self, step: int, node: Span, out: Tensor, spare: int) -> None:
+        """Compute a subtree's sums, using vectors from number `spare` on."""
         shards = node[1] - node[0]
         if shards > 1 and shards * self.width * 4 > _PASS_BYTES:
             left, right = children(node)
-            self._compute_into(step, left, part)
-            self._compute_into(step, right, part + 1)
-            self._addition(part, part + 1)()
+            self._sums(step, left, out, spare)
+            self._sums(step, right, self._vector(spare), spare + 1)
+            self._addition(out, self._vector(spare), out)()
             return
         epoch, start, count = self._batch(step)
         skipped = node[0] * self._rows
         cursor = _shuffle_key(self.job.seed, SHUFFLE_STREAM, epoch), start + skipped, count - skipped
         self.tier.write(self._cursor, np.array(cursor, np.int64))
-        key = shards, part, self._current
-        if key not in self._passes:
-            self._passes[key] = self._plan_pass(shards, self._part(part))
-        self._passes[key]()
+        self._pass(shards, out, self._current)()
 
-    def _plan_pass(self, shards: int, out: Tensor) -> Callable[[], None]:
-        plan = Plan(self._arena, self.model.layout, self._states[self._current][0], shards, self._rows)
+    def _plan_pass(self, shards: int, out: Tensor, current: int) -> Callable[[], None]:
+        plan = Plan(self._arena, self.model.layout, self._states[current][0], shards, self._rows)
         values = self.model.forward(plan, self._x, self._cursor)
         losses, gradient = self._objective.plan(plan, values[-1], self._y, self._cursor)
         plan.add(row_sums(losses.reshape(shards, -1), plan.sums.narrow(1, self.width - 1, 1)))
@@ -161,12 +153,16 @@ class Network:
         plan.add(fold(plan.sums, out))
         return plan.bind()
 
-    def _update(self, step: int, slot: int) -> None:
+    def _plan_update(self, sums: tuple[Tensor, ...], current: int) -> Callable[[], None]:
+        update = Update(self._states[current], self._states[current ^ 1], sums, self._scalars, self._journal)
+        return self.tier.bind([self._optimizer.launch(update)])
+
+    def _take_step(self, step: int, slot: int, sums: tuple[Tensor, ...]) -> None:
         rate, inv_root = self._optimizer.scalars(self.page.lr, step - self._first_step + 1)
         inv_count = 1 / (self._batch(step)[2] * self._objective.terms)
         with np.errstate(over="ignore"):
             self.tier.write(self._scalars, np.array([rate, inv_count, inv_root, slot], np.float32))
-        self._updates[self._current]()
+        self._update(sums, self._current)()
         self._current ^= 1
 
     def _conclude(self, step: int, count: int) -> int:

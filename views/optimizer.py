@@ -2,8 +2,7 @@
 
 import math
 
-from mesh.kernels.optimizers import adam, sgd
-from mesh.kernels.tensor import Tensor
+from mesh.kernels.optimizers import Update, adam, sgd
 from mesh.kernels.tier import Launch
 from mesh.views.job import OptimizerSpec
 
@@ -20,10 +19,11 @@ class Optimizer:
         first, second = self._spec.betas
         return rate / (1 - _power(first, number)), 1 / math.sqrt(1 - _power(second, number))
 
-    def launch(self, old: Tensor, new: Tensor, sums: Tensor, scalars: Tensor, journal: Tensor) -> Launch:
-        if self._spec.type == "sgd":
-            return sgd(old, new, sums, scalars, journal, self._spec.momentum)
-        return adam(old, new, sums, scalars, journal, self._spec.betas, self._spec.eps)
+    def launch(self, update: Update) -> Launch:
+        spec = self._spec
+        if spec.type == "sgd":
+            return sgd(update, spec.momentum)
+        return adam(update, spec.betas[0], spec.betas[1], spec.eps)
 
 
 def _power(base: float, exponent: int) -> float:
