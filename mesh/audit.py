@@ -45,13 +45,17 @@ class Auditor:
         """Remember what we published. One wrong peer misleads all, so states cannot show who was first."""
         self._published[step] = span, xxh3_64_intdigest(payload)
 
-    def compare(self, digests: dict[int, bytes], now_s: float) -> bool:
-        """Check others' digests of the current step. Return whether the run may go on."""
+    def compare(self, digests: dict[int, bytes], now_s: float, complete: bool = True) -> bool:
+        """Check others' digests of the current step. Return whether the run may go on.
+
+        Until they are `complete`, the base stays: those who agree may all have been misled by the last one.
+        """
         own = self._replica.snapshot()
         if differing := [rank for rank, digest in digests.items() if digest != own.digest]:
             self.sound(f"our state differs from that of {name_ranks(differing)}", now_s)
             return False
-        self.rebase(own, bool(digests), now_s)
+        if complete:
+            self.rebase(own, bool(digests), now_s)
         return True
 
     def sound(self, cause: str, now_s: float) -> None:

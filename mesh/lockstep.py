@@ -168,7 +168,8 @@ class Lockstep:
         replica.page.clear_pending()
         replica.page.clear_err()
         digests = {rank: b.digest for rank, b in peers.items() if b.digest and b.step == replica.step}
-        if digests and not auditor.compare(digests, now_s):
+        complete = all(rank in digests for rank in self.rounds.partners if self.contacts.live(rank, now_s))
+        if digests and not auditor.compare(digests, now_s, complete):
             self._follow_alarm()
         else:
             self._save(auditor.base if auditor.base.step == replica.step else replica.snapshot(), now_s)

@@ -51,8 +51,8 @@ class Pace:
             self._set_gate(self._first_unbegun(now_s), now_s)
         self._await(request, False, now_s)
 
-    def resume(self, request: str, now_s: float) -> None:
-        self._set_gate(None, now_s)
+    def resume(self, request: str, now_s: float, until: int | None = None) -> None:
+        self._set_gate(until, now_s)
         self._context.replies.append(Reply(request, {"step": self._replica.step}))
 
     def task(self, request: str, now_s: float) -> None:

@@ -3,6 +3,8 @@
 import random
 from dataclasses import dataclass
 
+import numpy as np
+
 from mesh.audit import Auditor
 from mesh.contacts import Contacts
 from mesh.context import Context, name_ranks
@@ -186,26 +188,29 @@ class Rounds:
             if sums.digest:
                 digests[rank] = sums.digest
         recheck = self._context.settings.recheck
-        if recheck and self._rng.random() < recheck and not self._recheck(now_s):
+        if recheck and self._rng.random() < recheck and not self._recheck(self.partners, now_s):
             return True
         if digests or own.digest:
             if not self._auditor.compare(digests, now_s):
                 return True
             self._auditor.record(step, own.span, memoryview(own.payload))
         self._audit_now = audit_next
-        self._apply(known, limit)
+        self._apply(known, limit, now_s)
         return True
 
-    def _recheck(self, now_s: float) -> bool:
-        for rank in self.partners:
+    def _recheck(self, ranks: list[int], now_s: float) -> bool:
+        for rank in ranks:
             for node, sums in self.exchange.parts(rank, self._replica.step).items():
-                if self._replica.compute(node).tobytes() != sums.tobytes():
+                if not _alike(self._replica.compute(node), sums):
                     self._auditor.sound(f"the sums of rank {rank} differ from our recomputation", now_s)
                     return False
         return True
 
-    def _apply(self, known: dict[Span, Floats], limit: int) -> None:
+    def _apply(self, known: dict[Span, Floats], limit: int, now_s: float) -> None:
         done = self._replica.apply(known)
+        if not done:
+            # Training has diverged only if the sums were right. If they were not, the replay lifts the halt.
+            self._recheck([self._rank, *self.partners], now_s)
         self._published, self.waiting_since_s = not done, None
         self._count(done, limit)
 
@@ -217,3 +222,8 @@ class Rounds:
             self._clean_steps += done
             if self._clean_steps >= STEPS_PER_TASK or self._replica.step >= limit:
                 page.clear_err()
+
+
+def _alike(ours: Floats, theirs: Floats) -> bool:
+    """Equal bits, but for those inside a NaN, which devices fill differently."""
+    return bool(((ours.view(np.uint32) == theirs.view(np.uint32)) | np.isnan(ours) & np.isnan(theirs)).all())

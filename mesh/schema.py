@@ -6,7 +6,7 @@ import math
 import reprlib
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from enum import Enum
 from functools import cache
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
@@ -48,6 +48,19 @@ def plain(value: Any) -> Any:
     return value.value if isinstance(value, Enum) else value
 
 
+def changed_fields(record: Any) -> dict[str, Any]:
+    """A dataclass's plain fields without those at their default, so that adding a field changes nothing."""
+    defaults = {field.name: plain(field.default) for field in dataclasses.fields(record)}
+    return {name: value for name, value in plain(record).items() if value != defaults[name]}
+
+
+def choose(word: object, choices: Collection[str], where: str) -> str:
+    """The choice that a word names, in any letter case."""
+    if not isinstance(word, str) or word.lower() not in choices:
+        raise BadValue(f"{where} cannot be {reprlib.repr(word)}; {suggest(word, choices)}")
+    return word.lower()
+
+
 def suggest(word: object, choices: Iterable[str]) -> str:
     """The end of a message about an unknown word."""
     known = sorted(choices)
@@ -66,9 +79,7 @@ def _parse(kind: Any, value: object, where: str, bounds: Range | None) -> Any:
     if origin in (types.UnionType, typing.Union):
         return None if value is None else _parse(arguments[0], value, where, bounds)
     if origin is Literal:
-        if not isinstance(value, str) or value not in arguments:
-            raise BadValue(f"{where} cannot be {reprlib.repr(value)}; {suggest(value, arguments)}")
-        return value
+        return choose(value, arguments, where)
     if origin is tuple:
         if not isinstance(value, list | tuple):
             raise _wrong(where, "a list", value)

@@ -1,5 +1,6 @@
 """The `mesh` command. Each command imports what it needs, so that control commands start quickly."""
 
+import io
 import json
 import logging
 import os
@@ -239,9 +240,15 @@ def pause(to: To, keys: KeysDir = None) -> None:
 
 
 @app.command(epilog="Example: mesh resume --to tcp://127.0.0.1:7700")
-def resume(to: To, keys: KeysDir = None) -> None:
+def resume(
+    to: To,
+    until: Annotated[
+        int | None, Option(min=0, max=MAX_STEP, metavar="N", help="Pause again at this step.")
+    ] = None,
+    keys: KeysDir = None,
+) -> None:
     """Let a paused run go on."""
-    Client(to, keys=keys).resume()
+    Client(to, keys=keys).resume(until=until)
     print("resumed")
 
 
@@ -403,6 +410,8 @@ def _configure_log(layout: str, level: int) -> None:
 def main() -> None:
     # Nothing here calls BLAS, and starting its threads takes time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="mesh")
     except (MeshError, DeviceError, OSError) as error:

@@ -70,8 +70,9 @@ class Client:
         """Pause the group. Returns the step at which this peer rests."""
         return int(self._call("pause")["step"])
 
-    def resume(self) -> None:
-        self._call("resume")
+    def resume(self, *, until: int | None = None) -> None:
+        """Let a paused run go on, to pause again at step `until`."""
+        self._call("resume", until=until)
 
     def stop(self) -> None:
         """Have every daemon of the group checkpoint and exit."""

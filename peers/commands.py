@@ -115,11 +115,14 @@ class Pause(Command):
         return None
 
 
+@dataclass(frozen=True)
 class Resume(Command):
+    until: Step | None = None
+
     def run(self, scene: Scene) -> Result:
         if scene.machine.replica.fault:
             raise Refused(scene.machine.replica.fault)
-        scene.machine.pace.resume(scene.request, scene.now_s)
+        scene.machine.pace.resume(scene.request, scene.now_s, self.until)
         return None
 
 

@@ -49,6 +49,8 @@ class Handshake:
         for rank, seat in self.seats.items():
             if now_s >= seat.greet_s and self._link.greet(rank, self._hello(now_s)):
                 seat.greet_s = now_s + (_LINKED_INTERVAL_S if seat.holder else _SEEKING_INTERVAL_S)
+            elif self._link.is_refused(rank):
+                self._report(rank, "its handshake fails, so its keys are not ours, or it is not a peer")
 
     def answer(self, route: bytes, hello: Hello, now_s: float) -> None:
         """Somebody dialled our address."""

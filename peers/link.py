@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import zmq
@@ -35,6 +35,12 @@ _backend: Any = zmq.backend.Socket
 _get, _send, _recv = _backend.get, _backend.send, _backend.recv
 _EVENTS, _POLLIN, _NOBLOCK = zmq.EVENTS, int(zmq.POLLIN), int(zmq.NOBLOCK)
 _MORE = int(zmq.SNDMORE) | _NOBLOCK
+_HANDSHAKE_EVENTS = (
+    zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,16 @@ class Call:
     route: bytes
     role: Role
     frame: bytes
+
+
+@dataclass
+class _Line:
+    """How dialling one rank is going."""
+
+    endpoint: str
+    events: zmq.Socket[bytes]
+    failures: int = 0
+    tried_s: float = field(default_factory=time.monotonic)
 
 
 def route_of(boot: int) -> bytes:
@@ -70,6 +86,7 @@ class Link:
         self._router.router_handover = True
         self._router_lock = threading.Lock()
         self._dealers: dict[int, zmq.Socket[bytes]] = {}
+        self._lines: dict[int, _Line] = {}
         self._large = False
         self._poller = zmq.Poller()
         self._poller.register(self._router, zmq.POLLIN)
@@ -97,6 +114,7 @@ class Link:
             dealer.maxmsgsize, dealer.rcvhwm = max(slot_bytes, CHUNK_BYTES) + 4096, _QUEUED_FRAMES
             if self._keys:
                 self._keys.dial(dealer)
+            self._lines[rank] = _Line(endpoint, dealer.get_monitor_socket(_HANDSHAKE_EVENTS))
             try:
                 dealer.connect(endpoint)
             except zmq.ZMQError as error:
@@ -111,11 +129,25 @@ class Link:
 
     def greet(self, rank: int, frame: Frame) -> bool:
         """Send to a rank's own address. Return False if nobody is connected there."""
+        dealer, line = self._dealers[rank], self._lines[rank]
+        while line.events.poll(0):
+            event = int.from_bytes(line.events.recv_multipart()[0][:2], "little")
+            line.failures = 0 if event == zmq.EVENT_HANDSHAKE_SUCCEEDED else line.failures + 1
         try:
-            self._dealers[rank].send(frame, zmq.NOBLOCK)
+            dealer.send(frame, zmq.NOBLOCK)
         except zmq.Again:
+            # After a refused handshake or an oversized frame, ZeroMQ itself never dials again.
+            if time.monotonic() - line.tried_s > self._dead_after_ms / 1000:
+                line.tried_s = time.monotonic()
+                dealer.disconnect(line.endpoint)
+                dealer.connect(line.endpoint)
             return False
+        line.tried_s = time.monotonic()
         return True
+
+    def is_refused(self, rank: int) -> bool:
+        """Whether handshakes with a rank's address keep failing. One alone may have met a dying process."""
+        return self._lines[rank].failures > 1
 
     def calls(self) -> Iterator[Call]:
         for _ in range(_FRAMES_A_TURN):
@@ -155,7 +187,9 @@ class Link:
         return self._router in sockets, [rank for rank, dealer in self._dealers.items() if dealer in sockets]
 
     def close(self) -> None:
-        for dealer in self._dealers.values():
+        for rank, dealer in self._dealers.items():
+            dealer.disable_monitor()
+            self._lines[rank].events.close(0)
             dealer.close(0)
         # Long enough for a last reply and beacon to leave.
         self._router.close(200)

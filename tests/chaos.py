@@ -146,6 +146,7 @@ class Chaos:
             node.store.full = False
             self.restart(node)
         self.insist(lambda node: self.ask_eviction(node) if node.store.entries else None)
+        self.require_unaided_progress()
         if not cluster.longest_log():
             self.insist(lambda node: cluster.submit(node, Op.INIT, shards=3))
         for node in cluster.nodes:
@@ -168,6 +169,19 @@ class Chaos:
 
         assert cluster.run(5 * TIMEOUT_S, united), "the peers did not come to rest in one state"
         assert not any(machine.auditor.alarm.epoch for machine in machines), "an audit failed without a fault"
+
+    def require_unaided_progress(self):
+        """Before any further op, which could hide a stuck round by restarting it."""
+        machines = [node.machine for node in self.cluster.members()]
+        goal = max(machine.replica.step for machine in machines) + 2
+
+        def is_well(machine):
+            return not machine.log.run or machine.pace.pause_at is not None or machine.replica.step >= goal
+
+        runs = {machine.log.run for machine in machines}
+        assert self.cluster.run(
+            10 * TIMEOUT_S, lambda: all(map(is_well, machines)) or runs != {m.log.run for m in machines}
+        ), "no progress once the faults were gone"
 
     def return_after_eviction(self, node):
         cluster = self.cluster

@@ -9,7 +9,7 @@ import numpy as np
 
 from mesh.errors import BadValue
 from mesh.views.arrays import Array, idx_labels_beside, is_numpy, read_idx, read_numpy
-from mesh.views.features import Features
+from mesh.views.features import Features, name_key
 from mesh.views.inputs import as_numbers, fit_shape, is_table, read_array_inputs
 from mesh.views.job import DataSpec
 
@@ -103,7 +103,7 @@ def _classes(y: Array, path: Path) -> tuple[str, ...]:
         return ()
     if y.dtype.kind == "f" and not (np.isfinite(y) & (y == np.round(y))).all():
         raise BadValue(f"y in {path} has labels that are not whole numbers; for regression use the loss mse")
-    spellings = {word.casefold(): word for word in reversed(words)}
+    spellings = {name_key(word): word for word in reversed(words)}
     return tuple(spellings[key] for key in sorted(spellings))
 
 
@@ -112,13 +112,13 @@ def _examples(x: Array, y: Array, features: Features, path: Path) -> Examples:
     if not features.is_classifier:
         return Examples(x, as_numbers(y, f"y in {path}").reshape(len(x), -1))
     words, places = _words(y, path)
-    index = {word.casefold(): i for i, word in enumerate(features.classes)}
+    index = {name_key(word): i for i, word in enumerate(features.classes)}
     index = index or {word: int(word) for word in words if _INDEX.fullmatch(word)}
     for place, word in enumerate(words):
-        if word.casefold() not in index:
+        if name_key(word) not in index:
             row = int((places == place).argmax()) + 1
             raise BadValue(f"{path}, row {row}: the class {word[:60]!r} is not in the training set")
-    return Examples(x, np.array([index[word.casefold()] for word in words], np.int32)[places].reshape(-1, 1))
+    return Examples(x, np.array([index[name_key(word)] for word in words], np.int32)[places].reshape(-1, 1))
 
 
 def _with_scaling(features: Features, x: Array, spec: DataSpec) -> Features:

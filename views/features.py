@@ -1,5 +1,6 @@
 """What a model's inputs and outputs mean. It is stored with the weights."""
 
+import unicodedata
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -24,6 +25,11 @@ class Features:
     #: An input becomes (x - shift) * scale. Each has one entry, or one for each place of the last axis.
     shift: tuple[float, ...] = (0.0,)
     scale: tuple[float, ...] = (1.0,)
+
+
+def name_key(name: str) -> str:
+    """Columns and classes match whatever their letter case, Unicode form and the spaces around them."""
+    return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 def spread(count: int) -> Floats:

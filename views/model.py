@@ -9,7 +9,7 @@ from mesh.errors import BadValue
 from mesh.kernels.batches import gather_inputs
 from mesh.kernels.tensor import Tensor
 from mesh.kernels.tier import Tier
-from mesh.schema import parse, suggest
+from mesh.schema import choose, parse
 from mesh.views.features import Features
 from mesh.views.job import ModelSpec
 from mesh.views.layers import LAYERS, Layer
@@ -67,6 +67,4 @@ def _layer(index: int, table: dict[str, Any]) -> Layer:
     kind = keys.pop("type", None)
     if kind is None:
         raise BadValue(f"{where}.type is missing")
-    if not isinstance(kind, str) or kind not in LAYERS:
-        raise BadValue(f"{where}.type cannot be {kind!r}; {suggest(kind, LAYERS)}")
-    return parse(LAYERS[kind], keys, where)
+    return parse(LAYERS[choose(kind, LAYERS, f"{where}.type")], keys, where)

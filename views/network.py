@@ -14,7 +14,7 @@ from mesh.kernels.tensor import Tensor
 from mesh.kernels.tier import Tier, download
 from mesh.page import LOSS_RING, ViewPage
 from mesh.program import Floats
-from mesh.schema import plain
+from mesh.schema import changed_fields
 from mesh.tree import Span, additions, children
 from mesh.views.card import CARD_VERSION, Card
 from mesh.views.data import Data
@@ -181,9 +181,9 @@ class Network:
 def _facts(job: Job, model: Model, data: Data) -> dict[str, str]:
     """What decides the bits, by the name that it has in a job file. OP_INIT carries the rest."""
     facts = {"job": "a network", "seed": job.seed, "batch": job.batch, "model.loss": job.model.loss}
-    facts |= {f"optimizer.{key}": value for key, value in plain(job.optimizer).items()}
+    facts |= {f"optimizer.{key}": value for key, value in changed_fields(job.optimizer).items()}
     for index, layer in enumerate(model.layers):
         facts[f"model.layers[{index}]"] = json.dumps(
-            {"type": job.model.layers[index]["type"], **plain(layer)}
+            {"type": job.model.layers[index]["type"].lower(), **changed_fields(layer)}
         )
     return {key: str(value) for key, value in facts.items()} | {"data": data.fingerprint()}

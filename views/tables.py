@@ -11,16 +11,12 @@ from mesh.errors import BadValue
 from mesh.program import Floats
 from mesh.schema import suggest
 from mesh.views.arrays import Array
+from mesh.views.features import name_key
 
 _NO_DOWNLOADS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
 }
-
-
-def column_key(name: str) -> str:
-    """Column names match whatever their letter case and the spaces around them."""
-    return name.strip().casefold()
 
 
 class Table:
@@ -39,7 +35,15 @@ class Table:
                 source = self._database.read_parquet(pattern, hive_partitioning=False)
             else:
                 source = self._database.read_csv(
-                    pattern, header=header, all_varchar=True, sample_size=-1, hive_partitioning=False
+                    pattern,
+                    header=header,
+                    all_varchar=True,
+                    sample_size=-1,
+                    null_padding=True,
+                    strict_mode=False,
+                    escapechar='"',
+                    parallel=False,
+                    hive_partitioning=False,
                 )
             self.columns = [name.strip() for name in source.columns]
             # Columns go by position from here on, so that no name reaches a query.
@@ -50,6 +54,8 @@ class Table:
         except duckdb.Error as error:
             cause = " ".join(str(error).split("Possible")[0].split())[:400]
             raise BadValue(f"cannot read {path} as a table: {cause}") from error
+        if header:
+            self._skip_title()
         self.rows = len(self._database.table("cells"))
         if not self.rows:
             raise BadValue(f"{path} has no rows below its header")
@@ -57,14 +63,15 @@ class Table:
     def is_blank(self, name: str) -> bool:
         """Whether a column has neither a name nor a value, as after a separator at the end of each line."""
         place = self.find(name)
-        unnamed = name.removeprefix("column").lstrip("0") == str(place).lstrip("0")
-        return unnamed and not len(self._database.table("cells").filter(f"c{place} IS NOT NULL"))
+        return self._is_unnamed(place) and not len(
+            self._database.table("cells").filter(f"c{place} IS NOT NULL")
+        )
 
     def find(self, name: str) -> int:
-        keys = [column_key(column) for column in self.columns]
-        if column_key(name) not in keys:
+        keys = [name_key(column) for column in self.columns]
+        if name_key(name) not in keys:
             raise BadValue(f"{self._path} has no column {name!r}; {suggest(name, self.columns)}")
-        return keys.index(column_key(name))
+        return keys.index(name_key(name))
 
     def numbers(self, names: Sequence[str]) -> Floats:
         places = [self.find(name) for name in names]
@@ -91,9 +98,29 @@ class Table:
             raise self._bad_cell(int((words == "").argmax()), place)
         return words
 
+    def _is_unnamed(self, place: int) -> bool:
+        return self.columns[place].removeprefix("column").lstrip("0") == str(place).lstrip("0")
+
+    def _skip_title(self) -> None:
+        """A spreadsheet pads a title's row with separators, so that it passes for a header of one name."""
+        places = range(1, len(self.columns))
+        if not places or not all(map(self._is_unnamed, places)):
+            return
+        filled = " OR ".join(f"c{place} IS NOT NULL" for place in places)
+        found = self._database.sql(f"SELECT rowid, * FROM cells WHERE {filled} ORDER BY rowid LIMIT 1")
+        for row, *names in found.fetchall():
+            self.columns = [name or f"column{place}" for place, name in enumerate(names)]
+            self._database.execute("DELETE FROM cells WHERE rowid <= ?", [row])
+
     def _bad_cell(self, row: int, place: int) -> BadValue:
         (cell,) = self._database.table("cells").project(f"c{place}").limit(1, row).fetchall()[0]
         where = f"{self._path}, row {row + 1} below the header, column {self.columns[place]!r}"
+        if cell is None and place and self._is_unnamed(place):
+            cells = self._database.table("cells").project(f"c{place} IS NOT NULL AS filled").fetchnumpy()
+            row = int(np.argmax(cells["filled"]))
+            return BadValue(
+                f"{self._path}, row {row + 1} below the header: it has a cell under no column's name"
+            )
         if cell is None:
             return BadValue(f"{where}: the cell is empty")
         hint = (

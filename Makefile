@@ -1,0 +1,28 @@
+# Each target sets up .venv first. EXTRAS=dev,cuda adds the CUDA tier.
+PYTHON ?= python3
+EXTRAS ?= dev
+BIN := .venv/bin
+READY := .venv/ready-$(EXTRAS)
+
+.PHONY: setup run test lint bench
+
+run: $(READY)
+	$(BIN)/mesh run --steps 100000
+
+setup: $(READY)
+
+test: $(READY)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p mesh
+
+bench: $(READY)
+	$(BIN)/python -m bench
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
+	touch $@

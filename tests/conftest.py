@@ -1,0 +1,83 @@
+import functools
+import importlib.util
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from mesh.kernels import DeviceError
+from mesh.kernels.devices import open_tier
+from tests.jobs import FASHION, write_job
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+_tier = functools.cache(open_tier)
+
+
+@functools.cache
+def _why_no_gpu():
+    try:
+        _tier("cuda")
+    except DeviceError as error:
+        return str(error)
+    return ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and _why_no_gpu():
+        pytest.skip(_why_no_gpu())
+    if item.get_closest_marker("no_gpu") and not _why_no_gpu():
+        pytest.skip("this machine has a usable GPU")
+    if item.get_closest_marker("fashion") and not FASHION.is_dir():
+        pytest.skip("needs Fashion-MNIST: apt-get install dataset-fashion-mnist")
+    for name in (mark.args[0] for mark in item.iter_markers("needs")):
+        if importlib.util.find_spec(name) is None:
+            pytest.skip(f"needs the package {name}")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def tier(device):
+    return _tier(device)
+
+
+@pytest.fixture
+def cpu():
+    return _tier("cpu")
+
+
+@pytest.fixture
+def cuda():
+    return _tier("cuda")
+
+
+@pytest.fixture
+def job(tmp_path):
+    return write_job(tmp_path / "job")
+
+
+@pytest.fixture(params=["cubic", "network"])
+def any_job(request):
+    return None if request.param == "cubic" else request.getfixturevalue("job")
+
+
+@pytest.fixture
+def make_group(tmp_path):
+    """Makes groups of real daemons, and kills what is left of them afterwards."""
+    from tests.daemons import Group
+
+    groups = []
+
+    def make(*arguments, **options):
+        groups.append(Group(tmp_path / f"group{len(groups)}", *arguments, **options))
+        return groups[-1]
+
+    yield make
+    for group in groups:
+        group.close()

@@ -1,0 +1,98 @@
+"""The `mesh` command with one planted fault: `python -m tests.sabotage '["name", ARGUMENT...]' peer ...`."""
+
+import json
+import os
+import signal
+import sys
+
+import numpy as np
+
+from mesh import wire
+from mesh.peers import checkpoints, cli
+from mesh.replica import Replica
+from mesh.transfer import Transfer
+from mesh.views.cubic import Cubic
+from mesh.views.network import Network
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def after_compute(at_step, harm):
+    """Harm the sums of a step, the first time that they are computed."""
+    armed = [True]
+    for program in (Cubic, Network):
+
+        def compute(self, step, node, out, honest=program.compute):
+            honest(self, step, node, out)
+            if step == at_step and armed and armed.pop():
+                harm(out)
+
+        program.compute = compute
+
+
+def raises(at_step):
+    def harm(_):
+        raise RuntimeError("planted")
+
+    after_compute(at_step, harm)
+
+
+def nan_sums(at_step):
+    after_compute(at_step, lambda out: out.fill(np.nan))
+
+
+def flip_sums(at_step):
+    def harm(out):
+        out.view(np.uint32)[1:] ^= 1 << 21
+
+    after_compute(at_step, harm)
+
+
+def flip_weight(at_step):
+    honest, armed = Replica.apply, [True]
+
+    def apply(self, known):
+        done = honest(self, known)
+        if self.step == at_step and armed and armed.pop():
+            state = bytearray(self.program.save())
+            state[6] ^= 8
+            self.program.load(memoryview(state))
+        return done
+
+    Replica.apply = apply
+
+
+def die_saving(at_step):
+    honest = checkpoints.write
+
+    def write(folder, run, snapshot):
+        if snapshot.step == at_step:
+            os.fsync = lambda descriptor: die(os.ftruncate(descriptor, 200))
+        honest(folder, run, snapshot)
+
+    checkpoints.write = write
+
+
+def die_donating():
+    honest = Transfer.serve
+    Transfer.chunk_bytes = 256
+    Transfer.serve = lambda self, rank, want, epoch: (die if want.offset else honest)(self, rank, want, epoch)
+
+
+def numerics(version):
+    from mesh.peers import daemon
+
+    daemon.NUMERICS_VERSION = version
+
+
+def protocol(version):
+    wire.PROTOCOL_VERSION = version
+    wire._PREFIXES = {kind: b"LM" + bytes([version, old[3]]) for kind, old in wire._PREFIXES.items()}
+
+
+if __name__ == "__main__":
+    name, *arguments = json.loads(sys.argv.pop(1))
+    globals()[name](*arguments)
+    cli.main()

@@ -1,0 +1,110 @@
+"""The wire and the stored formats: round trips, hostile bytes, and versions."""
+
+import contextlib
+import json
+import shutil
+import sqlite3
+import subprocess
+import sys
+import tracemalloc
+
+import msgpack
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mesh import wire
+from mesh.errors import BadMessage, MeshError, StorageError
+from mesh.peers import checkpoints
+from mesh.peers.ledger import Ledger
+from mesh.schema import plain
+from mesh.views.saved import read_card
+from tests.daemons import mesh, run
+from tests.jobs import EXAMPLES, ROOT, undisturbed
+from tests.samples import CHECKPOINT, MESSAGES, SNAPSHOT, TARGETS, check_frame
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text() | st.binary(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=5,
+)
+
+
+@pytest.mark.parametrize("message", MESSAGES, ids=lambda message: type(message).__name__)
+def test_messages_round_trip(message):
+    assert wire.decode(wire.encode(message)) == message
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@settings(max_examples=500)
+@given(data=st.data())
+def test_spliced_bytes_are_read_or_cleanly_refused(target, data):
+    check, samples = TARGETS[target]
+    sample = data.draw(st.sampled_from(samples))
+    start, length = data.draw(st.integers(0, len(sample))), data.draw(st.integers(0, 8))
+    check(sample[:start] + data.draw(st.binary(max_size=8)) + sample[start + length :])
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(MESSAGES[1:]), st.data(), VALUES)
+def test_any_value_in_any_field_is_read_or_cleanly_refused(message, data, value):
+    fields = plain(message)
+    fields[data.draw(st.sampled_from(sorted(fields)))] = value
+    check_frame(wire.encode(message)[:4] + msgpack.packb(fields))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"\xdd\x7f\xff\xff\xff", b"\xc6\x7f\xff\xff\xff", b"\xdc\xff\xff" * 1000, b"\x91" * 100_000],
+    ids=["long list", "long bytes", "nested long lists", "deep lists"],
+)
+def test_lengths_that_lie_allocate_nothing(body):
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadMessage):
+            wire.decode(b"LM\x01\x07" + body)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.needs("atheris")
+@pytest.mark.parametrize("target", TARGETS)
+def test_coverage_guided_fuzzing(target, tmp_path):
+    command = [sys.executable, "-m", "tests.fuzz", target, tmp_path, "-runs=40000", "-seed=1"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0 and "Done 40000 runs" in done.stderr, done.stderr[-3000:]
+
+
+def test_every_flipped_bit_and_every_cut_of_a_checkpoint_is_noticed():
+    assert checkpoints.decode(CHECKPOINT) == SNAPSHOT
+    number, size = int.from_bytes(CHECKPOINT), len(CHECKPOINT)
+    flipped = [(number ^ 1 << bit).to_bytes(size) for bit in range(8 * size)]
+    for raw in [*flipped, *(CHECKPOINT[:end] for end in range(size)), CHECKPOINT + b"\0"]:
+        with pytest.raises(StorageError):
+            checkpoints.decode(raw)
+
+
+def test_formats_of_a_later_release_are_refused_by_name(tmp_path, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(checkpoints, "CHECKPOINT_VERSION", 99)
+        raw = checkpoints.encode_head(SNAPSHOT) + SNAPSHOT.data
+    with contextlib.closing(sqlite3.connect(tmp_path / "ledger.sqlite")) as database:
+        database.execute("PRAGMA user_version = 99")
+    (tmp_path / "model.json").write_text('{"version": 99}')
+    for read in (lambda: checkpoints.decode(raw), lambda: Ledger(tmp_path), lambda: read_card(tmp_path)):
+        with pytest.raises(MeshError, match="99, from a newer lockstep-mesh"):
+            read()
+
+
+def test_a_run_stored_in_format_1_predicts_verifies_and_resumes(tmp_path):
+    """tests/stored/1 is never regenerated: it stands for what users have on their disks."""
+    folder = shutil.copytree(ROOT / "tests/stored/1", tmp_path / "1")
+    job, out = folder / "job.toml", folder / "out"
+    for name in ("spirals.csv", "spirals_test.csv"):
+        shutil.copy(EXAMPLES / name, folder)
+    assert (
+        mesh("predict", out, folder / "spirals_test.csv", "--json") == (folder / "outputs.json").read_text()
+    )
+    assert json.loads(mesh("verify", out, "--job", job, "--json"))["step"] == 40
+    assert run(job, "--steps", 60, "--out", out)["digest"] == undisturbed(job, 60)

@@ -1,0 +1,153 @@
+"""Job files and data files, as people save them."""
+
+import gzip
+import re
+import struct
+
+import numpy as np
+import pytest
+
+from mesh.errors import MeshError
+from mesh.views.data import load_data
+from mesh.views.inputs import read_inputs
+from mesh.views.job import DataSpec
+from mesh.views.programs import load_program
+from tests.jobs import write_job
+
+CLEAN = "width,height,kind\n1.5,2,cat\n-3,4e1,dog\n5,6,cat\n7,8.25,dog\n"
+X, Y = [[1.5, 2], [-3, 40], [5, 6], [7, 8.25]], [[0], [1], [0], [1]]
+tables = pytest.mark.needs("duckdb")
+
+
+def load_table(folder, text, name="data.csv", **keys):
+    (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load_data(DataSpec(name, **{"label": "kind", **keys}), folder, True)
+
+
+@tables
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ", "),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("dog\n5", "dog\n\n,,\n5") + "\n\n",
+        CLEAN.replace("kind", "KIND").replace("6,cat", "6,Cat"),
+        "\ufeff" + CLEAN,
+        "My pets\n\n" + CLEAN,
+        CLEAN.replace("dog\n5", "dog\r\n  \n5"),
+        CLEAN.replace("6,cat", "6,\uff43at"),
+        "My pets,,\n,,\n" + CLEAN,
+        re.sub(r"[^,\n]+", lambda cell: f'"{cell[0]}"', CLEAN),
+    ],
+)
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
+    data = load_table(tmp_path, text)
+    assert (data.train.x.tolist(), data.train.y.tolist()) == (X, Y)
+    assert [name.lower() for name in data.features.classes] == ["cat", "dog"]
+
+
+@tables
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (CLEAN.replace("-3", ""), "row 2 below the header, column 'width': the cell is empty"),
+        (CLEAN.replace("8.25", "tall"), "row 4 below the header, column 'height': 'tall' is not a finite"),
+        (CLEAN.replace("8.25", "nan"), "row 4 below the header, column 'height'"),
+        (CLEAN.replace("6,cat", "6,"), "row 3 below the header, column 'kind': the cell is empty"),
+        (CLEAN.replace(",", ";").replace(".", ","), "write numbers as 1234.5"),
+        (CLEAN.replace("kind", "kinds"), "no column 'kind'; did you mean 'kinds'"),
+        (CLEAN.replace("5,6,cat", "5,cat"), "row 3 below the header"),
+        (CLEAN.replace("5,6,cat", "5,000,6,cat"), "row 3 below the header"),
+        ("width,height,kind\n", "no rows"),
+        ("", "data.csv"),
+    ],
+)
+def test_a_bad_table_is_refused_with_the_place(tmp_path, text, cause):
+    with pytest.raises(MeshError, match=re.escape(cause)):
+        load_table(tmp_path, text)
+
+
+@tables
+def test_parquet_and_hostile_names(tmp_path):
+    import duckdb
+
+    name = 'a"; DROP TABLE cells; --'
+    data = load_table(tmp_path, CLEAN.replace("width", '"a""; DROP TABLE cells; --"'), "it's [1].csv")
+    assert data.features.columns == (name, "height") and data.train.x.tolist() == X
+    (tmp_path / "clean.csv").write_text(CLEAN)
+    duckdb.read_csv(tmp_path / "clean.csv").write_parquet(str(tmp_path / "data.parquet"))
+    assert load_data(DataSpec("data.parquet", label="kind"), tmp_path, True).train.x.tolist() == X
+
+
+@tables
+def test_scaling_and_columns_come_from_the_training_set(tmp_path):
+    (tmp_path / "test.csv").write_text("Kind,note,HEIGHT,width\ndog,x,20,10\n")
+    data = load_table(tmp_path, CLEAN, test="test.csv", standardize=True)
+    assert (data.test.x.tolist(), data.test.y.tolist()) == ([[10, 20]], [[1]])
+    assert read_inputs(tmp_path / "test.csv", data.features).tolist() == [[10, 20]]
+    np.testing.assert_allclose(
+        [data.features.shift, data.features.scale], [np.mean(X, 0), 1 / np.std(X, 0)], 1e-6
+    )
+    (tmp_path / "test.csv").write_text("width,height,kind\n1,2,eel\n")
+    with pytest.raises(MeshError, match="row 1: the class 'eel' is not in the training set"):
+        load_table(tmp_path, CLEAN, test="test.csv")
+
+
+@pytest.mark.parametrize(("suffix", "pack"), [("", bytes), (".gz", gzip.compress)])
+def test_idx_files(tmp_path, suffix, pack):
+    images, spec = tmp_path / f"a-images-idx3-ubyte{suffix}", DataSpec(f"a-images-idx3-ubyte{suffix}")
+    images.write_bytes(pack(struct.pack(">4I", 0x803, 2, 2, 3) + bytes(range(12))))
+    (tmp_path / f"a-labels-idx1-ubyte{suffix}").write_bytes(pack(struct.pack(">2I2B", 0x801, 2, 7, 1)))
+    data = load_data(spec, tmp_path, True)
+    assert data.features.shape == (2, 3, 1) and data.train.y.tolist() == [[7], [1]]
+    assert data.train.x.tolist() == np.arange(12).reshape(2, 6).tolist()
+    images.write_bytes(pack(struct.pack(">4I", 0x803, 2**31, 2**31, 3)))
+    with pytest.raises(MeshError, match="its header promises"):
+        load_data(spec, tmp_path, True)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"x": [[1.0]]}, "has no array 'y'"),
+        ({"x": [[1.0], [np.inf]], "y": [0, 1]}, "row 1, column 0"),
+        ({"x": [[1.0]], "y": [0, 1]}, "1 examples, but labels of shape"),
+        ({"x": [[1.0]], "y": [0.5]}, "not whole numbers"),
+        ({"x": np.array([{}], object), "y": [0]}, "cannot read"),
+        ({"x": np.zeros((0, 3)), "y": []}, "no examples"),
+    ],
+)
+def test_bad_arrays(tmp_path, arrays, cause):
+    np.savez(tmp_path / "data.npz", **arrays)
+    with pytest.raises(MeshError, match=cause):
+        load_data(DataSpec("data.npz"), tmp_path, True)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "cause"),
+    [
+        ("batch", "bacth", "unknown key 'bacth'; did you mean 'batch'"),
+        ("batch = 32", "batch = 0", "batch must be at least 1"),
+        ("batch = 32", 'batch = "32"', "batch must be a whole number"),
+        ("batch = 32", "batch =", "not a TOML file"),
+        ("units = 40", "unit = 40", "model.layers[0].unit'; did you mean 'units'"),
+        ('"relu"', '"rellu"', "model.layers[1].type cannot be 'rellu'; did you mean 'relu'"),
+        ("units = 3", "units = 2", "gives shape (2,), but labels go from 0 to 2"),
+        ("cross_entropy", "crossentropy", "did you mean 'cross_entropy'"),
+        ("seed = 1", "optimizer = { lr = -1 }", "optimizer.lr must be at least 0"),
+        ("seed = 1", "optimizer = { lr = nan }", "optimizer.lr must be finite"),
+        ("seed = 1", "seed = " + "[" * 5000, "not a TOML file"),
+        ("seed = 1", "#" * (1 << 20), "at most 1048576 bytes"),
+        ('train = "data.npz"', 'train = "gone.npz"', "gone.npz: No such file"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_bad_job_file(tmp_path, right, wrong, cause):
+    job = write_job(tmp_path)
+    job.write_text(job.read_text().replace(right, wrong))
+    with pytest.raises(MeshError, match=re.escape(cause)):
+        load_program(job, "cpu")
