@@ -219,6 +219,9 @@ class Lockstep:
         self.context.events.extend(map(_describe, entries))
         self.rounds.counters.inits += sum(entry.op is Op.INIT for entry in entries)
         self.evicted = log.has_retired(self.context.vows.identity)
+        for contact in self.contacts.all.values():
+            if contact.beacon and log.has_retired(contact.beacon.identity):
+                contact.objection = self._objection(contact.beacon)
         suspect = self.auditor.suspect
         if log.run != replica.run:
             self.close(now_s)
@@ -244,6 +247,10 @@ class Lockstep:
         if beacon.retired == context.vows.identity and not log.has_retired(beacon.identity):
             self.evicted = True
             return
+        if self._was_misled(beacon):
+            context.notes.append(f"our log came from an evicted peer, and rank {rank} has the group's own")
+            self.evicted = True
+            return
         objection = self._objection(beacon)
         if objection and objection != contact.objection:
             context.notes.append(f"ignoring rank {rank}, which {objection}")
@@ -263,13 +270,23 @@ class Lockstep:
         if self.contacts.takes_part(rank, now_s) and (rank in self.rounds.lost or not took_part):
             self.rounds.welcome(rank)
 
+    def _was_misled(self, beacon: Beacon) -> bool:
+        """An evicted peer may hold a commit that nobody else heard of, and may have taught it to a newcomer."""
+        log = self.log
+        return (
+            (beacon.forked == self.context.vows.identity or log.conflicts(beacon.length, beacon.tag))
+            and beacon.group == log.group
+            and beacon.identity in log.roster
+            and not log.has_admitted(self.context.vows.identity)
+        )
+
     def _objection(self, beacon: Beacon) -> str:
         log = self.log
         if log.has_retired(beacon.identity):
             return "was evicted or replaced"
         if log.group and beacon.group and log.group != beacon.group:
             return "belongs to another run"
-        if beacon.length <= len(log) and beacon.tag != log.tags[beacon.length]:
+        if log.conflicts(beacon.length, beacon.tag):
             return "has a control log that differs from ours"
         return ""
 
@@ -296,6 +313,7 @@ class Lockstep:
                 frontier=self._frontier(),
                 hears=self.contacts.live(rank, now_s) is not None,
                 retired=theirs.identity if theirs and log.has_retired(theirs.identity) else 0,
+                forked=theirs.identity if theirs and log.conflicts(theirs.length, theirs.tag) else 0,
                 group=log.group,
                 length=len(log),
                 tag=log.tag,

@@ -94,6 +94,13 @@ class ControlLog:
     def index_of(self, request: str) -> int | None:
         return self._requests.get(request)
 
+    def has_admitted(self, identity: int) -> bool:
+        return identity in self._identities
+
+    def conflicts(self, length: int, tag: int) -> bool:
+        """Whether another log is known not to start as this one does."""
+        return length <= len(self) and tag != self.tags[length]
+
     def has_retired(self, identity: int) -> bool:
         return identity in self._identities and identity not in self.roster
 

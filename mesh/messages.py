@@ -89,6 +89,8 @@ class Beacon:
     hears: bool
     #: The receiver's identity, if the sender's log has retired it.
     retired: int
+    #: The receiver's identity, if its log conflicts with the sender's.
+    forked: int
     group: int
     length: int
     tag: int

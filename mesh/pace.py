@@ -47,8 +47,9 @@ class Pace:
         return min(self._context.log.end, max(furthest, min(gates, default=NEVER)))
 
     def pause(self, request: str, now_s: float) -> None:
-        if self.pause_at is None:
-            self._set_gate(self._first_unbegun(now_s), now_s)
+        step = self._first_unbegun(now_s)
+        if self.pause_at is None or step < self.pause_at:
+            self._set_gate(step, now_s)
         self._await(request, False, now_s)
 
     def resume(self, request: str, now_s: float, until: int | None = None) -> None:

@@ -145,6 +145,8 @@ class Chaos:
         for node in cluster.members():
             node.store.full = False
             self.restart(node)
+        # An OP_INIT that is still undecided would undo the pause below.
+        cluster.run(6 * TIMEOUT_S, lambda: not any(n.machine.agreement._wishes for n in cluster.members()))
         self.insist(lambda node: self.ask_eviction(node) if node.store.entries else None)
         self.require_unaided_progress()
         if not cluster.longest_log():
@@ -152,6 +154,7 @@ class Chaos:
         for node in cluster.nodes:
             if node.evicted:
                 self.return_after_eviction(node)
+        self.replace_the_misled()
         self.insist(lambda node: cluster.submit(node, Op.SET_LR, rate=0.125))
         machines = [node.machine for node in cluster.members()]
         for _ in range(4):
@@ -185,12 +188,20 @@ class Chaos:
 
     def return_after_eviction(self, node):
         cluster = self.cluster
-        if not any(node.store.vows.identity in entry.roster for entry in cluster.longest_log()):
+        if node.misled or not any(node.store.vows.identity in entry.roster for entry in cluster.longest_log()):
             return
         cluster.start(node)
         assert cluster.run(3 * TIMEOUT_S, lambda: node.machine.evicted), "an evicted peer was not told so"
         cluster.crash(node)
         if self.rng.random() < 0.5:
+            cluster.wipe(node)
+            cluster.start(node)
+
+    def replace_the_misled(self):
+        cluster = self.cluster
+        cluster.run(2 * cluster.latency_s)
+        for node in (node for node in cluster.nodes if node.misled and node.machine):
+            assert cluster.run(3 * TIMEOUT_S, lambda n=node: n.machine.evicted), "a misled peer was not told so"
             cluster.wipe(node)
             cluster.start(node)
 

@@ -27,6 +27,8 @@ class Node:
         self.stalled_until = 0.0
         self.working = False
         self.evicted = False
+        #: Whether it joined afresh, and took its log from an evicted peer.
+        self.misled = False
         self.notes = []
 
 
@@ -77,7 +79,7 @@ class Cluster:
 
     def wipe(self, node):
         self.crash(node)
-        node.store, node.evicted = self._new_store(), False
+        node.store, node.evicted, node.misled = self._new_store(), False, False
 
     def submit(self, node, op, request=None, pinned=False, evict=(), rate=0.0, **fields):
         entry = Entry(op, request=request or f"r{next(self._order)}", rate_bits=rate_to_bits(rate), **fields)
@@ -185,7 +187,11 @@ class Cluster:
     def _check(self, node):
         if node.evicted:
             return
-        longest, entries = self.longest_log(), node.store.entries
+        entries = node.store.entries
+        if self._holds_an_evicted_log(node):
+            node.evicted = node.misled = True
+            return
+        longest = self.longest_log()
         assert entries == longest[: len(entries)], "two peers have different control logs"
         for index, entry in self.acknowledged.items():
             assert longest[index : index + 1] == [entry], "an acknowledged op was lost"
@@ -194,6 +200,14 @@ class Cluster:
         if self.states_must_be_right:
             for other in self.members() if entries is longest else [node]:
                 assert not other.machine or self.state_is_right(other), f"rank {other.rank} has a wrong state"
+
+    def _holds_an_evicted_log(self, node):
+        entries, evicted = node.store.entries, [other.store.entries for other in self.nodes if other.evicted]
+        return (
+            not any(node.store.vows.identity in entry.roster for entry in entries)
+            and any(entries == log[: len(entries)] for log in evicted)
+            and any(a != b for other in self.members() for a, b in zip(entries, other.store.entries, strict=False))
+        )
 
     def _oracle(self, run, step):
         """The state at a step, from the longest log alone."""

@@ -29,7 +29,7 @@ ENTRY = Entry(Op.SET_LR, 2**40, (5, 6), "request", 0x3A83126F)
 MESSAGES = [
     Sums(2**33, 9, 1, (2, 5), True, bytes(range(32)), bytes(40)),
     Beacon(
-        *(1, 5, Phase.RUNNING, 7, 8, True, 0, 3, 2, 4, (ENTRY,), 3, 1, (Proposal(0, 1, ENTRY),)),
+        *(1, 5, Phase.RUNNING, 7, 8, True, 0, 0, 3, 2, 4, (ENTRY,), 3, 1, (Proposal(0, 1, ENTRY),)),
         *(Gate(1, 2, 1, 64), None, b"", Alarm(), Finding(3, False), True, "trouble"),
     ),
     WantSums(3),

@@ -106,6 +106,35 @@ def test_a_second_eviction_does_not_remove_the_peer_that_joined_afresh():
     assert cluster.run(5, lambda: machines[0].context.members == [0, 1, 2])
 
 
+def test_pause_stops_a_run_that_is_on_its_way_to_a_later_pause():
+    cluster, machines = started(2)
+    machines[0].pace.resume("on", cluster.now, until=10**6)
+    cluster.run(1)
+    cluster.reply_to(cluster.pace(cluster.nodes[1], "pause"))
+    assert cluster.run(1, lambda: all(machine.phase is Phase.PAUSED for machine in machines))
+
+
+@pytest.mark.parametrize("later_ops", [0, 2])
+def test_a_newcomer_that_took_the_log_of_an_evicted_peer_is_told_so(later_ops):
+    cluster, machines = started(3)
+    survivor, zombie, newcomer = cluster.nodes
+    length = len(machines[1].log)
+    cluster.tap = lambda sender, receiver, message: sender != 1 or len(machines[1].log) == length
+    cluster.submit(zombie, Op.SET_LR, rate=0.5)
+    assert cluster.run(1, lambda: len(machines[1].log) > length)
+    cluster.tap, cluster.cuts = lambda *_: True, {(0, 1), (1, 0), (0, 2), (2, 0)}
+    cluster.crash(newcomer)
+    zombie.evicted = newcomer.evicted = True
+    assert not cluster.reply_to(cluster.submit(survivor, Op.ROSTER, evict=[1, 2])).error
+    for _ in range(later_ops):
+        assert not cluster.reply_to(cluster.submit(survivor, Op.SET_LR, rate=0.25)).error
+    cluster.wipe(newcomer)
+    cluster.start(newcomer)
+    assert cluster.run(2, lambda: newcomer.misled)
+    cluster.cuts.clear()
+    assert cluster.run(2, lambda: newcomer.machine.evicted) and machines[0].context.members == [0]
+
+
 def test_a_device_that_is_always_wrong_halts_the_group():
     cluster, machines = started(2)
     cluster.states_must_be_right = False
