@@ -1,5 +1,6 @@
 """Counter-based randomness: each draw is a function of a key and a place. Twin: counter.cuh."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from mesh.kernels.tier import Floats
 
 U = np.uint64
 _FEISTEL_ROUNDS = 6
+_MASK = 2**64 - 1
 
 
 def _draw(key: Any, place: Any) -> Any:
@@ -22,12 +24,17 @@ def _draw(key: Any, place: Any) -> Any:
 draw = inline(_draw)
 
 
+def draw_once(key: int, place: int) -> int:
+    """`draw`, for Python's own integers."""
+    z = key + (place + 1) * 0x9E3779B97F4A7C15 & _MASK
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    z = (z ^ z >> 27) * 0x94D049BB133111EB & _MASK
+    return z ^ z >> 31
+
+
 def derive_key(seed: int, *places: int) -> int:
     """A key for one use of a seed. It is odd, so never 0, and fits int64."""
-    key = np.array([seed], U)
-    for place in places:
-        key = _draw(key, np.array([place], U))
-    return int(key[0]) >> 1 | 1
+    return functools.reduce(draw_once, places, seed) >> 1 | 1
 
 
 def uniform(key: int, count: int, bound: float) -> Floats:

@@ -1,92 +1,114 @@
 """The CPU tier."""
 
+import ctypes
 import math
 import platform
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
-from numba import typeof
+import psutil
 from numpy.typing import DTypeLike
 
 from mesh.kernels import DeviceError
-from mesh.kernels.tensor import Shape, Tensor, dense_strides
-from mesh.kernels.tier import Array, Floats, Launch
+from mesh.kernels.crew import Crew
+from mesh.kernels.manifest import Launch
+from mesh.kernels.native import entry_of
+from mesh.kernels.tensor import Memory, Shape, Tensor
+from mesh.kernels.tier import Array, Floats
 
 _CACHE_LINE = 64
 
 
-class _Port:
+class _Port(Memory):
     """Stands for whichever array was last given to it."""
-
-    array = np.zeros(0, np.float32)
 
 
 class CpuTier:
     name = "cpu"
-    description = f"{platform.machine()} CPU"
+    # A pass whose buffers stay in the last cache is quicker than one that shares more work.
+    pass_bytes = 12 << 20
     queue_depth = 1
 
+    def __init__(self, threads: int = 1) -> None:
+        self.description = f"{platform.machine()} CPU" + f", {threads} threads" * (threads > 1)
+        self.capacity: int = psutil.virtual_memory().total
+        self._crew = Crew(threads)
+        self._allocations: weakref.WeakSet[Memory] = weakref.WeakSet()
+
     def zeros(self, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor:
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        try:
-            raw = np.zeros(size + _CACHE_LINE, np.uint8)
-        except (MemoryError, ValueError) as error:
-            raise DeviceError(f"out of memory: a buffer of {size:,} bytes does not fit") from error
-        start = -raw.ctypes.data % _CACHE_LINE
-        return Tensor(raw[start : start + size].view(dtype), np.dtype(dtype), shape, dense_strides(shape))
+        return self.mailbox(shape, dtype)[0]
 
     def upload(self, array: Array) -> Tensor:
-        memory = np.require(array, requirements=("C", "A", "W")).reshape(-1)
-        return Tensor(memory, array.dtype, array.shape, dense_strides(array.shape))
+        return self.share(np.require(array, requirements=("C", "A")))
 
     def mailbox(self, shape: Shape, dtype: DTypeLike) -> tuple[Tensor, Array]:
-        tensor = self.zeros(shape, dtype)
-        return tensor, tensor.memory.reshape(shape)
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        # Linux would grant more than it has, and kill the process once the pages are used.
+        if (wanted := size + sum(memory.size for memory in self._allocations)) > self.capacity:
+            raise DeviceError(
+                f"out of memory: buffers need {wanted:,} bytes, and there are {self.capacity:,}"
+            )
+        raw = np.zeros(size + _CACHE_LINE, np.uint8)
+        start = -raw.ctypes.data % _CACHE_LINE
+        array = raw[start : start + size].view(dtype).reshape(shape)
+        tensor = self.share(array)
+        self._allocations.add(tensor.memory)
+        return tensor, array
+
+    def share(self, array: Array) -> Tensor:
+        return Memory(self.name, array.ctypes.data, array.nbytes, array).tensor(array.shape, array.dtype)
 
     def port(self, size: int) -> Tensor:
-        return Tensor(_Port(), np.dtype(np.float32), (size,), (1,))
+        return _Port(self.name, 0, 4 * size).tensor((size,))
 
     def feed(self, port: Tensor, array: Floats) -> None:
         assert array.shape == port.shape and array.dtype == port.dtype and array.flags.c_contiguous
-        port.memory.array = array
+        port.memory.address, port.memory.owner = array.ctypes.data, array
 
-    def drain(self, run: Callable[[], None], port: Tensor, out: Floats) -> None:
+    def aim(self, port: Tensor, out: Floats) -> None:
         self.feed(port, out)
-        run()
+
+    def drain(self, port: Tensor, out: Floats, start: int, end: int) -> None:
+        """Launches have written to `out` itself."""
 
     def write(self, tensor: Tensor, array: Array) -> None:
-        tensor.memory[tensor.offset : tensor.offset + tensor.size] = array.reshape(-1)
+        array = np.ascontiguousarray(array, tensor.dtype)
+        assert array.size == tensor.size and tensor.is_dense
+        ctypes.memmove(tensor.address, array.ctypes.data, array.nbytes)
 
     def read(self, tensor: Tensor, out: Array) -> None:
-        out[...] = tensor.memory[tensor.offset : tensor.offset + tensor.size].reshape(out.shape)
+        assert out.size == tensor.size and out.dtype == tensor.dtype and out.flags.c_contiguous
+        ctypes.memmove(out.ctypes.data, tensor.address, out.nbytes)
 
     def bind(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        calls, ports = [], []
+        words, ports = [len(launches)], []
         for launch in launches:
-            arguments = list(map(_argument, launch.arguments))
-            for place, value in enumerate(launch.arguments):
+            launch.require_device(self.name)
+            words += entry_of(launch.kernel, launch.variant.constants).address, len(launch.arguments)
+            for name, value in launch.arguments.items():
                 if isinstance(value, Tensor) and isinstance(value.memory, _Port):
-                    ports.append((arguments, place, value.memory))
-            dispatcher: Any = launch.cpu
-            # The compiled entry point skips Numba's type dispatch on every call.
-            calls.append((dispatcher.compile(tuple(map(typeof, arguments))), arguments))
+                    ports.append((len(words), value.memory, value.offset * value.dtype.itemsize))
+                words.append(
+                    value.address if isinstance(value, Tensor) else _word(launch.scalars.get(name, 0))
+                )
+        script = np.array(words, np.int64)
+        perform, cells = partial(self._crew.run, self._crew.address, script.ctypes.data), script.data
 
         def run() -> None:
-            for arguments, place, port in ports:
-                arguments[place] = port.array
-            for function, arguments in calls:
-                function(*arguments)
+            for place, port, offset in ports:
+                cells[place] = port.address + offset
+            perform()
 
-        return run
+        # The script holds only addresses.
+        bound = run if ports else perform
+        vars(bound)["kept_alive"] = script, tuple(launches), self._crew
+        return bound
 
     def wait(self) -> None:
         """Nothing is ever queued."""
 
 
-def _argument(value: Tensor | int | float) -> object:
-    if isinstance(value, Tensor) and isinstance(value.memory, _Port):
-        return value.memory.array
-    if isinstance(value, Tensor):
-        return value.memory[value.offset : value.offset + value.extent]
-    return np.float32(value) if isinstance(value, float) else int(value)
+def _word(scalar: int | float) -> int:
+    return int(np.float32(scalar).view(np.uint32)) if isinstance(scalar, float) else scalar

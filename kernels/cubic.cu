@@ -1,11 +1,14 @@
 // Twin: cubic.py. One warp does everything; lane j < 5 carries sum j.
 #include "fold.cuh"
 
-constexpr int SAMPLES = 256, WIDTH = 5, MAX_SHARDS = 1024;
+constexpr int SAMPLES = 256, WIDTH = 5, MAX_SHARDS = 1024, MAX_POSTS = 64;
 constexpr int LR = 4, INV_BATCH = 6, LOSSES = 0x900 / 4;
 
-struct Order {
-  i64 step, first, count, done;
+enum Order { STEP, FIRST, COUNT, DONE };
+
+struct Post {
+  u64 words[2];
+  i64 first, count, salt, is_own;
 };
 
 struct Model {
@@ -32,17 +35,20 @@ struct Model {
     if (count == 1) return shard_sums(samples, start, v);
     for (int shard = 0; shard < count; shard++) {
       shard_sums(samples, start + shard, v);
-#pragma unroll
-      for (int j = 0; j < WIDTH; j++)
-        if (threadIdx.x == j) rows[shard * WIDTH + j] = v[j];
+      if (threadIdx.x < WIDTH) rows[shard * WIDTH + threadIdx.x] = own(v);
     }
     fold_rows(rows, count, v);
   }
 
+  // The sum that this lane carries.
+  __device__ static float own(const float (&v)[WIDTH]) {
+    return threadIdx.x == 0 ? v[0] : threadIdx.x == 1 ? v[1] : threadIdx.x == 2 ? v[2] : threadIdx.x == 3 ? v[3] : v[4];
+  }
+
   __device__ static void fold_rows(float* rows, int count, float (&v)[WIDTH]) {
-    float own = threadIdx.x < WIDTH ? fold_in_place(rows + threadIdx.x, count, WIDTH) : 0.0f;
+    float total = threadIdx.x < WIDTH ? fold_in_place(rows + threadIdx.x, count, WIDTH) : 0.0f;
 #pragma unroll
-    for (int j = 0; j < WIDTH; j++) v[j] = __shfl_sync(WARP, own, j);
+    for (int j = 0; j < WIDTH; j++) v[j] = __shfl_sync(WARP, total, j);
   }
 
   __device__ bool update(const float (&sums)[WIDTH], float* loss) {
@@ -57,24 +63,40 @@ struct Model {
     return true;
   }
 
-  __device__ void finish(float* page, Order* order, i64 done) const {
+  __device__ void finish(float* page, i64* order, i64 done) const {
     __syncwarp();
     if (threadIdx.x != 0) return;
 #pragma unroll
     for (int j = 0; j < 4; j++) page[j] = p[j];
-    order->done = done;
+    order[DONE] = done;
   }
 };
 
-KERNEL sums(const float* page, const float* samples, const Order* order, float* out, i64 shards) {
-  float v[WIDTH];
-  Model(page).fold_shards(samples, order->step, shards, order->first, order->count, v);
-#pragma unroll
-  for (int j = 0; j < WIDTH; j++)
-    if (threadIdx.x == j) out[j] = v[j];
+// Takes steps for as long as sums_of(samples, step, v) gives their folded sums.
+template <typename Sums>
+__device__ void take_steps(Model& model, float* page, const float* samples, i64* order, Sums sums_of) {
+  __shared__ float near[2 * SAMPLES], losses[SAMPLES];
+  for (int i = threadIdx.x; i < 2 * SAMPLES; i += 32) near[i] = samples[i];
+  __syncwarp();
+  unsigned first = order[STEP];
+  int count = order[COUNT], done = 0;
+  for (float v[WIDTH]; done < count; done++)
+    if (!sums_of(near, first + done, v) || !model.update(v, losses + (first + done) % SAMPLES)) break;
+  __syncwarp();
+  for (int i = threadIdx.x; i < min(done, SAMPLES); i += 32)
+    page[LOSSES + (first + i) % SAMPLES] = losses[(first + i) % SAMPLES];
+  model.finish(page, order, done);
 }
 
-KERNEL apply(float* page, float* rows, Order* order, i64 shards) {
+namespace twin {
+
+TWIN sums(const float* page, const float* samples, const i64* order, float* out, i64 shards) {
+  float v[WIDTH];
+  Model(page).fold_shards(samples, order[STEP], shards, order[FIRST], order[COUNT], v);
+  if (threadIdx.x < WIDTH) out[threadIdx.x] = Model::own(v);
+}
+
+TWIN apply(float* page, float* rows, i64* order, i64 shards) {
   __shared__ float near[MAX_SHARDS * WIDTH];
   Model model(page);
   for (int i = threadIdx.x; i < shards * WIDTH; i += 32) {
@@ -84,21 +106,44 @@ KERNEL apply(float* page, float* rows, Order* order, i64 shards) {
   __syncwarp();
   float v[WIDTH];
   Model::fold_rows(near, shards, v);
-  model.finish(page, order, model.update(v, page + LOSSES + order->step % SAMPLES));
+  model.finish(page, order, model.update(v, page + LOSSES + order[STEP] % SAMPLES));
 }
 
-KERNEL run(float* page, const float* samples, Order* order, i64 shards) {
-  __shared__ float near[2 * SAMPLES], losses[SAMPLES];
+TWIN run(float* page, const float* samples, i64* order, i64 shards) {
   Model model(page);
-  for (int i = threadIdx.x; i < 2 * SAMPLES; i += 32) near[i] = samples[i];
-  __syncwarp();
-  int first = order->step % SAMPLES, count = order->count, done = 0;
-  for (float v[WIDTH]; done < count; done++) {
-    model.fold_shards(near, first + done, shards, 0, shards, v);
-    if (!model.update(v, losses + (first + done) % SAMPLES)) break;
-  }
-  __syncwarp();
-  for (int i = threadIdx.x; i < min(done, SAMPLES); i += 32)
-    page[LOSSES + (first + i) % SAMPLES] = losses[(first + i) % SAMPLES];
-  model.finish(page, order, done);
+  take_steps(model, page, samples, order, [&](const float* near, unsigned step, float (&v)[WIDTH]) {
+    model.fold_shards(near, step, shards, 0, shards, v);
+    return true;
+  });
 }
+
+TWIN trade(float* page, const float* samples, i64* order, const i64* table, i64 subtrees, i64 shards, i64 patience_ns) {
+  __shared__ float rows[MAX_SHARDS * WIDTH];
+  __shared__ Post posts[MAX_POSTS];
+  for (int i = threadIdx.x; i < subtrees; i += 32) posts[i] = reinterpret_cast<const Post*>(table)[i];
+  Model model(page);
+  bool carries = threadIdx.x < WIDTH;
+  take_steps(model, page, samples, order, [&](const float* near, unsigned step, float (&v)[WIDTH]) {
+    for (int shard = 0; carries && shard < shards; shard++) rows[shard * WIDTH + threadIdx.x] = -0.0f;
+    for (int subtree = 0; subtree < subtrees; subtree++) {
+      const Post& post = posts[subtree];
+      volatile u64* place = reinterpret_cast<volatile u64*>(post.words[step & 1]) + threadIdx.x;
+      u64 stamp = u64(step + unsigned(post.salt)) << 32, word = stamp;
+      if (post.is_own) {
+        model.fold_shards(near, step, shards, post.first, post.count, v);
+        word |= unsigned(__float_as_int(Model::own(v)));
+        if (carries) *place = word;
+      } else {
+        // A cycle stands for half a nanosecond, since the timer that counts those ticks too seldom.
+        i64 deadline = clock64() + 2 * patience_ns;
+        while (__any_sync(WARP, carries && ((word = *place) ^ stamp) >> 32))
+          if (__any_sync(WARP, clock64() > deadline)) return false;
+      }
+      if (carries) rows[post.first * WIDTH + threadIdx.x] = __int_as_float(unsigned(word));
+    }
+    Model::fold_rows(rows, shards, v);
+    return true;
+  });
+}
+
+}  // namespace twin

@@ -1,46 +1,35 @@
 """The cubic's step, in float32 and unfused. docs/arithmetic.md gives it to the bit.
 
-Each kernel works on the view page as 1024 floats, the samples (X, then Y), a row of five sums for each
-shard, and an order of int64: the step, the first shard, a count, and the steps that were done.
+Each kernel works on the view page as 1024 floats, the samples (X, then Y), and an order of int64: the step,
+the first shard, a count, and the steps that were done. Where there is a row of five sums for each shard,
+a subtree's sums stand in its first row, and -0, which adds nothing, in its others.
 """
 
 import numpy as np
 
 from mesh.kernels.fold import fold_in_place
-from mesh.kernels.jit import FLOAT_MAX, F, inline, kernel
-from mesh.kernels.tensor import Tensor
-from mesh.kernels.tier import Floats, Launch, Longs
+from mesh.kernels.jit import F32, FLOAT_MAX, I64, F, Team, from_bits, inline, pointer_to, to_bits
+from mesh.kernels.manifest import kernel
+from mesh.kernels.system import clock_gettime, load_acquire, sched_yield, store_release
 
 STEP, FIRST, COUNT, DONE = range(4)
 LANES, SAMPLES, WIDTH = 32, 256, 5
+#: A post says where one subtree's words lie: the addresses for even and odd steps, its first shard, its
+#: shards, what its stamps add to the step, and whether this peer writes it.
+EVEN, ODD, POST_FIRST, POST_COUNT, SALT, IS_OWN = range(6)
+POST_WORDS, MAX_POSTS = 6, 64
 _LR, _INV_BATCH, _LOSSES = 4, 6, 0x900 // 4
-
-
-def cubic_sums(page: Tensor, samples: Tensor, rows: Tensor, order: Tensor, out: Tensor) -> Launch:
-    """out = the folded sums of COUNT shards from FIRST on."""
-    return Launch(_sums, "cubic:sums", (page, samples, order, out, rows.shape[0]), (1,), LANES)
-
-
-def cubic_apply(page: Tensor, rows: Tensor, order: Tensor) -> Launch:
-    """Fold the rows and update. A subtree's sums stand in its first row, and -0, which adds nothing, in
-    its others. Every row is left at -0."""
-    return Launch(_apply, "cubic:apply", (page, rows, order, rows.shape[0]), (1,), LANES)
-
-
-def cubic_run(page: Tensor, samples: Tensor, rows: Tensor, order: Tensor) -> Launch:
-    """COUNT whole steps."""
-    return Launch(_run, "cubic:run", (page, samples, order, rows.shape[0]), (1,), LANES)
+_CLOCK_MONOTONIC, _SPINS_A_YIELD = 1, 512
+_ONE_WARP = {"grid": "1", "block": "32"}
 
 
 @inline
-def _fold_shards(
-    page: Floats, samples: Floats, step: int, shards: int, first: int, count: int, work: Floats
-) -> None:
+def _fold_shards(page: F32, samples: F32, step: int, shards: int, first: int, count: int, work: F32) -> None:
     """Leave the folded sums at the start of `work`, whose end holds the lanes."""
     a, b, c, d = page[0], page[1], page[2], page[3]
-    lanes = work[count * WIDTH :]
+    lanes = work + count * WIDTH
     for shard in range(count):
-        start = (step % SAMPLES) * shards + first + shard
+        start = (step & (SAMPLES - 1)) * shards + first + shard
         for lane in range(LANES):
             i = (8 * lane + start) & (SAMPLES - 1)
             x = samples[i]
@@ -51,15 +40,16 @@ def _fold_shards(
             lanes[lane], lanes[LANES + lane], lanes[2 * LANES + lane] = e * e, g, g * x
             lanes[3 * LANES + lane], lanes[4 * LANES + lane] = g * x2, g * x3
         for value in range(WIDTH):
+            own = lanes + value * LANES
             for half in (16, 8, 4, 2, 1):
                 for lane in range(half):
-                    lanes[np.uint64(value * LANES + lane)] += lanes[np.uint64(value * LANES + lane + half)]
-            work[shard * WIDTH + value] = lanes[value * LANES]
-    fold_in_place(work, count, WIDTH, 1)
+                    own[lane] += own[lane + half]
+            work[shard * WIDTH + value] = own[0]
+    fold_in_place(work, count, WIDTH)
 
 
 @inline
-def _update(page: Floats, sums: Floats, step: int) -> bool:
+def _update(page: F32, sums: F32, step: int) -> bool:
     finite = abs(sums[0]) <= FLOAT_MAX
     for j in range(4):
         sums[j + 1] = page[j] - (page[_LR] * sums[j + 1]) * page[_INV_BATCH]
@@ -67,32 +57,91 @@ def _update(page: Floats, sums: Floats, step: int) -> bool:
     if finite:
         for j in range(4):
             page[j] = sums[j + 1]
-        page[_LOSSES + step % SAMPLES] = sums[0] * page[_INV_BATCH]
+        page[_LOSSES + (step & (SAMPLES - 1))] = sums[0] * page[_INV_BATCH]
     return bool(finite)
 
 
-@kernel
-def _sums(page: Floats, samples: Floats, order: Longs, out: Floats, shards: int) -> None:
-    work = np.empty((order[COUNT] + LANES) * WIDTH, np.float32)
-    _fold_shards(page, samples, order[STEP], shards, order[FIRST], order[COUNT], work)
+@kernel(reads={"page": "1024", "samples": "512", "order": "4"}, writes={"out": "5"}, **_ONE_WARP)
+def sums(team: Team, page: F32, samples: F32, order: I64, out: F32, shards: int) -> None:
+    """out = the folded sums of COUNT shards from FIRST on."""
+    if team.part == 0:
+        _fold_shards(page, samples, order[STEP], shards, order[FIRST], order[COUNT], team.scratch)
+        for value in range(WIDTH):
+            out[value] = team.scratch[value]
+
+
+@kernel(writes={"page": "1024", "rows": "5 * shards", "order": "4"}, **_ONE_WARP)
+def apply(team: Team, page: F32, rows: F32, order: I64, shards: int) -> None:
+    """Fold the rows and update. Every row is left at -0."""
+    if team.part == 0:
+        fold_in_place(rows, shards, WIDTH)
+        order[DONE] = _update(page, rows, order[STEP])
+        for i in range(shards * WIDTH):
+            rows[i] = F(-0.0)
+
+
+@kernel(reads={"samples": "512"}, writes={"page": "1024", "order": "4"}, **_ONE_WARP)
+def run(team: Team, page: F32, samples: F32, order: I64, shards: int) -> None:
+    """COUNT whole steps."""
+    if team.part == 0:
+        done = 0
+        while done < order[COUNT]:
+            _fold_shards(page, samples, order[STEP] + done, shards, 0, shards, team.scratch)
+            if not _update(page, team.scratch, order[STEP] + done):
+                break
+            done += 1
+        order[DONE] = done
+
+
+@kernel(
+    reads={"samples": "512", "posts": f"{POST_WORDS} * subtrees"},
+    writes={"page": "1024", "order": "4"},
+    **_ONE_WARP,
+)
+def trade(
+    team: Team, page: F32, samples: F32, order: I64, posts: I64, subtrees: int, shards: int, patience_ns: int
+) -> None:
+    """Up to COUNT steps in lockstep, through the words of shared memory that the posts name, own ones first.
+
+    A word holds a stamp of the step above a float's bits. It moves as a whole, so no two accesses need
+    an order. The run ends early at a wait longer than `patience_ns`, or at a step that is not finite.
+    """
+    if team.part:
+        return
+    clock, rows = pointer_to(np.int64, team.scratch), team.scratch + 16
+    work, order[DONE] = rows + shards * WIDTH, 0
+    for step in range(order[STEP], order[STEP] + order[COUNT]):
+        for i in range(shards * WIDTH):
+            rows[i] = F(-0.0)
+        for subtree in range(subtrees):
+            post = posts + subtree * POST_WORDS
+            words, row = pointer_to(np.int64, post[step & 1]), rows + post[POST_FIRST] * WIDTH
+            stamp = (step + post[SALT]) << 32
+            if post[IS_OWN]:
+                _fold_shards(page, samples, step, shards, post[POST_FIRST], post[POST_COUNT], work)
+                for value in range(WIDTH):
+                    row[value] = work[value]
+                    store_release(words + value, stamp | to_bits(work[value]) & 0xFFFFFFFF)
+            elif not _await(words, stamp, row, clock, patience_ns):
+                return
+        fold_in_place(rows, shards, WIDTH)
+        if not _update(page, rows, step):
+            return
+        order[DONE] += 1
+
+
+@inline
+def _await(words: I64, stamp: int, row: F32, clock: I64, patience_ns: int) -> bool:
+    spins, deadline_ns = 0, 0
     for value in range(WIDTH):
-        out[value] = work[value]
-
-
-@kernel
-def _apply(page: Floats, rows: Floats, order: Longs, shards: int) -> None:
-    fold_in_place(rows, shards, WIDTH, 1)
-    order[DONE] = _update(page, rows, order[STEP])
-    rows[:] = F(-0.0)
-
-
-@kernel
-def _run(page: Floats, samples: Floats, order: Longs, shards: int) -> None:
-    work = np.empty((shards + LANES) * WIDTH, np.float32)
-    done = 0
-    while done < order[COUNT]:
-        _fold_shards(page, samples, order[STEP] + done, shards, 0, shards, work)
-        if not _update(page, work, order[STEP] + done):
-            break
-        done += 1
-    order[DONE] = done
+        while ((word := load_acquire(words + value)) ^ stamp) >> 32:
+            spins += 1
+            if spins % _SPINS_A_YIELD == 0:
+                clock_gettime((np.int32(_CLOCK_MONOTONIC), clock))
+                now_ns = clock[0] * 1_000_000_000 + clock[1]
+                deadline_ns = deadline_ns or now_ns + patience_ns
+                if now_ns > deadline_ns:
+                    return False
+                sched_yield(())
+        row[value] = from_bits(np.int32(word))
+    return True

@@ -1,4 +1,4 @@
-"""The CUDA tier, on the driver API. A bound sequence of launches is one CUDA graph."""
+"""The CUDA tier, on the driver API. Bound launches are one graph, in which independent ones overlap."""
 
 import ctypes
 import math
@@ -11,8 +11,10 @@ from cuda.bindings import driver
 from numpy.typing import DTypeLike
 
 from mesh.kernels import DeviceError, nvrtc
-from mesh.kernels.tensor import Shape, Tensor, dense_strides
-from mesh.kernels.tier import Array, Floats, Launch
+from mesh.kernels.manifest import Launch, Variant
+from mesh.kernels.order import prerequisites
+from mesh.kernels.tensor import Memory, Shape, Tensor
+from mesh.kernels.tier import Array, Floats
 
 
 def call(function: Callable[..., Any], *arguments: object) -> Any:
@@ -21,12 +23,6 @@ def call(function: Callable[..., Any], *arguments: object) -> Any:
     if status:
         raise DeviceError(f"{function.__name__} failed with {status.name}")
     return results[0] if results else None
-
-
-class _Allocation:
-    def __init__(self, address: int, free: Callable[[int], object]) -> None:
-        self.address = address
-        weakref.finalize(self, free, address).atexit = False
 
 
 class _Graph:
@@ -59,8 +55,10 @@ class CudaTier:
         minor = call(driver.cuDeviceGetAttribute, names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
         self.arch = f"sm_{major}{minor}"
         self.description: str = call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode()
+        self.capacity = int(call(driver.cuDeviceTotalMem, device))
+        self.pass_bytes = self.capacity // 8
         self.stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        self._modules: dict[str, object] = {}
+        self._functions: dict[Variant, object] = {}
 
     def zeros(self, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor:
         size = math.prod(shape) * np.dtype(dtype).itemsize
@@ -68,9 +66,7 @@ class CudaTier:
         if status:
             raise DeviceError(f"out of GPU memory: a buffer of {size:,} bytes does not fit ({status.name})")
         call(driver.cuMemsetD8Async, address, 0, size, self.stream)
-        return Tensor(
-            _Allocation(int(address), driver.cuMemFree), np.dtype(dtype), shape, dense_strides(shape)
-        )
+        return self._memory(int(address), size, driver.cuMemFree).tensor(shape, dtype)
 
     def upload(self, array: Array) -> Tensor:
         tensor = self.zeros(array.shape, array.dtype)
@@ -81,11 +77,18 @@ class CudaTier:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         # With unified addressing, kernels reach pinned memory at its host address.
         address = int(call(driver.cuMemHostAlloc, size, driver.CU_MEMHOSTALLOC_DEVICEMAP))
-        memory: Any = (ctypes.c_char * size).from_address(address)
-        memory.allocation = _Allocation(address, driver.cuMemFreeHost)
-        array = np.frombuffer(memory, dtype).reshape(shape)
+        buffer: Any = (ctypes.c_char * size).from_address(address)
+        buffer.memory = self._memory(address, size, driver.cuMemFreeHost)
+        array = np.frombuffer(buffer, dtype).reshape(shape)
         array[...] = 0
-        return Tensor(memory.allocation, np.dtype(dtype), shape, dense_strides(shape)), array
+        return buffer.memory.tensor(shape, dtype), array
+
+    def share(self, array: Array) -> Tensor:
+        host = array.ctypes.data
+        call(driver.cuMemHostRegister, host, array.nbytes, driver.CU_MEMHOSTREGISTER_DEVICEMAP)
+        address = int(call(driver.cuMemHostGetDevicePointer, host, 0))
+        memory = self._memory(address, array.nbytes, lambda _: driver.cuMemHostUnregister(array.ctypes.data))
+        return memory.tensor(array.shape, array.dtype)
 
     def port(self, size: int) -> Tensor:
         return self.zeros((size,))
@@ -93,65 +96,61 @@ class CudaTier:
     def feed(self, port: Tensor, array: Floats) -> None:
         self.write(port, array)
 
-    def drain(self, run: Callable[[], None], port: Tensor, out: Floats) -> None:
-        run()
-        self.read(port, out)
+    def aim(self, port: Tensor, out: Floats) -> None:
+        """The port has memory of its own."""
+
+    def drain(self, port: Tensor, out: Floats, start: int, end: int) -> None:
+        self.read(port.narrow(0, start, end - start), out[start:end])
 
     def write(self, tensor: Tensor, array: Array) -> None:
         array = np.ascontiguousarray(array, tensor.dtype)
-        assert array.size == tensor.size
+        assert array.size == tensor.size and tensor.is_dense
         # From pageable memory this returns once the bytes are staged, so the array is free again.
-        call(driver.cuMemcpyHtoDAsync, _address(tensor), array.ctypes.data, array.nbytes, self.stream)
+        call(driver.cuMemcpyHtoDAsync, tensor.address, array.ctypes.data, array.nbytes, self.stream)
 
     def read(self, tensor: Tensor, out: Array) -> None:
         assert out.size == tensor.size and out.dtype == tensor.dtype and out.flags.c_contiguous
-        call(driver.cuMemcpyDtoHAsync, out.ctypes.data, _address(tensor), out.nbytes, self.stream)
+        call(driver.cuMemcpyDtoHAsync, out.ctypes.data, tensor.address, out.nbytes, self.stream)
         self.wait()
 
     def bind(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        functions = [self.function(launch.cuda) for launch in launches]
-        call(
-            driver.cuStreamBeginCapture,
-            self.stream,
-            driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED,
-        )
+        for launch in launches:
+            launch.require_device(self.name)
+        self._load({launch.variant for launch in launches})
+        graph, nodes = call(driver.cuGraphCreate, 0), list[object]()
         try:
-            for function, launch in zip(functions, launches, strict=True):
-                values, types = zip(*map(_argument, launch.arguments), strict=True)
-                grid = (*launch.grid, 1, 1)[:3]
-                call(
-                    driver.cuLaunchKernel,
-                    function,
-                    *grid,
-                    launch.block,
-                    1,
-                    1,
-                    0,
-                    self.stream,
-                    (values, types),
-                    0,
-                )
+            for launch, earlier in zip(launches, prerequisites(launches), strict=True):
+                nodes.append(self._add_node(graph, launch, [nodes[index] for index in earlier]))
+            return _Graph(call(driver.cuGraphInstantiate, graph, 0), self.stream, launches)
         finally:
-            _, graph = driver.cuStreamEndCapture(self.stream)
-        executable = call(driver.cuGraphInstantiate, graph, 0)
-        call(driver.cuGraphDestroy, graph)
-        return _Graph(executable, self.stream, launches)
+            driver.cuGraphDestroy(graph)
 
     def wait(self) -> None:
         call(driver.cuStreamSynchronize, self.stream)
 
-    def function(self, kernel: str) -> object:
-        file, name = kernel.split(":")
-        if file not in self._modules:
-            self._modules[file] = call(driver.cuModuleLoadData, nvrtc.image(file, self.arch))
-        return call(driver.cuModuleGetFunction, self._modules[file], name.encode())
+    def _memory(self, address: int, size: int, free: Callable[[int], object]) -> Memory:
+        memory = Memory(self.name, address, size)
+        weakref.finalize(memory, free, address).atexit = False
+        return memory
+
+    def _load(self, variants: set[Variant]) -> None:
+        missing = list(variants - self._functions.keys())
+        for variant, image in zip(missing, nvrtc.images(missing, self.arch), strict=True):
+            module = call(driver.cuModuleLoadData, image.cubin)
+            name = nvrtc.entry_name(variant).encode()
+            self._functions[variant] = call(driver.cuModuleGetFunction, module, name)
+
+    def _add_node(self, graph: object, launch: Launch, after: list[object]) -> object:
+        values = [_argument(launch, name) for name in launch.kernel.layout]
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        node = driver.CUDA_KERNEL_NODE_PARAMS()
+        node.func, node.kernelParams = self._functions[launch.variant], ctypes.addressof(pointers)
+        node.gridDimX, node.blockDimX = launch.grid, launch.variant.evaluate(launch.kernel.block)
+        node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
+        return call(driver.cuGraphAddKernelNode, graph, after or None, len(after), node)
 
 
-def _address(tensor: Tensor) -> int:
-    return int(tensor.memory.address + tensor.offset * tensor.dtype.itemsize)
-
-
-def _argument(value: Tensor | int | float) -> tuple[object, type]:
-    if isinstance(value, Tensor):
-        return _address(value), ctypes.c_void_p
-    return (value, ctypes.c_float) if isinstance(value, float) else (int(value), ctypes.c_longlong)
+def _argument(launch: Launch, name: str) -> ctypes.c_float | ctypes.c_int64:
+    value = launch.arguments[name]
+    scalar = value.address if isinstance(value, Tensor) else launch.scalars.get(name, 0)
+    return ctypes.c_float(scalar) if isinstance(scalar, float) else ctypes.c_int64(scalar)

@@ -9,17 +9,19 @@ from mesh.kernels.tier import Tier
 _log = logging.getLogger("mesh")
 
 
-def open_tier(device: str) -> Tier:
+def open_tier(device: str, threads: int = 1) -> Tier:
     """`device` is cpu, cuda or auto. Only auto falls back, and it says so."""
+    if device not in ("cpu", "cuda", "auto"):
+        raise DeviceError(f"the device cannot be {device!r}; expected cpu, cuda or auto")
     if device == "cpu":
-        return CpuTier()
+        return CpuTier(threads)
     try:
         tier = _open_cuda()
     except DeviceError as error:
         if device == "cuda":
             raise DeviceError(f"--device cuda: no usable GPU: {error}") from error
         _log.warning("--device auto chose cpu: %s", error)
-        return CpuTier()
+        return CpuTier(threads)
     if device == "auto":
         _log.warning("--device auto chose cuda: %s", tier.description)
     return tier

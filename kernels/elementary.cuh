@@ -1,4 +1,4 @@
-// exp and log. Twin: elementary.py, which explains them.
+// Elementary functions. Twin: elementary.py, which explains them.
 #pragma once
 #include "common.cuh"
 
@@ -37,5 +37,34 @@ __device__ inline float exact_log(float x) {
   float result = fmaf(n, LN2_HIGH, fmaf(n, LN2_LOW, fmaf(-s, fmaf(-p, z, f), f)));
   result = x < infinity() ? result : x;
   result = x == 0.0f ? -infinity() : result;
-  return x < 0.0f ? __int_as_float(0x7fc00000) : result;
+  return x < 0.0f ? not_a_number() : result;
+}
+
+__device__ inline float exact_tanh(float x) {
+  float size = fabsf(x), z = size * size;
+  float p = fmaf(-0.005716967f, z, 0.02065052f);
+  p = fmaf(p, z, -0.053743478f);
+  p = fmaf(p, z, 0.13331491f);
+  p = fmaf(p, z, -0.33333284f);
+  float far = 1.0f - 2.0f / (exact_exp(size + size) + 1.0f);
+  return copysignf(size < 0.625f ? fmaf(p * z, size, size) : far, x);
+}
+
+__device__ inline float logistic(float x) { return 1.0f / (1.0f + exact_exp(-x)); }
+
+struct Normal {
+  float distribution, density;
+};
+
+__device__ inline Normal normal(float x) {
+  float bell = exact_exp(-0.5f * (x * x)), t = 1.0f / fmaf(fabsf(x), 0.3125f, 1.0f);
+  float p = fmaf(0.03532711f, t, -0.13579834f);
+  p = fmaf(p, t, 0.14035009f);
+  p = fmaf(p, t, -0.0045161704f);
+  p = fmaf(p, t, 0.1053984f);
+  p = fmaf(p, t, 0.10967347f);
+  p = fmaf(p, t, 0.12490318f);
+  p = fmaf(p, t, 0.124662355f);
+  float tail = bell * (t * p);
+  return {x < 0.0f ? tail : 1.0f - tail, bell * 0.3989423f};
 }

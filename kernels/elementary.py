@@ -1,6 +1,8 @@
-"""exp and log, as polynomials with the same bits everywhere. Twin: elementary.cuh."""
+"""Elementary functions, as polynomials with the same bits everywhere. Twin: elementary.cuh."""
 
 from typing import Any
+
+import numpy as np
 
 from mesh.kernels.jit import F, fma, from_bits, inline, to_bits
 
@@ -51,3 +53,39 @@ def log(x: Any) -> Any:
     result = result if x < _INFINITY else x
     result = -_INFINITY if x == F(0) else result
     return _NAN if x < F(0) else result
+
+
+@inline
+def tanh(x: Any) -> Any:
+    """Below 0.625, x + x z P(z) with z = x x and a minimax P. Above, 1 - 2 / (exp(2 x) + 1)."""
+    size = abs(x)
+    z = size * size
+    p = fma(F(-0.005716967), z, F(0.02065052))
+    p = fma(p, z, F(-0.053743478))
+    p = fma(p, z, F(0.13331491))
+    p = fma(p, z, F(-0.33333284))
+    far = F(1) - F(2) / (exp(size + size) + F(1))
+    return np.copysign(fma(p * z, size, size) if size < F(0.625) else far, x)
+
+
+@inline
+def logistic(x: Any) -> Any:
+    return F(1) / (F(1) + exp(-x))
+
+
+@inline
+def normal(x: Any) -> tuple[Any, Any]:
+    """The standard normal's distribution and density.
+
+    The tail beyond |x| is exp(-x x / 2) t P(t), with t = 1 / (1 + 0.3125 |x|) and a minimax P.
+    """
+    bell, t = exp(F(-0.5) * (x * x)), F(1) / fma(abs(x), F(0.3125), F(1))
+    p = fma(F(0.03532711), t, F(-0.13579834))
+    p = fma(p, t, F(0.14035009))
+    p = fma(p, t, F(-0.0045161704))
+    p = fma(p, t, F(0.1053984))
+    p = fma(p, t, F(0.10967347))
+    p = fma(p, t, F(0.12490318))
+    p = fma(p, t, F(0.124662355))
+    tail = bell * (t * p)
+    return (tail if x < F(0) else F(1) - tail), bell * F(0.3989423)

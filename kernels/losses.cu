@@ -1,43 +1,42 @@
-// Twin: losses.py. One block takes one row.
+// Twin: losses.py.
 #include "batches.cuh"
 #include "elementary.cuh"
-#include "fold.cuh"
+#include "rows.cuh"
 
-// Writes a padding row's zeros, and says whether the block's row is one.
-__device__ bool pad(const Cursor* cursor, float* losses, float* out, i64 width) {
-  if (blockIdx.x < cursor->valid) return false;
-  for (i64 j = threadIdx.x; j < width; j += THREADS) out[j] = 0.0f;
-  if (threadIdx.x == 0) losses[blockIdx.x] = 0.0f;
-  return true;
+enum Loss { MSE, MAE, BCE, BCE_WITH_LOGITS };
+
+__device__ inline float at_least(float x, float floor) { return x < floor ? floor : x; }
+
+template <int LOSS>
+__device__ float term(float x, float y) {
+  if (LOSS == MSE) return (x - y) * (x - y);
+  if (LOSS == MAE) return fabsf(x - y);
+  if (LOSS == BCE) return (y - 1.0f) * at_least(exact_log(1.0f - x), -100.0f) - y * at_least(exact_log(x), -100.0f);
+  return (at_least(x, 0.0f) - x * y) + exact_log(1.0f + exact_exp(-fabsf(x)));
 }
 
-KERNEL cross_entropy(const float* logits, const int* labels, const Cursor* cursor, float* losses, float* gradient,
-                     i64 rows, i64 width) {
-  const float* x = logits + blockIdx.x * width;
-  float* out = gradient + blockIdx.x * width;
-  if (pad(cursor, losses, out, width)) return;
-  int label = labels[blockIdx.x];
-  float top = -infinity();
-  for (i64 j = threadIdx.x; j < width; j += THREADS) top = fmaxf(top, x[j]);
-  top = across_block(top, [](float a, float b) { return fmaxf(a, b); });
-  float total = row_sum(width, [=](i64 j) { return exact_exp(x[j] - top); });
-  if (threadIdx.x == 0) losses[blockIdx.x] = (top - x[label]) + exact_log(total);
-  float inverse = 1.0f / total;
-  for (i64 j = threadIdx.x; j < width; j += THREADS) {
-    float share = exact_exp(x[j] - top) * inverse;
-    out[j] = j == label ? share - 1.0f : share;
-  }
+template <int LOSS>
+__device__ float slope(float x, float y) {
+  if (LOSS == MSE) return 2.0f * (x - y);
+  if (LOSS == MAE) return x > y ? 1.0f : x < y ? -1.0f : 0.0f;
+  return LOSS == BCE ? (x - y) / at_least(x * (1.0f - x), 1e-12f) : logistic(x) - y;
 }
 
-KERNEL squared_error(const float* outputs, const float* targets, const Cursor* cursor, float* losses,
-                     float* gradient, i64 rows, i64 width) {
-  const float *x = outputs + blockIdx.x * width, *y = targets + blockIdx.x * width;
-  float* out = gradient + blockIdx.x * width;
-  if (pad(cursor, losses, out, width)) return;
-  float total = row_sum(width, [=](i64 j) {
-    float error = x[j] - y[j];
-    out[j] = 2.0f * error;
-    return error * error;
+namespace twin {
+
+template <int LOSS, int CROWD>
+TWIN compare(const float* x, const float* targets, const i64* cursor, float* losses, float* gradient, i64 rows,
+             i64 width) {
+  using Team = Row<CROWD>;
+  i64 row = Team::index(), at = row * width;
+  if (row >= rows) return;
+  bool real = row < Cursor(cursor).valid;
+  float total = Team::sum(width, [&](i64 j, i64) {
+    Quad a = load_quad(x + at + j, width - j), b = load_quad(targets + at + j, width - j);
+    store_quad(gradient + at + j, width - j, make_quad([&](int i) { return real ? slope<LOSS>(a.at[i], b.at[i]) : 0.0f; }));
+    return make_quad([&](int i) { return term<LOSS>(a.at[i], b.at[i]); });
   });
-  if (threadIdx.x == 0) losses[blockIdx.x] = total;
+  if (Team::member() == 0) losses[row] = real ? total : 0.0f;
 }
+
+}  // namespace twin

@@ -1,74 +1,84 @@
-"""Each row's loss, and its gradient. Padding rows get zeros. Sums follow fold.py's order for a row."""
+"""Losses that compare element with element. A row's loss is the sum of its terms, in rows.py's order."""
 
-import numpy as np
+from enum import IntEnum
+from typing import Any
 
 from mesh.kernels.batches import VALID
-from mesh.kernels.elementary import exp, log
-from mesh.kernels.fold import SLOTS, row_sum
-from mesh.kernels.jit import F, kernel
+from mesh.kernels.elementary import exp, log, logistic
+from mesh.kernels.jit import F32, I64, Const, F, Team, inline, share
+from mesh.kernels.manifest import Launch, kernel
+from mesh.kernels.rows import row_sum
 from mesh.kernels.tensor import Tensor
-from mesh.kernels.tier import Array, Floats, Launch, Longs
+from mesh.kernels.tilings import ROW_CROWDS, crowd_for_row
 
 
-def cross_entropy(logits: Tensor, labels: Tensor, cursor: Tensor, losses: Tensor, gradient: Tensor) -> Launch:
-    """With e = exp(logit - max), loss = (max - correct logit) + log(sum e).
-
-    gradient = e (1 / sum e) - one-hot.
-    """
-    rows, width = logits.shape
-    assert labels.size == losses.size == rows and gradient.size == logits.size
-    arguments = (logits, labels, cursor, losses, gradient, rows, width)
-    return Launch(_cross_entropy, "losses:cross_entropy", arguments, (rows,))
+class Loss(IntEnum):
+    MSE = 0
+    MAE = 1
+    BCE = 2
+    BCE_WITH_LOGITS = 3
 
 
-def squared_error(
-    outputs: Tensor, targets: Tensor, cursor: Tensor, losses: Tensor, gradient: Tensor
+def compare(
+    loss: Loss, x: Tensor, targets: Tensor, cursor: Tensor, losses: Tensor, gradient: Tensor
 ) -> Launch:
-    """With e = output - target: loss = sum e e; gradient = 2 e."""
-    rows, width = outputs.shape
-    assert losses.size == rows and gradient.size == targets.size == outputs.size
-    arguments = (outputs, targets, cursor, losses, gradient, rows, width)
-    return Launch(_squared_error, "losses:squared_error", arguments, (rows,))
+    """Padding rows get zeros."""
+    rows, width = x.shape
+    return _compare(loss, x, targets, cursor, losses, gradient, rows, width, tuning=crowd_for_row(width))
 
 
-@kernel
-def _cross_entropy(
-    logits: Floats, labels: Array, cursor: Longs, losses: Floats, gradient: Floats, rows: int, width: int
+@inline
+def _at_least(x: Any, floor: Any) -> Any:
+    return floor if x < floor else x
+
+
+@inline
+def _term(loss: int, x: Any, y: Any) -> Any:
+    if loss == Loss.MSE:
+        return (x - y) * (x - y)
+    if loss == Loss.MAE:
+        return abs(x - y)
+    if loss == Loss.BCE:
+        return (y - F(1)) * _at_least(log(F(1) - x), F(-100)) - y * _at_least(log(x), F(-100))
+    return (_at_least(x, F(0)) - x * y) + log(F(1) + exp(-abs(x)))
+
+
+@inline
+def _slope(loss: int, x: Any, y: Any) -> Any:
+    if loss == Loss.MSE:
+        return F(2) * (x - y)
+    if loss == Loss.MAE:
+        return F(1) if x > y else F(-1) if x < y else F(0)
+    return (x - y) / _at_least(x * (F(1) - x), F(1e-12)) if loss == Loss.BCE else logistic(x) - y
+
+
+@kernel(
+    "blocks(rows, 256 // crowd)",
+    reads={"x": "rows * width", "targets": "rows * width", "cursor": "4"},
+    writes={"losses": "rows", "gradient": "rows * width"},
+    constants={"loss": list(Loss)},
+    tunings=ROW_CROWDS,
+)
+def _compare(
+    team: Team,
+    loss: Const,
+    x: F32,
+    targets: F32,
+    cursor: I64,
+    losses: F32,
+    gradient: F32,
+    rows: int,
+    width: int,
 ) -> None:
-    slots = np.empty(SLOTS, np.float32)
-    for row in range(rows):
-        x, out = logits[row * width : (row + 1) * width], gradient[row * width : (row + 1) * width]
+    for row in share(team, rows):
+        ours, theirs, out = x + row * width, targets + row * width, gradient + row * width
         if row >= cursor[VALID]:
-            losses[row] = 0
-            out[:] = 0
-            continue
-        top = x[0]
-        for j in range(width):
-            top = x[j] if x[j] > top else top
-        margin = top - x[labels[row]]
-        for j in range(width):
-            out[j] = exp(x[j] - top)
-        total = row_sum(out, slots)
-        losses[row] = margin + log(total)
-        inverse = F(1) / total
-        for j in range(width):
-            out[j] *= inverse
-        out[labels[row]] -= F(1)
-
-
-@kernel
-def _squared_error(
-    outputs: Floats, targets: Floats, cursor: Longs, losses: Floats, gradient: Floats, rows: int, width: int
-) -> None:
-    slots = np.empty(SLOTS, np.float32)
-    for row in range(rows):
-        x, y, out = outputs[row * width :], targets[row * width :], gradient[row * width : (row + 1) * width]
-        if row >= cursor[VALID]:
-            losses[row] = 0
-            out[:] = 0
+            losses[row] = F(0)
+            for j in range(width):
+                out[j] = F(0)
             continue
         for j in range(width):
-            out[j] = (x[j] - y[j]) * (x[j] - y[j])
-        losses[row] = row_sum(out, slots)
+            out[j] = _term(loss, ours[j], theirs[j])
+        losses[row] = row_sum(out, width, team.scratch)
         for j in range(width):
-            out[j] = F(2) * (x[j] - y[j])
+            out[j] = _slope(loss, ours[j], theirs[j])

@@ -1,113 +1,168 @@
-// The matrix product. Twin: matmul.py, which states the order.
+// Twin: matmul.py, which states the order.
 #include "common.cuh"
 
-// One operand's SIDE x DEPTH tile on its way from global to shared memory. Threads run along the
-// axis that is contiguous in global memory.
-template <int SIDE, int DEPTH, bool ALONG_K>
+enum Fetch { QUADS, TABLES, SINGLES };
+
+// One operand's SIDE x DEPTH tile, on its way from global to shared memory. Threads run along the axis
+// that is contiguous in global memory.
+template <int SIDE, int DEPTH, int TEAM, bool ALONG_K, int FETCH>
 struct Stage {
-  static constexpr int COUNT = SIDE * DEPTH / THREADS;
-  static constexpr int FAST = ALONG_K ? DEPTH : SIDE;
-  float held[COUNT];
+  static constexpr int WIDTH = FETCH == SINGLES ? 1 : 4;
+  static constexpr int FAST = (ALONG_K ? DEPTH : SIDE) / WIDTH, RUNS = SIDE * DEPTH / WIDTH;
+  static constexpr int COUNT = (RUNS + TEAM - 1) / TEAM;
+  const float* starts[COUNT];
+  const int* terms;
+  i64 step;
+  Run<WIDTH> held[COUNT];
 
-  __device__ static int side(int i) { return ALONG_K ? slow(i) : threadIdx.x % FAST; }
-  __device__ static int term(int i) { return ALONG_K ? threadIdx.x % FAST : slow(i); }
-  __device__ static int slow(int i) { return threadIdx.x / FAST + i * (THREADS / FAST); }
+  __device__ static int place(int i) { return threadIdx.x + i * TEAM; }
+  __device__ static bool is_used(int i) { return RUNS % TEAM == 0 || place(i) < RUNS; }
+  __device__ static int side(int i) { return ALONG_K ? place(i) / FAST : place(i) % FAST * WIDTH; }
+  __device__ static int term(int i) { return ALONG_K ? place(i) % FAST * WIDTH : place(i) / FAST; }
 
-  __device__ void fetch(const float* origin, i64 side_stride, i64 step, int sides, i64 terms, float pad) {
-    const float* first = origin + side(0) * side_stride + term(0) * step;
-    i64 hop = (THREADS / FAST) * (ALONG_K ? side_stride : step);
-    if (sides >= SIDE && terms >= DEPTH) {
+  // Sides past the matrix's end read its last ones again. Their results are never stored.
+  __device__ Stage(const float* matrix, const int* sides, i64 stride, i64 first, i64 end, const int* table,
+                   i64 step, i64 first_term)
+      : terms(FETCH != QUADS && table ? table + first_term : nullptr), step(step) {
 #pragma unroll
-      for (int i = 0; i < COUNT; i++) held[i] = __ldg(first + i * hop);
-    } else {
-#pragma unroll
-      for (int i = 0; i < COUNT; i++) held[i] = side(i) < sides && term(i) < terms ? __ldg(first + i * hop) : pad;
+    for (int i = 0; i < COUNT; i++) {
+      i64 at = min(first + side(i), end - (ALONG_K ? 1 : WIDTH));
+      starts[i] = matrix + (FETCH != QUADS && sides ? sides[at] : at * stride) + (first_term + term(i)) * step;
     }
+  }
+
+  template <bool WHOLE>
+  __device__ void fetch(int remaining, float pad) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+      if (is_used(i) && (WHOLE || term(i) < remaining)) {
+        held[i] = Run<WIDTH>::of(starts[i] + (FETCH != QUADS && terms ? terms[term(i)] : 0));
+      } else {
+#pragma unroll
+        for (int j = 0; j < WIDTH; j++) held[i].at[j] = pad;
+      }
+      starts[i] += DEPTH * step;
+    }
+    if (FETCH != QUADS && terms) terms += DEPTH;
   }
 
   __device__ void store(float (*tile)[SIDE + 4]) const {
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) tile[term(i)][side(i)] = held[i];
+    for (int i = 0; i < COUNT; i++) {
+      if (!is_used(i)) continue;
+      if (ALONG_K) {
+#pragma unroll
+        for (int j = 0; j < WIDTH; j++) tile[term(i) + j][side(i)] = held[i].at[j];
+      } else {
+        held[i].to(&tile[term(i)][side(i)]);
+      }
+    }
   }
 };
 
 // A thread's rows or columns come in runs of up to four, so that it reads each run with one load.
-template <int EACH>
-__device__ inline int place(int thread, int i) {
-  constexpr int RUN = EACH < 4 ? EACH : 4;
-  return i / RUN * (16 * RUN) + thread * RUN + i % RUN;
-}
+template <int SIDE, int EACH>
+struct Share {
+  static constexpr int RUN = EACH < 4 ? EACH : 4, RUNS = EACH / RUN;
+  Run<RUN> runs[RUNS];
 
-template <int SIDE, int DEPTH, bool A_ALONG_K, bool B_ALONG_K>
-__device__ void multiply(const float* a, const float* b, float* c, const float* bias, i64 has_bias, i64 m, i64 n,
-                         i64 k, i64 a_batch, i64 a_row, i64 a_step, i64 b_batch, i64 b_step, i64 b_column,
-                         i64 c_batch, i64 c_row) {
-  constexpr int EACH = SIDE / 16;
-  __shared__ __align__(16) float left[2][DEPTH][SIDE + 4], right[2][DEPTH][SIDE + 4];
-  unsigned across = (n + SIDE - 1) / SIDE, down = (m + SIDE - 1) / SIDE;
-  i64 j0 = i64(blockIdx.x % across) * SIDE, i0 = i64(blockIdx.x / across % down) * SIDE;
-  i64 batch = blockIdx.x / across / down;
-  a += batch * a_batch + i0 * a_row;
-  b += batch * b_batch + j0 * b_column;
-  int rows = min(m - i0, i64(SIDE)), columns = min(n - j0, i64(SIDE));
-  int tx = threadIdx.x % 16, ty = threadIdx.x / 16;
+  __device__ static int place(int thread, int i) { return i / RUN * (SIDE / RUNS) + thread * RUN + i % RUN; }
+  __device__ float operator[](int i) const { return runs[i / RUN].at[i % RUN]; }
+
+  __device__ void load(const float* line, int thread) {
+#pragma unroll
+    for (int i = 0; i < RUNS; i++) runs[i] = Run<RUN>::of(line + place(thread, i * RUN));
+  }
+};
+
+namespace twin {
+
+template <int TILE_M, int TILE_N, int DEPTH, int EACH_M, int EACH_N, int RESIDENT, int A_ALONG_K, int B_ALONG_K,
+          int FETCH>
+TWIN product(const float* __restrict__ a, const float* __restrict__ b, float* __restrict__ c, const float* bias,
+             const float* gate, const int* a_rows, const int* a_terms, const int* b_terms, const int* c_rows,
+             i64 outer, i64 inner, i64 pieces, i64 m, i64 n, i64 k, i64 length, i64 rectify,
+             i64 a_outer, i64 a_inner, i64 a_row, i64 a_step, i64 a_reach,
+             i64 b_outer, i64 b_inner, i64 b_step, i64 b_column, i64 b_reach,
+             i64 c_outer, i64 c_inner, i64 c_row, i64 c_piece, i64 c_reach) {
+  constexpr int ACROSS = TILE_N / EACH_N, TEAM = TILE_M / EACH_M * ACROSS;
+  __shared__ __align__(16) float left[2][DEPTH][TILE_M + 4], right[2][DEPTH][TILE_N + 4];
+  unsigned index = blockIdx.x;
+  auto take = [&](unsigned count) {
+    unsigned rest = count == 1 ? 0 : index % count;
+    index = count == 1 ? index : index / count;
+    return i64(rest);
+  };
+  i64 j0 = take((n + TILE_N - 1) / TILE_N) * TILE_N, i0 = take((m + TILE_M - 1) / TILE_M) * TILE_M;
+  i64 piece = take(pieces), second = take(inner), first = index, k0 = piece * length;
+  Stage<TILE_M, DEPTH, TEAM, A_ALONG_K, FETCH> next_a(a + first * a_outer + second * a_inner, a_rows, a_row, i0, m,
+                                                      a_terms, a_step, k0);
+  Stage<TILE_N, DEPTH, TEAM, B_ALONG_K, FETCH> next_b(b + first * b_outer + second * b_inner, nullptr, b_column, j0, n,
+                                                      b_terms, b_step, k0);
+  // A warp covers a patch of 4 x 8 threads, which shared memory serves in few turns.
+  constexpr int PATCH = ACROSS < 8 ? ACROSS : 8, PATCHES = ACROSS / PATCH;
+  int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  int tx = warp % PATCHES * PATCH + lane / 2 % PATCH;
+  int ty = warp / PATCHES * (32 / PATCH) + lane / (2 * PATCH) * 2 + lane % 2;
 
   // Terms past k are -0 times +0. Adding -0 changes no sum, not even -0.
-  Stage<SIDE, DEPTH, A_ALONG_K> next_a;
-  Stage<SIDE, DEPTH, B_ALONG_K> next_b;
-  next_a.fetch(a, a_row, a_step, rows, k, -0.0f);
-  next_b.fetch(b, b_column, b_step, columns, k, 0.0f);
-  float sums[EACH][EACH] = {};
-  int turn = 0;
-  for (i64 remaining = k; remaining > 0; remaining -= DEPTH, turn ^= 1) {
-    next_a.store(left[turn]);
-    next_b.store(right[turn]);
-    __syncthreads();
-    if (remaining > DEPTH) {
-      a += DEPTH * a_step;
-      b += DEPTH * b_step;
-      next_a.fetch(a, a_row, a_step, rows, remaining - DEPTH, -0.0f);
-      next_b.fetch(b, b_column, b_step, columns, remaining - DEPTH, 0.0f);
+  auto fetch = [&](int remaining) {
+    if (remaining >= DEPTH) {
+      next_a.template fetch<true>(remaining, -0.0f), next_b.template fetch<true>(remaining, 0.0f);
+    } else {
+      next_a.template fetch<false>(remaining, -0.0f), next_b.template fetch<false>(remaining, 0.0f);
     }
+  };
+  using Rows = Share<TILE_M, EACH_M>;
+  using Columns = Share<TILE_N, EACH_N>;
+  Rows x[2];
+  Columns y[2];
+  float sums[EACH_M][EACH_N] = {};
+  int remaining = min(length, k - k0);
+  fetch(remaining);
+  next_a.store(left[0]), next_b.store(right[0]);
+  __syncthreads();
+  x[0].load(left[0][0], ty), y[0].load(right[0][0], tx);
+  for (int turn = 0; remaining > 0; turn ^= 1) {
+    remaining -= DEPTH;
+    fetch(remaining);
 #pragma unroll
     for (int term = 0; term < DEPTH; term++) {
-      float x[EACH], y[EACH];
-#pragma unroll
-      for (int i = 0; i < EACH; i++) {
-        x[i] = left[turn][term][place<EACH>(ty, i)];
-        y[i] = right[turn][term][place<EACH>(tx, i)];
+      int from = turn;
+      if (term == DEPTH - 1) {
+        from ^= 1;
+        next_a.store(left[from]), next_b.store(right[from]);
+        __syncthreads();
       }
+      x[(term + 1) % 2].load(left[from][(term + 1) % DEPTH], ty);
+      y[(term + 1) % 2].load(right[from][(term + 1) % DEPTH], tx);
 #pragma unroll
-      for (int i = 0; i < EACH; i++)
+      for (int i = 0; i < EACH_M; i++)
 #pragma unroll
-        for (int j = 0; j < EACH; j++) sums[i][j] = fmaf(x[i], y[j], sums[i][j]);
+        for (int j = 0; j < EACH_N; j++) sums[i][j] = fmaf(x[term % 2][i], y[term % 2][j], sums[i][j]);
     }
   }
-  c += batch * c_batch + i0 * c_row + j0;
+
+  i64 origin = first * c_outer + second * c_inner + piece * c_piece;
 #pragma unroll
-  for (int i = 0; i < EACH; i++)
+  for (int run = 0; run < EACH_N; run += Columns::RUN) {
+    i64 column = j0 + Columns::place(tx, run), count = min(n - column, i64(Columns::RUN));
+    if (count <= 0) continue;
+    Quad shift = bias ? load_quad(bias + column, count) : Quad{{-0.0f, -0.0f, -0.0f, -0.0f}};
 #pragma unroll
-    for (int j = 0; j < EACH; j++) {
-      int row = place<EACH>(ty, i), column = place<EACH>(tx, j);
-      if (row < rows && column < columns) c[row * c_row + column] = has_bias ? sums[i][j] + bias[j0 + column] : sums[i][j];
+    for (int i = 0; i < EACH_M; i++) {
+      i64 row = i0 + Rows::place(ty, i);
+      if (row >= m) continue;
+      i64 at = origin + (FETCH != QUADS && c_rows ? c_rows[row] : row * c_row) + column;
+      Quad test = gate ? load_quad(gate + at, count) : Quad{{1.0f, 1.0f, 1.0f, 1.0f}}, out = {};
+#pragma unroll
+      for (int j = 0; j < Columns::RUN; j++) {
+        float value = sums[i][run + j] + shift.at[j];
+        out.at[j] = (rectify && value <= 0.0f) || test.at[j] <= 0.0f ? 0.0f : value;
+      }
+      store_quad(c + at, count, out);
     }
+  }
 }
 
-#define VARIANT(SIDE, DEPTH, LAYOUT, A_ALONG_K, B_ALONG_K)                                                    \
-  KERNEL __launch_bounds__(THREADS, 2) matmul_##SIDE##_##LAYOUT(                                              \
-      const float* a, const float* b, float* c, const float* bias, i64 has_bias, i64 batches, i64 m, i64 n,   \
-      i64 k, i64 a_batch, i64 a_row, i64 a_step, i64 b_batch, i64 b_step, i64 b_column, i64 c_batch,          \
-      i64 c_row) {                                                                                            \
-    multiply<SIDE, DEPTH, A_ALONG_K, B_ALONG_K>(a, b, c, bias, has_bias, m, n, k, a_batch, a_row, a_step,     \
-                                                b_batch, b_step, b_column, c_batch, c_row);                   \
-  }
-#define TILE(SIDE, DEPTH)                \
-  VARIANT(SIDE, DEPTH, nn, true, false)  \
-  VARIANT(SIDE, DEPTH, nt, true, true)   \
-  VARIANT(SIDE, DEPTH, tn, false, false) \
-  VARIANT(SIDE, DEPTH, tt, false, true)
-
-TILE(128, 8)
-TILE(64, 16)
-TILE(32, 32)
-TILE(16, 64)
+}  // namespace twin

@@ -1,53 +1,49 @@
 // Twin: optimizers.py.
 #include "common.cuh"
 
+enum Rule { SGD, MOMENTUM, ADAM };
+
 struct Scalars {
-  float rate, inv_count, inv_root, slot;
+  float rate, inv_count, inv_root, slot, shrink, inv_examples;
 };
 
-struct Sums {
-  const float *left, *right;
-  i64 halved;
+__device__ inline float flush(float moment) { return fabsf(moment) < 0x1p-100f ? 0.0f : moment; }
 
-  __device__ float operator[](i64 i) const { return halved ? left[i] + right[i] : left[i]; }
-};
+namespace twin {
 
-__device__ float flush(float moment) { return fabsf(moment) < 0x1p-100f ? 0.0f : moment; }
-
-// Threads of a bad step all write the same mark, and those that see it early skip a state nobody will use.
-__device__ void conclude(bool finite, Sums sums, i64 count, Scalars step, float* journal) {
-  if (thread_index() == 0) {
-    journal[1 + int(step.slot)] = sums[count] * step.inv_count;
-    finite &= is_finite(sums[count]);
+template <int RULE, int HALVED>
+TWIN update(const float* __restrict__ old, float* __restrict__ next, const float* left, const float* right,
+            const float* squares, const float* scalars, float* journal, i64 size, i64 trained, i64 tracked, i64 slots,
+            float clip, float decay, float keep1, float take1, float keep2, float take2, float eps) {
+  i64 i = thread_index();
+  if (i >= trained + tracked) return;
+  // Threads of a bad step all write the same mark, and those that see it early skip a state nobody will use.
+  bool is_halted = journal[0] != 0.0f;
+  Scalars step = *reinterpret_cast<const Scalars*>(scalars);
+  auto sum = [&](i64 at) { return HALVED ? left[at] + right[at] : left[at]; };
+  float norm = squares ? sqrtf(squares[0]) * step.inv_count : 0.0f, w = sum(i) * step.inv_examples, m = 0.0f, v = 0.0f;
+  if (i < trained) {
+    float g = (sum(i) * step.inv_count) * (squares ? fminf(1.0f, clip / (norm + 1e-6f)) : 1.0f);
+    g = decay != 0.0f ? g + decay * old[i] : g;
+    if (RULE == ADAM) {
+      m = flush(keep1 * old[size + i] + take1 * g);
+      v = flush(keep2 * old[size + trained + i] + take2 * (g * g));
+      w = old[i] * step.shrink - (step.rate * m) / (sqrtf(v) * step.inv_root + eps);
+    } else {
+      m = RULE == MOMENTUM ? flush(keep1 * old[size + i] + g) : g;
+      w = old[i] * step.shrink - step.rate * m;
+    }
+  }
+  if (is_halted) return;
+  next[i] = w;
+  if (RULE >= MOMENTUM && i < trained) next[size + i] = m;
+  if (RULE == ADAM && i < trained) next[size + trained + i] = v;
+  bool finite = is_finite(w) && is_finite(v) && is_finite(norm);
+  if (i == 0) {
+    journal[1 + int(step.slot)] = sum(trained + tracked) * step.inv_count;
+    finite &= is_finite(sum(trained + tracked));
   }
   if (!finite) journal[0] = step.slot + 1.0f;
 }
 
-KERNEL sgd(const float* old, float* next, const float* left, const float* right, i64 halved,
-           const Scalars* scalars, float* journal, i64 count, float momentum, i64 heavy) {
-  i64 i = thread_index();
-  if (i >= count || journal[0] != 0.0f) return;
-  Scalars step = *scalars;
-  Sums sums{left, right, halved};
-  float g = sums[i] * step.inv_count;
-  if (heavy) next[count + i] = g = flush(momentum * old[count + i] + g);
-  float w = old[i] - step.rate * g;
-  next[i] = w;
-  conclude(is_finite(w), sums, count, step, journal);
-}
-
-KERNEL adam(const float* old, float* next, const float* left, const float* right, i64 halved,
-           const Scalars* scalars, float* journal, i64 count, float keep1, float take1, float keep2, float take2, float eps) {
-  i64 i = thread_index();
-  if (i >= count || journal[0] != 0.0f) return;
-  Scalars step = *scalars;
-  Sums sums{left, right, halved};
-  float g = sums[i] * step.inv_count;
-  float m = flush(keep1 * old[count + i] + take1 * g);
-  float v = flush(keep2 * old[2 * count + i] + take2 * (g * g));
-  float w = old[i] - (step.rate * m) / (sqrtf(v) * step.inv_root + eps);
-  next[i] = w;
-  next[count + i] = m;
-  next[2 * count + i] = v;
-  conclude(is_finite(w) && is_finite(v), sums, count, step, journal);
-}
+}  // namespace twin

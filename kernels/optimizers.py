@@ -1,6 +1,7 @@
-"""Updates. Each reads one copy of the state and writes another, so that a bad step changes nothing.
+"""The update. It reads one copy of the state and writes another, so that a bad step changes nothing.
 
-A state is a matrix: the weights, then a row for each moment. The sums are the gradients, then the loss.
+A state is `size` weights, of which the first `trained` have gradients and the next `tracked` are running
+statistics; then each moment of the trained ones. The sums are the gradients, the statistics and the loss.
 The journal's first float is 0, or one more than the slot of the first step that was not finite; from then
 on updates do nothing. Each step's mean loss follows, at its slot.
 
@@ -8,57 +9,27 @@ A moment that has decayed below TINY becomes zero. Otherwise it would stick at a
 which many CPUs are a hundred times slower.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
 
-from mesh.kernels.jit import FLOAT_MAX, F, inline, kernel
-from mesh.kernels.tensor import Tensor
-from mesh.kernels.tier import Floats, Launch, blocks_for
+from mesh.kernels.jit import F32, FLOAT_MAX, Const, F, Team, inline, share
+from mesh.kernels.manifest import kernel
 
-#: A step's scalars: its rate, 1 / the terms in its loss, Adam's 1 / sqrt(1 - beta2^t), and its journal slot.
-RATE, INV_COUNT, INV_ROOT, SLOT = range(4)
+#: A step's scalars: its rate, 1 / the terms in its loss, Adam's 1 / sqrt(1 - beta2^t), its journal slot,
+#: AdamW's 1 - rate decay, and 1 / its examples.
+RATE, INV_COUNT, INV_ROOT, SLOT, SHRINK, INV_EXAMPLES = range(6)
+SCALARS = 6
 TINY = F(2.0**-100)
 
 
-@dataclass(frozen=True)
-class Update:
-    """What every update works on."""
+class Rule(IntEnum):
+    """The value is the number of moments."""
 
-    old: Tensor
-    new: Tensor
-    #: The folded sums; or the tree's two halves, whose addition then costs no pass of its own.
-    sums: tuple[Tensor, ...]
-    scalars: Tensor
-    journal: Tensor
-
-    def launch(self, cpu: Callable[..., None], cuda: str, moments: int, *constants: float) -> Launch:
-        rows, count = self.old.shape
-        assert self.new.shape == self.old.shape and rows == 1 + moments and self.sums[0].size == count + 1
-        sums = self.sums[0], self.sums[-1], len(self.sums) == 2
-        arguments = (self.old, self.new, *sums, self.scalars, self.journal, count)
-        return Launch(cpu, cuda, (*arguments, *constants), (blocks_for(count),))
-
-
-def sgd(update: Update, momentum: float) -> Launch:
-    """g = sum inv_count; with momentum, g = m = momentum m + g; w -= rate g. All unfused."""
-    return update.launch(_sgd, "optimizers:sgd", bool(momentum), float(momentum), bool(momentum))
-
-
-def adam(update: Update, beta1: float, beta2: float, eps: float) -> Launch:
-    """m = b1 m + (1 - b1) g; v = b2 v + (1 - b2) (g g); w -= (rate m) / (sqrt(v) inv_root + eps).
-
-    All unfused. The rate includes the factor 1 / (1 - b1^t).
-    """
-    return update.launch(_adam, "optimizers:adam", 2, beta1, 1 - beta1, beta2, 1 - beta2, eps)
-
-
-@inline
-def _sum(left: Floats, right: Floats, halved: int, i: int) -> Any:
-    both = left[i] + right[i]
-    return both if halved else left[i]
+    SGD = 0
+    MOMENTUM = 1
+    ADAM = 2
 
 
 @inline
@@ -67,65 +38,62 @@ def _flush(moment: Any) -> Any:
 
 
 @inline
-def _conclude(finite: bool, loss_sum: Any, scalars: Floats, journal: Floats) -> None:
-    journal[1 + int(scalars[SLOT])] = loss_sum * scalars[INV_COUNT]
-    if not (finite and abs(loss_sum) <= FLOAT_MAX):
-        journal[0] = scalars[SLOT] + F(1)
+def _sum(halved: int, left: F32, right: F32, i: int) -> Any:
+    return left[i] + right[i] if halved else left[i]
 
 
-@kernel
-def _sgd(
-    old: Floats,
-    new: Floats,
-    left: Floats,
-    right: Floats,
-    halved: int,
-    scalars: Floats,
-    journal: Floats,
-    count: int,
-    momentum: Any,
-    heavy: int,
-) -> None:
+@kernel(
+    "blocks(trained + tracked)",
+    reads={
+        "old": "size + rule * trained",
+        **dict.fromkeys(("left", "right"), "trained + tracked + 1"),
+        "squares": "1",
+        "scalars": str(SCALARS),
+    },
+    writes={"new": "size + rule * trained", "journal": "1 + slots"},
+    optional=("right", "squares"),
+    constants={"rule": list(Rule), "halved": (0, 1)},
+)
+def update(
+    team: Team, rule: Const, halved: Const, old: F32, new: F32, left: F32, right: F32, squares: F32,
+    scalars: F32, journal: F32, size: int, trained: int, tracked: int, slots: int,
+    clip: float, decay: float, keep1: float, take1: float, keep2: float, take2: float, eps: float,
+) -> None:  # fmt: skip
+    """All is unfused. With `halved`, the sums are left + right, whose addition so costs no pass of its own.
+
+    g = (sum inv_count) min(1, clip / (sqrt(squares) inv_count + 1e-6)) + decay w
+    SGD:       w = w shrink - rate g
+    momentum:  m = keep1 m + g;  w = w shrink - rate m
+    Adam:      m = keep1 m + take1 g;  v = keep2 v + take2 (g g)
+               w = w shrink - (rate m) / (sqrt(v) inv_root + eps), with 1 / (1 - beta1^t) in the rate
+    """
     if journal[0] != 0:
         return
-    rate, inv_count, finite = scalars[RATE], scalars[INV_COUNT], True
-    old_m, new_m = old[count:], new[count:]
-    for i in range(count):
-        g = _sum(left, right, halved, i) * inv_count
-        if heavy:
-            g = _flush(momentum * old_m[i] + g)
-            new_m[i] = g
-        w = old[i] - rate * g
+    rate, inv_count, inv_root, shrink = scalars[RATE], scalars[INV_COUNT], scalars[INV_ROOT], scalars[SHRINK]
+    norm = np.sqrt(squares[0]) * inv_count if squares else F(0)
+    factor = min(F(1), clip / (norm + F(1e-6))) if squares else F(1)
+    loss, finite = _sum(halved, left, right, trained + tracked), True
+    for i in share(team, trained):
+        g = (_sum(halved, left, right, i) * inv_count) * factor
+        g = g + decay * old[i] if decay != 0 else g
+        if rule == Rule.ADAM:
+            m = _flush(keep1 * old[size + i] + take1 * g)
+            v = _flush(keep2 * old[size + trained + i] + take2 * (g * g))
+            w = old[i] * shrink - (rate * m) / (np.sqrt(v) * inv_root + eps)
+            new[size + i], new[size + trained + i] = m, v
+            finite &= v <= FLOAT_MAX
+        elif rule == Rule.MOMENTUM:
+            m = _flush(keep1 * old[size + i] + g)
+            w = old[i] * shrink - rate * m
+            new[size + i] = m
+        else:
+            w = old[i] * shrink - rate * g
         new[i] = w
         finite &= abs(w) <= FLOAT_MAX
-    _conclude(finite, _sum(left, right, halved, count), scalars, journal)
-
-
-@kernel
-def _adam(
-    old: Floats,
-    new: Floats,
-    left: Floats,
-    right: Floats,
-    halved: int,
-    scalars: Floats,
-    journal: Floats,
-    count: int,
-    keep1: Any,
-    take1: Any,
-    keep2: Any,
-    take2: Any,
-    eps: Any,
-) -> None:
-    if journal[0] != 0:
-        return
-    rate, inv_count, inv_root, finite = scalars[RATE], scalars[INV_COUNT], scalars[INV_ROOT], True
-    old_m, old_v, new_m, new_v = old[count:], old[2 * count :], new[count:], new[2 * count :]
-    for i in range(count):
-        g = _sum(left, right, halved, i) * inv_count
-        m = _flush(keep1 * old_m[i] + take1 * g)
-        v = _flush(keep2 * old_v[i] + take2 * (g * g))
-        w = old[i] - (rate * m) / (np.sqrt(v) * inv_root + eps)
-        new[i], new_m[i], new_v[i] = w, m, v
-        finite &= (abs(w) <= FLOAT_MAX) & (v <= FLOAT_MAX)
-    _conclude(finite, _sum(left, right, halved, count), scalars, journal)
+    for i in share(team, tracked):
+        new[trained + i] = _sum(halved, left, right, trained + i) * scalars[INV_EXAMPLES]
+        finite &= abs(new[trained + i]) <= FLOAT_MAX
+    if team.part == 0:
+        journal[1 + int(scalars[SLOT])] = loss * inv_count
+    if not (finite and abs(loss) <= FLOAT_MAX and norm <= FLOAT_MAX):
+        journal[0] = scalars[SLOT] + F(1)

@@ -5,18 +5,32 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 Shape = tuple[int, ...]
+FLOAT = np.dtype(np.float32)
 
 
 def dense_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+@dataclass(eq=False)
+class Memory:
+    #: The name of the tier whose kernels reach it; empty for a plan's buffer that has no place yet.
+    device: str
+    address: int
+    size: int
+    #: Whatever must stay alive for the address to hold.
+    owner: object = None
+
+    def tensor(self, shape: Shape, dtype: DTypeLike = FLOAT) -> "Tensor":
+        return Tensor(self, np.dtype(dtype), shape, dense_strides(shape))
+
+
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    #: The allocation, in the form that its tier uses.
-    memory: Any
+    memory: Memory
     dtype: np.dtype[Any]
     shape: Shape
     #: Strides and offset count elements.
@@ -26,6 +40,10 @@ class Tensor:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def address(self) -> int:
+        return self.memory.address + self.offset * self.dtype.itemsize
 
     @property
     def extent(self) -> int:
@@ -48,29 +66,30 @@ class Tensor:
 
     def reshape(self, *shape: int) -> "Tensor":
         assert self.is_dense
-        return self._reshape_from(0, shape)
+        shape = tuple(self.size // -math.prod(shape) if n == -1 else n for n in shape)
+        assert math.prod(shape) == self.size
+        return replace(self, shape=shape, strides=dense_strides(shape))
 
-    def reshape_rows(self, *shape: int) -> "Tensor":
-        """Reshape all axes but the first, which may have any stride."""
-        assert self[0].is_dense
-        return self._reshape_from(1, shape)
+    def permute(self, *axes: int) -> "Tensor":
+        return replace(
+            self, shape=tuple(self.shape[i] for i in axes), strides=tuple(self.strides[i] for i in axes)
+        )
 
     def transpose(self) -> "Tensor":
         """Swap the last two axes."""
         *outer, rows, columns = range(len(self.shape))
-        order = (*outer, columns, rows)
-        return replace(
-            self, shape=tuple(self.shape[i] for i in order), strides=tuple(self.strides[i] for i in order)
-        )
+        return self.permute(*outer, columns, rows)
 
     def broadcast(self, *shape: int) -> "Tensor":
         """Repeat the view along new leading axes."""
         return replace(self, shape=(*shape, *self.shape), strides=(*(0 for _ in shape), *self.strides))
 
-    def _reshape_from(self, axis: int, shape: Shape) -> "Tensor":
-        size = math.prod(self.shape[axis:])
-        shape = tuple(size // -math.prod(shape) if n == -1 else n for n in shape)
-        assert math.prod(shape) == size
-        return replace(
-            self, shape=self.shape[:axis] + shape, strides=self.strides[:axis] + dense_strides(shape)
-        )
+    def widen(self, axes: int) -> "Tensor":
+        """Add leading axes of length 1, up to `axes` in all."""
+        return self.broadcast(*[1] * (axes - len(self.shape)))
+
+    def view(self, dtype: DTypeLike) -> "Tensor":
+        """The same bytes, as a vector of another type."""
+        assert self.is_dense
+        old, new = self.dtype.itemsize, np.dtype(dtype).itemsize
+        return Tensor(self.memory, np.dtype(dtype), (self.size * old // new,), (1,), self.offset * old // new)

@@ -1,35 +1,18 @@
 """What a device offers: memory, copies, and sequences of kernel launches."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from mesh.kernels.tensor import Shape, Tensor
 
+if TYPE_CHECKING:
+    from mesh.kernels.manifest import Launch
+
 Array = NDArray[Any]
 Floats = NDArray[np.float32]
-Longs = NDArray[np.int64]
-
-THREADS = 256
-
-
-@dataclass(frozen=True)
-class Launch:
-    """One call of a kernel. Its twins take the same arguments: flat memory, int64 and float32."""
-
-    cpu: Callable[..., None]
-    #: "file:function", for file.cu in this folder.
-    cuda: str
-    arguments: tuple[Tensor | int | float, ...]
-    grid: tuple[int, ...]
-    block: int = THREADS
-
-
-def blocks_for(items: int, per_block: int = THREADS) -> int:
-    return -(-items // per_block)
 
 
 class Tier(Protocol):
@@ -38,6 +21,10 @@ class Tier(Protocol):
     #: "cpu" or "cuda".
     name: str
     description: str
+    #: Bytes of memory in all.
+    capacity: int
+    #: Shards share one pass while its buffers take less than this.
+    pass_bytes: int
     #: How many steps are worth queueing before a wait.
     queue_depth: int
 
@@ -49,21 +36,27 @@ class Tier(Protocol):
     def mailbox(self, shape: Shape, dtype: DTypeLike) -> tuple[Tensor, Array]:
         """Zeroed memory that kernels and, between a `wait` and the next launch, the host may both use."""
 
+    def share(self, array: Array) -> Tensor:
+        """Let kernels reach the array's own memory."""
+
     def port(self, size: int) -> Tensor:
-        """A vector of floats for `feed` and `drain`, which copy only if the device has its own memory."""
+        """A vector of floats for `feed`, `aim` and `drain`, which copy only if the device has own memory."""
 
     def feed(self, port: Tensor, array: Floats) -> None:
         """Let launches read `array` through the port. It must not change before the next `wait`."""
 
-    def drain(self, run: Callable[[], None], port: Tensor, out: Floats) -> None:
-        """Call `run`, and wait until what it writes to the port is in `out`."""
+    def aim(self, port: Tensor, out: Floats) -> None:
+        """Say where `drain` will put what launches write to the port."""
+
+    def drain(self, port: Tensor, out: Floats, start: int, end: int) -> None:
+        """Wait until that stretch of the port is in the same stretch of `out`."""
 
     def write(self, tensor: Tensor, array: Array) -> None: ...
 
     def read(self, tensor: Tensor, out: Array) -> None: ...
 
-    def bind(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        """Compile launches into one call."""
+    def bind(self, launches: Sequence["Launch"]) -> Callable[[], None]:
+        """Compile launches into one call, which allocates nothing."""
 
     def wait(self) -> None: ...
 

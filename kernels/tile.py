@@ -10,7 +10,7 @@ from mesh.kernels.jit import intrinsic
 
 
 def _vector_shape() -> tuple[int, int]:
-    """Floats a vector, and vectors a row: as many as leave registers for one row of B and one A."""
+    """Floats a vector, and the most vectors a row that leave registers for one row of B and one A."""
     features = config.CPU_FEATURES
     if features is None:
         features = binding.get_host_cpu_features().flatten()
@@ -19,98 +19,133 @@ def _vector_shape() -> tuple[int, int]:
     return (8, 2) if "+avx" in features else (4, 4 if "+neon" in features else 2)
 
 
-_LANES, _VECTORS = _vector_shape()
-ROWS = 6
-COLUMNS = _LANES * _VECTORS
+LANES, MOST_VECTORS = _vector_shape()
+#: A tile's rows, by its vectors a row. Narrow tiles need more, to keep enough chains in flight.
+TILE_ROWS = (0, 10, 8, 0, 6) if MOST_VECTORS == 4 else (0, 10, 6)
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
-_VECTOR = ir.VectorType(ir.FloatType(), _LANES)
+_VECTOR, _INDICES = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_I32, LANES)
+_ZERO = ir.Constant(_VECTOR, None)
 
 
-def _at(builder: Any, pointer: Any, offset: Any) -> Any:
-    return builder.gep(pointer, [_I64(offset) if isinstance(offset, int) else offset])
+class _Emitter:
+    def __init__(self, builder: Any) -> None:
+        self.builder = builder
 
+    def at(self, pointer: Any, offset: Any) -> Any:
+        return self.builder.gep(pointer, [_I64(offset) if isinstance(offset, int) else offset])
 
-def _vector_at(builder: Any, pointer: Any, vector: int) -> Any:
-    return builder.bitcast(_at(builder, pointer, vector * _LANES), _VECTOR.as_pointer())
+    def vector_at(self, pointer: Any, vector: int) -> Any:
+        return self.builder.bitcast(self.at(pointer, vector * LANES), _VECTOR.as_pointer())
 
+    def splat(self, scalar: Any) -> Any:
+        empty = ir.Constant(ir.VectorType(scalar.type, LANES), None)
+        first = self.builder.insert_element(empty, scalar, _I32(0))
+        return self.builder.shuffle_vector(first, first, ir.Constant(_INDICES, None))
 
-def _starts(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
-    """For each array among the arguments, the address of the element that the next argument indexes."""
-    return [
-        _at(builder, context.make_array(kind)(context, builder, arguments[i]).data, arguments[i + 1])
-        for i, kind in enumerate(signature.args)
-        if isinstance(kind, types.Array)
-    ]
+    def mask(self, columns: Any, vector: int) -> Any:
+        lanes = ir.Constant(_INDICES, [vector * LANES + lane for lane in range(LANES)])
+        return self.builder.icmp_signed("<", lanes, self.splat(self.builder.trunc(columns, _I32)))
+
+    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments)
+
+    def load(self, pointer: Any, vector: int, mask: Any) -> Any:
+        address = self.vector_at(pointer, vector)
+        return self.call(f"llvm.masked.load.v{LANES}f32.p0", _VECTOR, address, _I32(4), mask, _ZERO)
+
+    def store(self, value: Any, pointer: Any, vector: int, mask: Any) -> None:
+        address = self.vector_at(pointer, vector)
+        self.call(f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, address, _I32(4), mask)
+
+    def tile(self, vectors: int, arguments: Any) -> None:
+        a, a_rows, a_terms, b, depth, c, c_rows, columns, resume, bias, rectify, gate = arguments
+        builder, rows, across = self.builder, range(TILE_ROWS[vectors]), range(vectors)
+        masks = [self.mask(columns, j) for j in across]
+        sums = {(i, j): cgutils.alloca_once_value(builder, _ZERO) for i in rows for j in across}
+
+        def row_of(matrix: Any, offsets: Any, i: int) -> Any:
+            return self.at(matrix, builder.load(self.at(offsets, i)))
+
+        def each(change: Any) -> None:
+            for (i, j), cell in sums.items():
+                builder.store(change(builder.load(cell), i, j), cell)
+
+        def unless_positive(test: Any, value: Any) -> Any:
+            return builder.select(builder.fcmp_ordered("<=", test, _ZERO), _ZERO, value)
+
+        with builder.if_then(resume):
+            each(lambda _, i, j: self.load(row_of(c, c_rows, i), j, masks[j]))
+        starts = [row_of(a, a_rows, i) for i in rows]
+        with cgutils.for_range(builder, depth) as loop:
+            term = self.at(b, builder.mul(loop.index, _I64(vectors * LANES)))
+            right = [builder.load(self.vector_at(term, j), align=4) for j in across]
+            along = builder.load(self.at(a_terms, loop.index))
+            for i in rows:
+                left = self.splat(builder.load(self.at(starts[i], along)))
+                for j in across:
+                    grown = self.call(
+                        f"llvm.fma.v{LANES}f32", _VECTOR, left, right[j], builder.load(sums[i, j])
+                    )
+                    builder.store(grown, sums[i, j])
+        with builder.if_then(cgutils.is_not_null(builder, bias)):
+            each(lambda value, _, j: builder.fadd(value, self.load(bias, j, masks[j])))
+        with builder.if_then(rectify):
+            each(lambda value, _i, _j: unless_positive(value, value))
+        with builder.if_then(cgutils.is_not_null(builder, gate)):
+            each(lambda value, i, j: unless_positive(self.load(row_of(gate, c_rows, i), j, masks[j]), value))
+        for i in rows:
+            target = row_of(c, c_rows, i)
+            for j in across:
+                self.store(builder.load(sums[i, j]), target, j, masks[j])
 
 
 @intrinsic
-def multiply_tile(
-    _typing: Any,
-    a: Any,
-    a_at: Any,
-    b: Any,
-    b_at: Any,
-    c: Any,
-    c_at: Any,
-    a_row: Any,
-    a_step: Any,
-    c_row: Any,
-    rows: Any,
-    depth: Any,
-    resume: Any,
-) -> Any:
-    """Extend the fma chains of a ROWS x COLUMNS tile of C by `depth` terms, from zero unless `resume`.
+def multiply_tile(_typing: Any, vectors: Any, arguments: Any) -> Any:
+    """Extend the fma chains of a tile of C by `depth` terms, from zero unless `resume`, and finish them.
 
-    B is packed, COLUMNS floats a term. Rows of A from `rows` on repeat the last real one.
+    `arguments` are (a, a_rows, a_terms, b, depth, c, c_rows, columns, resume, bias, rectify, gate). The
+    rows and terms are tables of offsets. B is packed, `vectors` vectors a term.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        a_start, b_start, c_start = _starts(context, builder, signature, arguments)
-        a_row, a_step, c_row, rows, depth, resume = arguments[6:]
-        fused = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(_VECTOR, [_VECTOR] * 3), f"llvm.fma.v{_LANES}f32"
-        )
-        last = builder.sub(rows, _I64(1))
-        clamped = [
-            builder.select(builder.icmp_signed("<", _I64(i), rows), _I64(i), last) for i in range(ROWS)
-        ]
-        a_rows = [_at(builder, a_start, builder.mul(i, a_row)) for i in clamped]
-        cells = {
-            (i, j): _vector_at(builder, _at(builder, c_start, builder.mul(_I64(i), c_row)), j)
-            for i in range(ROWS)
-            for j in range(_VECTORS)
-        }
-        sums = {place: cgutils.alloca_once_value(builder, ir.Constant(_VECTOR, None)) for place in cells}
-        with builder.if_then(resume):
-            for place, cell in cells.items():
-                builder.store(builder.load(cell, align=4), sums[place])
-        everywhere = ir.Constant(ir.VectorType(_I32, _LANES), None)
-        with cgutils.for_range(builder, depth) as loop:
-            term = _at(builder, b_start, builder.mul(loop.index, _I64(COLUMNS)))
-            right = [builder.load(_vector_at(builder, term, j), align=4) for j in range(_VECTORS)]
-            along = builder.mul(loop.index, a_step)
-            for i in range(ROWS):
-                scalar = builder.load(_at(builder, a_rows[i], along))
-                first = builder.insert_element(ir.Constant(_VECTOR, None), scalar, _I32(0))
-                left = builder.shuffle_vector(first, first, everywhere)
-                for j in range(_VECTORS):
-                    builder.store(builder.call(fused, [left, right[j], builder.load(sums[i, j])]), sums[i, j])
-        for place, cell in cells.items():
-            builder.store(builder.load(sums[place]), cell, align=4)
+    def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        for count in (count for count, rows in enumerate(TILE_ROWS) if rows):
+            with builder.if_then(builder.icmp_signed("==", values[0], _I64(count))):
+                _Emitter(builder).tile(count, cgutils.unpack_tuple(builder, values[1]))
 
-    index = types.int64
-    return types.void(a, index, b, index, c, index, index, index, index, index, index, types.boolean), emit
+    return types.void(types.int64, arguments), emit
 
 
 @intrinsic
-def copy_row(_typing: Any, source: Any, source_at: Any, target: Any, target_at: Any) -> Any:
-    """Copy COLUMNS floats."""
+def copy_lanes(_typing: Any, source: Any, target: Any, count: Any) -> Any:
+    """Fill one vector with the first `count` floats of `source`, then zeros."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        origin, destination = _starts(context, builder, signature, arguments)
-        for j in range(_VECTORS):
-            value = builder.load(_vector_at(builder, origin, j), align=4)
-            builder.store(value, _vector_at(builder, destination, j), align=4)
+    def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        emitter = _Emitter(builder)
+        value = emitter.load(values[0], 0, emitter.mask(values[2], 0))
+        builder.store(value, emitter.vector_at(values[1], 0), align=4)
+
+    return types.void(source, target, types.int64), emit
+
+
+@intrinsic
+def transpose_four(_typing: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> Any:
+    """Copy four rows of four floats, as columns."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        quad = ir.VectorType(ir.FloatType(), 4)
+
+        def row(side: int, i: int) -> Any:
+            start = builder.gep(values[side], [builder.mul(_I64(i), values[side + 1])])
+            return builder.bitcast(start, quad.as_pointer())
+
+        def pick(first: Any, second: Any, *lanes: int) -> Any:
+            return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, len(lanes)), lanes))
+
+        rows = [builder.load(row(0, i), align=4) for i in range(4)]
+        top, bottom = pick(rows[0], rows[1], *range(8)), pick(rows[2], rows[3], *range(8))
+        for i in range(4):
+            builder.store(pick(top, bottom, i, 4 + i, 8 + i, 12 + i), row(2, i), align=4)
 
     return types.void(source, types.int64, target, types.int64), emit

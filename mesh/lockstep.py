@@ -271,7 +271,7 @@ class Lockstep:
             self.rounds.welcome(rank)
 
     def _was_misled(self, beacon: Beacon) -> bool:
-        """An evicted peer may hold a commit that nobody else heard of, and may have taught it to a newcomer."""
+        """An evicted peer may hold a commit that nobody else heard of, and teach it to a newcomer."""
         log = self.log
         return (
             (beacon.forked == self.context.vows.identity or log.conflicts(beacon.length, beacon.tag))

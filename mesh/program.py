@@ -1,6 +1,6 @@
 """What the round loop needs from a program."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +10,8 @@ from mesh.page import ViewPage
 from mesh.tree import Span
 
 Floats = NDArray[np.float32]
+#: Told the place from which on some sums are final.
+Ready = Callable[[int], None]
 
 
 class Program(Protocol):
@@ -26,8 +28,8 @@ class Program(Protocol):
     def reset(self, shards: int, first_step: int) -> None:
         """Take the initial state, and fill in the program's own fields of a cleared page."""
 
-    def compute(self, step: int, node: Span, out: Floats) -> None:
-        """Write the folded sums of one subtree's shards to `out`."""
+    def compute(self, step: int, node: Span, out: Floats, ready: Ready | None = None) -> None:
+        """Write the folded sums of one subtree's shards to `out`. It may call `ready` as its end fills."""
 
     def apply(self, step: int, nodes: tuple[Span, ...], parts: Sequence[Floats]) -> bool:
         """Fold a tiling's sums, update the state at the page's rate, and record the loss in the page.

@@ -40,7 +40,7 @@ def parse(kind: type[T], value: object, where: str = "") -> T:
 def plain(value: Any) -> Any:
     """The inverse of `parse`: nested dicts, lists and scalars."""
     if dataclasses.is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {_key(field): plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, tuple | list):
         return [plain(item) for item in value]
     if isinstance(value, dict):
@@ -50,7 +50,7 @@ def plain(value: Any) -> Any:
 
 def changed_fields(record: Any) -> dict[str, Any]:
     """A dataclass's plain fields without those at their default, so that adding a field changes nothing."""
-    defaults = {field.name: plain(field.default) for field in dataclasses.fields(record)}
+    defaults = {_key(field): plain(field.default) for field in dataclasses.fields(record)}
     return {name: value for name, value in plain(record).items() if value != defaults[name]}
 
 
@@ -99,22 +99,27 @@ def _parse(kind: Any, value: object, where: str, bounds: Range | None) -> Any:
 
 
 def _record(kind: Any, value: dict[str, object], prefix: str) -> Any:
-    hints, required = _fields(kind)
+    names, hints, required = _fields(kind)
     for key in value:
         if key not in hints:
             raise BadValue(f"unknown key {(prefix + key)[:100]!r}; {suggest(key, hints)}")
     for key in required:
         if key not in value:
             raise BadValue(f"{prefix}{key} is missing")
-    return kind(**{key: _parse(hints[key], item, prefix + key, None) for key, item in value.items()})
+    return kind(**{names[key]: _parse(hints[key], item, prefix + key, None) for key, item in value.items()})
 
 
 @cache
-def _fields(kind: Any) -> tuple[dict[str, Any], list[str]]:
+def _fields(kind: Any) -> tuple[dict[str, str], dict[str, Any], list[str]]:
     hints = typing.get_type_hints(kind, include_extras=True)
     fields = dataclasses.fields(kind)
-    required = [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING]
-    return {field.name: hints[field.name] for field in fields}, required
+    required = [_key(f) for f in fields if f.default is f.default_factory is dataclasses.MISSING]
+    return {_key(f): f.name for f in fields}, {_key(f): hints[f.name] for f in fields}, required
+
+
+def _key(field: "dataclasses.Field[Any]") -> str:
+    """A field whose key is a Python keyword ends in an underscore."""
+    return field.name.removesuffix("_")
 
 
 def _scalar(kind: type, value: Any, where: str, bounds: Range | None) -> Any:

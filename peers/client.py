@@ -94,6 +94,10 @@ class Client:
         """`test_loss` and, for a classifier, `test_accuracy`; empty without a test set."""
         return self._call("evaluate")
 
+    def statistics(self) -> dict[str, dict[str, float]]:
+        """Each parameter's `min`, `max`, `mean`, `std` and `norm`."""
+        return self._call("statistics")
+
     def describe(self) -> dict[str, Any]:
         """The model's layers, input shape, columns, classes and scaling, as in model.json."""
         return self._call("describe")
@@ -221,6 +225,7 @@ class AsyncClient:
     status = _in_thread(Client.status)
     dump = _in_thread(Client.dump)
     evaluate = _in_thread(Client.evaluate)
+    statistics = _in_thread(Client.statistics)
     describe = _in_thread(Client.describe)
     export = _in_thread(Client.export)
     predict = _in_thread(Client.predict)

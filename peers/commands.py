@@ -13,6 +13,7 @@ from mesh.log import Entry
 from mesh.ops import UNKNOWN_OP_RESULT, Op
 from mesh.peers.keys import Role
 from mesh.schema import Range, plain
+from mesh.views.inputs import fit_shape
 
 if TYPE_CHECKING:
     from mesh.views.programs import Served
@@ -155,6 +156,13 @@ class Evaluate(Command):
         return scene.program.evaluate()
 
 
+class Statistics(Command):
+    role = Role.MONITOR
+
+    def run(self, scene: Scene) -> Result:
+        return scene.program.statistics()
+
+
 class Export(Command):
     def run(self, scene: Scene) -> Result:
         from mesh.views.saved import model_files
@@ -178,6 +186,7 @@ class Predict(Command):
         inputs = np.frombuffer(self.inputs, np.float32).reshape(self.rows, -1)
         if not np.isfinite(inputs).all():
             raise BadValue("an input is not finite")
+        inputs = fit_shape(inputs, scene.program.card.features, "the request")
         return {"outputs": scene.program.predict(inputs).tobytes()}
 
 
@@ -193,6 +202,7 @@ COMMANDS: dict[str, type[Command]] = {
     "dump": Dump,
     "describe": Describe,
     "evaluate": Evaluate,
+    "statistics": Statistics,
     "export": Export,
     "predict": Predict,
 }

@@ -13,3 +13,8 @@ def printable(text: str) -> str:
 def cell(text: str) -> str:
     """A CSV cell that a spreadsheet only displays."""
     return "'" * bool(_FORMULA.match(text)) + printable(text)
+
+
+def printable_lines(text: str) -> str:
+    """As `printable`, but newlines and tabs stay."""
+    return "".join(c if c in "\n\t" else printable(c) for c in text)

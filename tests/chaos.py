@@ -188,7 +188,9 @@ class Chaos:
 
     def return_after_eviction(self, node):
         cluster = self.cluster
-        if node.misled or not any(node.store.vows.identity in entry.roster for entry in cluster.longest_log()):
+        if node.misled or not any(
+            node.store.vows.identity in entry.roster for entry in cluster.longest_log()
+        ):
             return
         cluster.start(node)
         assert cluster.run(3 * TIMEOUT_S, lambda: node.machine.evicted), "an evicted peer was not told so"
@@ -201,7 +203,9 @@ class Chaos:
         cluster = self.cluster
         cluster.run(2 * cluster.latency_s)
         for node in (node for node in cluster.nodes if node.misled and node.machine):
-            assert cluster.run(3 * TIMEOUT_S, lambda n=node: n.machine.evicted), "a misled peer was not told so"
+            assert cluster.run(3 * TIMEOUT_S, lambda n=node: n.machine.evicted), (
+                "a misled peer was not told so"
+            )
             cluster.wipe(node)
             cluster.start(node)
 

@@ -206,7 +206,9 @@ class Cluster:
         return (
             not any(node.store.vows.identity in entry.roster for entry in entries)
             and any(entries == log[: len(entries)] for log in evicted)
-            and any(a != b for other in self.members() for a, b in zip(entries, other.store.entries, strict=False))
+            and any(
+                a != b for other in self.members() for a, b in zip(entries, other.store.entries, strict=False)
+            )
         )
 
     def _oracle(self, run, step):

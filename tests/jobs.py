@@ -46,9 +46,9 @@ def write_job(folder, layers=MLP, loss="cross_entropy", x=None, y=None, **keys):
     return folder / "job.toml"
 
 
-def train_alone(job, steps, shards=None, rates=(), first_step=0, device="cpu"):
+def train_alone(job, steps, shards=None, rates=(), first_step=0, device="cpu", threads=1):
     """A replica that took every step in this process. `rates` has (step, rate) pairs, in the log's order."""
-    program = load_program(job, device)
+    program = load_program(job, device, threads)
     log = ControlLog([Entry(Op.INIT, first_step, shards=shards or program.default_shards)])
     for step, rate in rates:
         log.append(Entry(Op.SET_LR, step, rate_bits=rate_to_bits(rate)))

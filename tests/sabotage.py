@@ -24,7 +24,7 @@ def after_compute(at_step, harm):
     armed = [True]
     for program in (Cubic, Network):
 
-        def compute(self, step, node, out, honest=program.compute):
+        def compute(self, step, node, out, _ready=None, honest=program.compute):
             honest(self, step, node, out)
             if step == at_step and armed and armed.pop():
                 harm(out)

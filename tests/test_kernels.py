@@ -1,22 +1,31 @@
 """Kernels against models of their stated order, to the bit, on each tier."""
 
+import os
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from numba import njit
 
-from mesh.kernels.batches import gather_targets
-from mesh.kernels.counter import _draw
-from mesh.kernels.fold import fold, row_sums
-from mesh.kernels.jit import fma, inline
-from mesh.kernels.matmul import matmul
+from mesh.kernels import matmul as products
+from mesh.kernels.activations import Curve, activate
+from mesh.kernels.batches import gather
+from mesh.kernels.counter import _draw, draw_once
+from mesh.kernels.cpu import CpuTier
+from mesh.kernels.fold import fold
+from mesh.kernels.jit import fma
+from mesh.kernels.matmul import matmul, matmul_in_pieces, piece_length
+from mesh.kernels.reductions import Reduce, reduce
 from mesh.kernels.tier import download
+from mesh.kernels.tilings import TILES, Tiling
+from mesh.kernels.trigonometry import sin_pi
 from tests.jobs import noise
 
 SIZES = st.sampled_from([1, 2, 5, 6, 7, 16, 31, 64, 65, 130, 257, 300])
 
 
-@inline
+@njit
 def chains(a, b):
     out = np.zeros((a.shape[0], a.shape[1], b.shape[2]), np.float32)
     for batch, i, j in np.ndindex(out.shape):
@@ -55,22 +64,42 @@ def test_a_product_is_one_fma_chain_an_element(tier, batches, m, n, k, turn_a, t
 
 @pytest.mark.parametrize("turn_a", [False, True])
 @pytest.mark.parametrize("turn_b", [False, True])
-@pytest.mark.parametrize(("m", "n"), [(1543, 1601), (777, 803), (389, 401)])
-def test_products_large_enough_for_each_tile(tier, m, n, turn_a, turn_b):
-    check_product(tier, 1, m, n, 19, turn_a, turn_b, True)
+@pytest.mark.parametrize("tile", TILES, ids=str)
+def test_each_tile_gives_the_same_chains(tier, tile, turn_a, turn_b, monkeypatch):
+    monkeypatch.setattr(products, "choose_tiling", lambda *given: Tiling(*tile, *given[-3:]))
+    check_product(tier, 2, 261, 267, 131, turn_a, turn_b, True)
+    check_product(tier, 2, 260, 268, 132, turn_a, turn_b, True)
 
 
-@pytest.mark.parametrize("count", [1, 2, 3, 7, 8, 33])
-def test_shards_fold_by_the_fixed_tree(tier, count):
-    parts, out = noise(1, count, 257), tier.zeros((257,))
-    tier.bind([fold(tier.upload(parts.copy()), out)])()
-    assert download(tier, out).tobytes() == by_tree(parts).tobytes()
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("shape", [(1, 7, 1543, 1100), (1, 20, 384, 9), (2, 131, 33, 515)])
+def test_blocks_and_threads_keep_the_chains(threads, shape):
+    check_product(CpuTier(threads), *shape, False, True, True)
+
+
+def test_a_long_sum_has_a_chain_for_each_piece(tier):
+    a, b, out = noise(1, 2, 5, 1001), noise(2, 2, 1001, 7), tier.zeros((2, 3, 5, 7))
+    tier.bind([matmul_in_pieces(tier.upload(a), tier.upload(b), out)])()
+    pieces = [slice(start, start + 336) for start in (0, 336, 672)]
+    assert piece_length(1001, 3) == 336
+    assert (
+        download(tier, out).tobytes() == np.stack([chains(a[..., p], b[:, p]) for p in pieces], 1).tobytes()
+    )
+
+
+@pytest.mark.parametrize("outer", [1, 2, 3, 4, 7, 33])
+@pytest.mark.parametrize("inner", [1, 2, 3, 13, 256])
+def test_pieces_and_shards_fold_by_the_fixed_tree(tier, outer, inner):
+    parts = noise(1, 2, outer, inner, 1031 if inner < 4 else 9)
+    out = tier.zeros((2, parts.shape[3]))
+    tier.bind([fold(tier.upload(parts), out)])()
+    assert download(tier, out).tobytes() == by_tree(by_tree(parts.transpose(2, 1, 0, 3))).tobytes()
 
 
 @pytest.mark.parametrize("length", [1, 3, 257, 1024, 1025, 5003])
 def test_a_row_is_summed_through_1024_slots(tier, length):
     x, out = noise(1, 3, length), tier.zeros((3,))
-    tier.bind([row_sums(tier.upload(x), out)])()
+    tier.bind([reduce(Reduce.SUM, tier.upload(x), length, out)])()
     slots = np.zeros((1024, 3), np.float32)
     for j in range(length):
         slots[j % 1024] += x[:, j]
@@ -82,6 +111,7 @@ def test_draws_are_splitmix64():
     assert _draw(np.uint64(1234567), np.arange(3, dtype=np.uint64)).tolist() == [
         *(6457827717110365317, 3203168211198807973, 9817491932198370423)
     ]
+    assert draw_once(1234567, 2) == 9817491932198370423
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 17, 1000, 4097])
@@ -92,8 +122,41 @@ def test_a_shuffle_visits_every_example_once(tier, count):
         [],
     )
     for key in (3, 5):
-        tier.bind([gather_targets(data, tier.upload(np.array([key, 0, count])), out)])()
+        tier.bind([gather(data, tier.upload(np.array([key, 0, count, 0])), out)])()
         orders.append(download(tier, out)[:, 0])
         assert sorted(orders[-1]) == list(range(count))
     if count >= 1000:
         assert abs(np.corrcoef([*orders, np.arange(count)]) - np.eye(3)).max() < 0.1
+
+
+#: The stated errors, in units in the last place. MESH_TEST_STRIDE=1 tries every float32.
+ULPS = {Curve.EXP: (np.exp, 1.0), Curve.LOG: (np.log, 1.0), Curve.TANH: (np.tanh, 1.5)}
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("curve", ULPS, ids=lambda curve: curve.name)
+def test_elementary_functions_keep_their_stated_error(tier, cpu, curve):
+    (exact, limit), stride, worst = ULPS[curve], int(os.environ.get("MESH_TEST_STRIDE", 1021)), 0.0
+    special = np.array([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 1e-45, 3.4028235e38, 88.72284], np.float32)
+    for start in range(0, 2**32, stride << 22):
+        x = np.arange(start, min(start + (stride << 22), 2**32), stride).astype(np.uint32).view(np.float32)
+        x, results = np.concatenate([x, special]), []
+        for device in dict.fromkeys([cpu, tier]):
+            out = device.zeros(x.shape)
+            device.bind([activate(curve, device.upload(x), out, x.size, 0.0)])()
+            results.append(download(device, out))
+        with np.errstate(all="ignore"):
+            wanted = exact(x.astype(float))
+            rounded, ours = wanted.astype(np.float32), results[-1]
+            errors = np.abs(ours - wanted) / np.spacing(np.minimum(np.abs(rounded), np.float32(3e38)))
+        finite, known = np.isfinite(rounded), ~np.isnan(rounded)
+        np.testing.assert_array_equal(ours[~finite], rounded[~finite])
+        assert ours[known].tobytes() == results[0][known].tobytes()
+        assert (np.signbit(ours) == np.signbit(rounded))[known].all() and np.isfinite(ours[finite]).all()
+        worst = max(worst, errors[finite].max())
+    print(f"{curve.name}: {worst:.3f} ulps")
+    assert worst <= limit
+
+
+def test_the_sine_of_tables_and_schedules():
+    assert max(abs(sin_pi(x) - np.sin(np.pi * x)) for x in np.linspace(-4, 4, 1001).tolist()) < 3e-15

@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 import pytest
 
-from mesh.views import network
+from mesh.kernels.cpu import CpuTier
 from tests.daemons import run
 from tests.jobs import EXAMPLES, MLP, noise, train_alone, undisturbed, write_job
 
@@ -61,10 +61,10 @@ def test_an_epoch_and_an_evaluation_count_each_example_once(tmp_path, device):
     assert replica.program.evaluate() == {"test_loss": float((y * y).sum()) / 258}
 
 
-def test_splitting_a_pass_to_save_memory_changes_no_bits(job, device, monkeypatch):
+def test_splitting_a_pass_to_save_memory_changes_no_bits(job, monkeypatch):
     whole = undisturbed(job, 12)
-    monkeypatch.setattr(network, "_PASS_BYTES", 1)
-    assert undisturbed(job, 12, device=device) == whole
+    monkeypatch.setattr(CpuTier, "pass_bytes", 1)
+    assert undisturbed(job, 12) == whole
 
 
 @pytest.mark.parametrize("steps_before", [0, 1, 6])

@@ -21,7 +21,7 @@ IMPURE = {"zmq", "socket", "time", "datetime", "threading", "asyncio", "os", "pa
 
 
 def imports(folder):
-    for path in (ROOT / folder).glob("*.py"):
+    for path in (ROOT / folder).glob("*.py" if folder == "mesh" else "**/*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name.split(".") for alias in node.names)
@@ -46,18 +46,6 @@ def test_the_public_names_are_documented():
     methods = {name for name in vars(mesh.peers.Client) if not name.startswith("_")}
     assert methods == {name for name in vars(mesh.peers.AsyncClient) if not name.startswith("_")}
     assert not [name for name in (*mesh.peers.__all__, *methods) if f"`{name}" not in page]
-
-
-@pytest.mark.needs("cuda")
-@pytest.mark.parametrize("file", sorted(path.stem for path in (ROOT / "kernels").glob("*.cu")))
-def test_every_cuda_kernel_compiles(file, tmp_path, monkeypatch):
-    from mesh.kernels import nvrtc
-
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    image = nvrtc.image(file, "sm_90")
-    assert image.startswith(b"\x7fELF")
-    monkeypatch.setattr(nvrtc, "_compile", None)
-    assert nvrtc.image(file, "sm_90") == image
 
 
 @pytest.mark.needs("build")

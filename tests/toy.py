@@ -48,7 +48,7 @@ class Toy:
     def reset(self, shards, first_step):
         self.state, self.shards = 0, shards
 
-    def compute(self, step, node, out):
+    def compute(self, step, node, out, ready=None):
         self.computed.append((step, node))
         out[:] = (
             fold_by_levels([shard_sum(self.state, step, k) for k in range(*node)]) ^ self.corrupt_next_sums

@@ -31,7 +31,7 @@ def is_idx(path: Path) -> bool:
 
 def read_numpy(path: Path, name: str) -> Array:
     """The array `name` of an .npz file. An .npy file holds only x."""
-    with _reading(path):
+    with reading(path):
         loaded = np.load(path, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             if name != "x":
@@ -46,7 +46,7 @@ def read_numpy(path: Path, name: str) -> Array:
 def read_idx(path: Path) -> Array:
     """Images come back as N, H, W, 1."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with _reading(path), opener(path, "rb") as file:
+    with reading(path), opener(path, "rb") as file:
         zero, code, rank = struct.unpack(">HBB", file.read(4))
         if zero or code not in _IDX_TYPES or not rank:
             raise BadValue(f"{path} does not start as an IDX file")
@@ -69,7 +69,7 @@ def idx_labels_beside(images: Path) -> Path:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (

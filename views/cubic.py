@@ -7,9 +7,10 @@ import numpy as np
 
 from mesh.kernels import NUMERICS_VERSION, cubic
 from mesh.kernels.cubic import COUNT, DONE, FIRST, LANES, SAMPLES, STEP, WIDTH
+from mesh.kernels.statistics import statistics
 from mesh.kernels.tier import Tier
 from mesh.page import PAGE_BYTES, ViewPage
-from mesh.program import Floats
+from mesh.program import Floats, Ready
 from mesh.tree import Span
 from mesh.views.card import CARD_VERSION, Card
 from mesh.views.features import Features, spread
@@ -43,11 +44,11 @@ class Cubic:
         self.burst = max(1, 8192 // shards)
         rows, self._rows = tier.mailbox((shards, WIDTH), np.float32)
         self._rows[:] = -0.0
-        self._sums = tier.bind([cubic.cubic_sums(page, self._samples, rows, order, self._out_tensor)])
-        self._apply = tier.bind([cubic.cubic_apply(page, rows, order)])
-        self._run = tier.bind([cubic.cubic_run(page, self._samples, rows, order)])
+        self._sums = tier.bind([cubic.sums(page, self._samples, order, self._out_tensor, shards)])
+        self._apply = tier.bind([cubic.apply(page, rows, order, shards)])
+        self._run = tier.bind([cubic.run(page, self._samples, order, shards)])
 
-    def compute(self, step: int, node: Span, out: Floats) -> None:
+    def compute(self, step: int, node: Span, out: Floats, ready: Ready | None = None) -> None:
         order = self._order
         order[STEP], order[FIRST], order[COUNT] = step, node[0], node[1] - node[0]
         self._sums()
@@ -82,6 +83,9 @@ class Cubic:
 
     def weights(self) -> dict[str, Floats]:
         return {"params": self.page.params.copy()}
+
+    def statistics(self) -> dict[str, dict[str, float]]:
+        return {"params": statistics(self.tier, [self._page.narrow(0, 0, 4)])[0]}
 
 
 def evaluate_cubic(params: Floats, x: Floats) -> Floats:

@@ -12,9 +12,11 @@ from mesh.views.arrays import Array, idx_labels_beside, is_numpy, read_idx, read
 from mesh.views.features import Features, name_key
 from mesh.views.inputs import as_numbers, fit_shape, is_table, read_array_inputs
 from mesh.views.job import DataSpec
+from mesh.views.text import BYTE_VOCABULARY, Stream, holds_ids, read_tokens
 
 _INDEX = re.compile(r"\d{1,9}(\.0*)?", re.ASCII)
 _STATISTICS_ROWS = 1 << 14
+_HASHED_TOKENS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -28,26 +30,37 @@ class Examples:
 @dataclass(frozen=True)
 class Data:
     features: Features
-    train: Examples
-    test: Examples | None
+    train: Examples | Stream
+    test: Examples | Stream | None
 
     def fingerprint(self) -> str:
         """Of what training sees, in its order, and not of how the files spell it."""
         digest = hashlib.sha256(
             repr((self.features.shape, self.features.shift, self.features.scale)).encode()
         )
+        if isinstance(self.train, Stream):
+            for start in range(0, len(self.train.tokens), _HASHED_TOKENS):
+                digest.update(self.train.tokens[start : start + _HASHED_TOKENS].astype(np.int32).data)
+            size = f"{len(self.train.tokens)} tokens of {self.features.vocabulary} kinds"
+            return f"{size}, SHA-256 {digest.hexdigest()[:24]}"
         digest.update(self.train.x.data)
         digest.update(self.train.y.data)
-        return f"{len(self.train.x)} examples, SHA-256 {digest.hexdigest()[:24]}"
+        kinds = f" with {self.features.vocabulary} kinds of token" * bool(self.features.vocabulary)
+        return f"{len(self.train.x)} examples{kinds}, SHA-256 {digest.hexdigest()[:24]}"
 
 
-def load_data(spec: DataSpec, folder: Path, is_classifier: bool) -> Data:
+def load_data(spec: DataSpec, folder: Path, is_classifier: bool, takes_ids: bool = False) -> Data:
     """Paths in `spec` are relative to `folder`."""
+    if (takes_ids or spec.context) and (spec.standardize or spec.scale != 1):
+        raise BadValue("token ids cannot be scaled; remove data.scale and data.standardize")
+    if spec.context:
+        return _load_streams(spec, folder, spec.context)
     path = folder / Path(spec.train).expanduser()
     x, y, features = _read(path, spec.train_labels, spec, folder, is_classifier, None)
     if is_classifier:
         features = replace(features, classes=_classes(y, path))
-    features = _with_scaling(features, x, spec)
+    vocabulary = spec.vocabulary or (int(np.clip(x.max(), 0, 2**24 - 1)) + 1 if takes_ids else 0)
+    features = replace(_with_scaling(features, x, spec), vocabulary=vocabulary)
     train = _examples(x, y, features, path)
     if not spec.test:
         return Data(features, train, None)
@@ -59,6 +72,33 @@ def load_data(spec: DataSpec, folder: Path, is_classifier: bool) -> Data:
             f"{path} has {test.y.shape[1]} targets an example; the training set has {train.y.shape[1]}"
         )
     return Data(features, train, test)
+
+
+def _load_streams(spec: DataSpec, folder: Path, context: int) -> Data:
+    paths = [folder / Path(name).expanduser() for name in (spec.train, spec.test) if name]
+    has_ids = holds_ids(paths[0])
+    if holds_ids(paths[-1]) != has_ids:
+        raise BadValue("data.train and data.test must both be text, or both be .npy files of token ids")
+    if has_ids and not spec.vocabulary:
+        raise BadValue(f"data.vocabulary must say how many kinds of token {paths[0]} may hold")
+    if not has_ids and spec.vocabulary not in (0, BYTE_VOCABULARY):
+        raise BadValue(f"the tokens of a text file are its bytes, so data.vocabulary is {BYTE_VOCABULARY}")
+    vocabulary = spec.vocabulary or BYTE_VOCABULARY
+    streams = {str(path): read_tokens(path, vocabulary) for path in paths[:1]}
+    if spec.test:
+        streams[f"the test set {paths[1]}"] = read_tokens(paths[1], vocabulary)
+    elif spec.holdout:
+        (tokens,) = streams.values()
+        cut = len(tokens) - max(int(len(tokens) * spec.holdout), context + 1)
+        streams = {f"{paths[0]}, less its held-out end,": tokens[: max(cut, 0)], "the end": tokens[cut:]}
+    for name, tokens in streams.items():
+        if len(tokens) <= context:
+            raise BadValue(f"{name} has {len(tokens)} tokens; a context of {context} needs {context + 1}")
+    features = Features(
+        (context,), is_classifier=True, vocabulary=vocabulary, tokens="ids" if has_ids else "bytes"
+    )
+    train, *test = map(Stream, streams.values())
+    return Data(features, train, test[0] if test else None)
 
 
 def _read(

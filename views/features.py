@@ -2,7 +2,7 @@
 
 import unicodedata
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from mesh.program import Floats
 from mesh.schema import Range
 
 Size = Annotated[int, Range(1, 2**31 - 1)]
+#: Ids pass through float32.
+Vocabulary = Annotated[int, Range(0, 2**24)]
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,10 @@ class Features:
     #: An input becomes (x - shift) * scale. Each has one entry, or one for each place of the last axis.
     shift: tuple[float, ...] = (0.0,)
     scale: tuple[float, ...] = (1.0,)
+    #: If the inputs are token ids, how many there are.
+    vocabulary: Vocabulary = 0
+    #: For a language model, what its tokens are.
+    tokens: Literal["none", "bytes", "ids"] = "none"
 
 
 def name_key(name: str) -> str:

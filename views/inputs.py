@@ -45,7 +45,17 @@ def fit_shape(x: Array, features: Features, what: str) -> Array:
     given, wanted = ([n for n in shape if n != 1] for shape in (x.shape[1:], features.shape))
     if given not in (wanted, [size]):
         raise BadValue(f"{what} has examples of shape {x.shape[1:]}, but the model takes {features.shape}")
-    return x.reshape(len(x), size)
+    x = x.reshape(len(x), size)
+    if features.vocabulary:
+        check_ids(x, features.vocabulary, what)
+    return x
+
+
+def check_ids(rows: Array, count: int, what: str) -> None:
+    if (strays := (rows < 0) | (rows >= count) | (rows % 1 != 0)).any():
+        row, column = divmod(int(strays.argmax()), rows.shape[1])
+        where = f"{what}, row {row}, column {column} (both from 0)"
+        raise BadValue(f"{where}: {rows[row, column]:g} is not a whole number from 0 to {count - 1}")
 
 
 def read_inputs(path: Path, features: Features) -> Array:
@@ -55,6 +65,6 @@ def read_inputs(path: Path, features: Features) -> Array:
     from mesh.views.tables import Table
 
     if features.columns:
-        return Table(path).numbers(features.columns)
+        return fit_shape(Table(path).numbers(features.columns), features, str(path))
     table = Table(path, header=None)
     return fit_shape(table.numbers([c for c in table.columns if not table.is_blank(c)]), features, str(path))

@@ -1,70 +1,71 @@
-"""A job's layers, checked against the data's shape and planned forward and backward."""
+"""A job's layers, checked against the data's shape."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from mesh.errors import BadValue
-from mesh.kernels.batches import gather_inputs
+from mesh.kernels.batches import gather
 from mesh.kernels.tensor import Tensor
-from mesh.kernels.tier import Tier
-from mesh.schema import choose, parse
+from mesh.schema import suggest
+from mesh.views.blueprint import INPUT, expand
 from mesh.views.features import Features
 from mesh.views.job import ModelSpec
-from mesh.views.layers import LAYERS, Layer
-from mesh.views.layout import Layout, Parameter
-from mesh.views.plan import Plan
+from mesh.views.layers.base import Site
+from mesh.views.parameters import Parameter, Parameters
+from mesh.views.tape import Tape, Value
 
 
 class Model:
-    def __init__(self, spec: ModelSpec, features: Features, tier: Tier) -> None:
-        self.features = features
-        self.layers = [_layer(index, table) for index, table in enumerate(spec.layers)]
-        parameters: list[Parameter] = []
-        self._first_trained = len(self.layers)
-        shape = features.shape
-        for index, layer in enumerate(self.layers):
-            where = f"model.layers[{index}] ({spec.layers[index]['type']})"
-            if any(earlier.name == layer.name for earlier in self.layers[:index]):
-                raise BadValue(f"{where}: the name {layer.name!r} is taken")
+    def __init__(self, spec: ModelSpec, features: Features) -> None:
+        self.features, self.placed = features, expand(spec.layers)
+        self.layers = [placed.layer for placed in self.placed]
+        if features.vocabulary and self.placed[0].type != "embedding":
+            raise BadValue("the inputs are token ids, so model.layers must start with an embedding")
+        shapes, shape = {INPUT: features.shape}, features.shape
+        declared: list[Parameter] = []
+        for index, (layer, _, where) in enumerate(self.placed):
+            following = next((other for other in self.layers[index + 1 :] if not other.is_transparent), None)
+            is_rectified = following is not None and following.is_rectifier
+            site = Site(layer.name, shape, shapes, is_rectified, 0 if index else features.vocabulary)
             try:
-                output = layer.output_shape(shape)
+                shapes[layer.name] = shape = layer.fit(site)
             except BadValue as error:
                 raise BadValue(f"{where}: {error}") from error
-            parameters += layer.parameters(
-                shape, any(n.is_rectifier for n in self.layers[index + 1 : index + 2])
-            )
-            self._first_trained = min(self._first_trained, index) if parameters else self._first_trained
-            shape = output
-        if not parameters:
-            raise BadValue("model.layers has nothing to train; add a dense layer")
+            declared += site.parameters
         self.output_shape, self.outputs = shape, math.prod(shape)
-        self.layout = Layout(parameters)
-        self._shift, self._scale = (
-            tier.upload(np.broadcast_to(np.array(values, np.float32), features.shape).flatten())
-            for values in (features.shift, features.scale)
-        )
+        #: The floats in all layers' outputs, for one example.
+        self.activations = sum(map(math.prod, shapes.values()))
+        self.parameters = Parameters(declared, _frozen(spec.freeze, [p.name for p in declared]))
 
-    def forward(self, plan: Plan, data: Tensor, cursor: Tensor) -> list[Tensor]:
-        """Plan the pass over the rows of `data` that `cursor` names. Return the input, then each output."""
-        values = [plan.buffer(plan.examples, *self.features.shape)]
-        plan.add(gather_inputs(data, self._shift, self._scale, cursor, values[0]))
+    def gather(self, tape: Tape, data: Tensor) -> Tensor:
+        """The scaled examples of `data` that the batch's cursor names."""
+        features, plan = self.features, tape.plan
+        x = plan.buffer(tape.examples, *features.shape)
+
+        def by_feature(values: tuple[float, ...]) -> Tensor:
+            array = np.broadcast_to(np.array(values, np.float32), features.shape)
+            return plan.arena.constant((features.shape, values), lambda tier: tier.upload(array.flatten()))
+
+        plan.add(gather(data, tape.batch.cursor, x, by_feature(features.shift), by_feature(features.scale)))
+        return x
+
+    def forward(self, tape: Tape, x: Tensor) -> Value:
+        value = tape.outputs[INPUT] = tape.source("x", x)
         for layer in self.layers:
-            values.append(layer.forward(plan, values[-1]))
-        return values
-
-    def backward(self, plan: Plan, values: list[Tensor], gradient: Tensor) -> None:
-        for index in reversed(range(self._first_trained, len(self.layers))):
-            layer, x, y = self.layers[index], values[index], values[index + 1]
-            layer.weight_gradients(plan, x, gradient)
-            if index > self._first_trained:
-                gradient = layer.input_gradient(plan, x, y, gradient)
+            value = tape.outputs[layer.name] = layer.forward(tape, value)
+        return value
 
 
-def _layer(index: int, table: dict[str, Any]) -> Layer:
-    where, keys = f"model.layers[{index}]", {"name": str(index), **table}
-    kind = keys.pop("type", None)
-    if kind is None:
-        raise BadValue(f"{where}.type is missing")
-    return parse(LAYERS[choose(kind, LAYERS, f"{where}.type")], keys, where)
+def _frozen(wanted: Sequence[str], names: Sequence[str]) -> set[str]:
+    """Each entry is the name of a parameter, a layer or a repeat."""
+    frozen = set()
+    for entry in wanted:
+        matches = [name for name in names if f"{name}.".startswith(f"{entry}.")]
+        if not matches:
+            raise BadValue(
+                f"model.freeze: unknown parameter or layer {entry[:60]!r}; {suggest(entry, names)}"
+            )
+        frozen.update(matches)
+    return frozen

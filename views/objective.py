@@ -1,38 +1,66 @@
 """A job's loss: whether the model fits the targets, and the launches that compare them."""
 
-from mesh.errors import BadValue
-from mesh.kernels.batches import gather_targets
-from mesh.kernels.losses import cross_entropy, squared_error
-from mesh.kernels.tensor import Tensor
-from mesh.views.data import Data
-from mesh.views.model import Model
-from mesh.views.plan import Plan
+import math
 
-_KERNELS = {"cross_entropy": cross_entropy, "mse": squared_error}
+import numpy as np
+
+from mesh.errors import BadValue
+from mesh.kernels.batches import gather
+from mesh.kernels.cross_entropy import cross_entropy
+from mesh.kernels.losses import Loss, compare
+from mesh.kernels.tensor import Tensor
+from mesh.views.data import Data, Examples
+from mesh.views.model import Model
+from mesh.views.tape import Tape
+
+_REARRANGING = ("flatten", "reshape", "linear", "max_pool")
 
 
 class Objective:
-    def __init__(self, loss: str, model: Model, data: Data) -> None:
-        self._kernel = _KERNELS[loss]
+    def __init__(self, loss: str, model: Model) -> None:
+        self._model, self._loss = model, Loss.__members__.get(loss.upper())
         #: How many terms one example adds to the mean.
-        self.terms = 1 if data.features.is_classifier else model.outputs
-        gives = f"the last layer gives shape {model.output_shape}"
-        if not data.features.is_classifier:
-            if model.outputs != data.train.y.shape[1]:
-                raise BadValue(f"{gives}, but the targets have shape {data.train.y.shape[1:]}")
-        elif data.features.classes:
-            if model.output_shape != (len(data.features.classes),):
-                shown = ", ".join(map(repr, data.features.classes[:12]))
-                raise BadValue(f"{gives}, but the data has {len(data.features.classes)} classes: {shown}")
+        self.terms = math.prod(model.output_shape[:-1]) if self._loss is None else model.outputs
+        self.target_type = np.int32 if self._loss is None else np.float32
+        last = next((placed for placed in reversed(model.placed) if placed.type not in _REARRANGING), None)
+        if self._loss is Loss.BCE and not (last and last.type in ("logistic", "sink")):
+            raise BadValue(
+                "the loss bce takes probabilities: end with a logistic layer, or use bce_with_logits"
+            )
+
+    def check(self, data: Data) -> None:
+        shape, features = self._model.output_shape, data.features
+        gives = f"the last layer gives shape {shape}"
+        labelled = [examples.y for examples in (data.train, data.test) if isinstance(examples, Examples)]
+        if not labelled:
+            if shape not in (one := (features.vocabulary,), every := (*features.shape, features.vocabulary)):
+                raise BadValue(f"{gives}, but the next token needs {one}, and every position's needs {every}")
+        elif self._loss is not None:
+            if self._model.outputs != labelled[0].shape[1]:
+                raise BadValue(f"{gives}, but the targets have shape {labelled[0].shape[1:]}")
+            if self._loss >= Loss.BCE and any(y.min() < 0 or y.max() > 1 for y in labelled):
+                raise BadValue("binary cross-entropy needs targets from 0 to 1")
+        elif features.classes:
+            if shape != (len(features.classes),):
+                shown = ", ".join(map(repr, features.classes[:12]))
+                raise BadValue(f"{gives}, but the data has {len(features.classes)} classes: {shown}")
         else:
-            top = max(int(examples.y.max()) for examples in (data.train, data.test) if examples)
-            if len(model.output_shape) != 1 or top >= model.outputs:
+            top = max(int(y.max()) for y in labelled)
+            if len(shape) != 1 or top >= shape[0]:
                 raise BadValue(f"{gives}, but labels go from 0 to {top}, which needs shape {(top + 1,)}")
 
-    def plan(self, plan: Plan, outputs: Tensor, targets: Tensor, cursor: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each example's loss, and the gradient of their sum with respect to `outputs`."""
-        wanted = plan.buffer(plan.examples, targets.shape[1], dtype=targets.dtype)
-        losses, gradient = plan.buffer(plan.examples), plan.buffer(*outputs.shape)
-        plan.add(gather_targets(targets, cursor, wanted))
-        plan.add(self._kernel(outputs.reshape(plan.examples, -1), wanted, cursor, losses, gradient))
+    def plan(self, tape: Tape, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the losses, with a row for each example, and their sum's gradient for `outputs`."""
+        plan, cursor, examples = tape.plan, tape.batch.cursor, tape.examples
+        wanted = plan.buffer(examples, self.terms, dtype=self.target_type)
+        losses, gradient = (
+            plan.buffer(examples, self.terms if self._loss is None else 1),
+            plan.buffer(*outputs.shape),
+        )
+        plan.add(gather(targets, cursor, wanted))
+        if self._loss is None:
+            logits = outputs.reshape(losses.size, -1)
+            plan.add(cross_entropy(logits, wanted, losses, gradient, cursor=cursor, each=self.terms))
+        else:
+            plan.add(compare(self._loss, outputs.reshape(examples, -1), wanted, cursor, losses, gradient))
         return losses, gradient

@@ -8,9 +8,7 @@ from mesh.kernels.tier import Tier
 from mesh.program import Floats, Program
 from mesh.views.card import Card
 from mesh.views.cubic import Cubic
-from mesh.views.data import load_data
 from mesh.views.job import Job, read_job
-from mesh.views.network import Network
 
 
 class Served(Program, Protocol):
@@ -46,14 +44,26 @@ class Served(Program, Protocol):
     def weights(self) -> dict[str, Floats]:
         """The parameters by name, in PyTorch's shapes."""
 
+    def statistics(self) -> dict[str, dict[str, float]]:
+        """Each parameter's min, max, mean, std and norm."""
 
-def load_program(job_path: Path | None, device: str) -> Served:
+
+def load_program(job_path: Path | None, device: str, threads: int = 1) -> Served:
     if job_path is None:
         return Cubic(open_tier(device))
-    return build_program(read_job(job_path), job_path.parent, device)
+    return build_program(read_job(job_path), job_path.parent, device, threads)
 
 
-def build_program(job: Job, folder: Path, device: str) -> Served:
+def build_program(job: Job, folder: Path, device: str, threads: int = 1) -> Served:
     """The job's paths start from `folder`."""
-    tier = open_tier(device)
-    return Network(job, load_data(job.data, folder, job.model.loss == "cross_entropy"), tier)
+    # A network's modules take a while to import, and the cubic needs none of them.
+    from mesh.views.blueprint import expand
+    from mesh.views.data import load_data
+    from mesh.views.network import Network
+    from mesh.views.saved import read_weights
+
+    tier, takes_ids = open_tier(device, threads), expand(job.model.layers)[0].type == "embedding"
+    pretrained = read_weights(folder / Path(job.model.weights).expanduser()) if job.model.weights else {}
+    return Network(
+        job, load_data(job.data, folder, job.model.loss == "cross_entropy", takes_ids), tier, pretrained
+    )

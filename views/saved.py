@@ -53,5 +53,5 @@ def predict_saved(folder: Path, card: Card, inputs: Array, tier: Tier) -> Floats
         if "params" not in weights or weights["params"].shape != (4,):
             raise BadValue(f"the weights in {folder} are not the cubic's")
         return evaluate_cubic(weights["params"], inputs.astype(np.float32))
-    model = Model(card.model, card.features, tier)
-    return Inference(model, tier).predict(tier.upload(model.layout.flatten(weights)), inputs)
+    model = Model(card.model, card.features)
+    return Inference(model, tier).predict(tier.upload(model.parameters.flatten(weights)), inputs)

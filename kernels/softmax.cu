@@ -1,0 +1,44 @@
+// Twin: softmax.py.
+#include "elementary.cuh"
+#include "rows.cuh"
+
+namespace twin {
+
+template <int CROWD>
+TWIN causal(const float* __restrict__ x, float* p, i64 rows, i64 width, float scale) {
+  using Team = Row<CROWD>;
+  i64 row = Team::index(), at = row * width;
+  if (row >= rows) return;
+  i64 seen = peel(row, width) + 1;
+  float top = Team::template extreme<true>(x + at, seen);
+  auto raised = [&](i64 j) {
+    Quad a = load_quad(x + at + j, width - j);
+    return make_quad([&](int i) { return exact_exp((a.at[i] - top) * scale); });
+  };
+  Quad first = raised(4 * Team::member());
+  float inverse = 1.0f / Team::sum(seen, [&](i64 j, i64 turn) { return turn ? raised(j) : first; });
+  Team::each(width, [&](i64 j) {
+    Quad e = j < 4 * CROWD || j >= seen ? first : raised(j);
+    store_quad(p + at + j, width - j, make_quad([&](int i) { return j + i < seen ? e.at[i] * inverse : 0.0f; }));
+  });
+}
+
+template <int CROWD>
+TWIN derivative(const float* __restrict__ g, const float* __restrict__ p, float* out, i64 rows, i64 width, float scale) {
+  using Team = Row<CROWD>;
+  i64 row = Team::index(), at = row * width;
+  if (row >= rows) return;
+  i64 seen = peel(row, width) + 1;
+  auto part_of = [&](const float* matrix, i64 j) { return load_quad(matrix + at + j, j < seen ? width - j : 0); };
+  float dot = Team::sum(seen, [&](i64 j, i64) {
+    Quad a = part_of(g, j), b = part_of(p, j);
+    return make_quad([&](int i) { return a.at[i] * b.at[i]; });
+  });
+  Team::each(width, [&](i64 j) {
+    Quad a = part_of(g, j), b = part_of(p, j);
+    store_quad(out + at + j, width - j,
+               make_quad([&](int i) { return j + i < seen ? (b.at[i] * (a.at[i] - dot)) * scale : 0.0f; }));
+  });
+}
+
+}  // namespace twin

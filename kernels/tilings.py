@@ -1,0 +1,80 @@
+"""The shapes in which CUDA kernels are compiled, and the choice among them. None changes any bits."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from mesh.kernels.manifest import blocks
+
+_MULTIPROCESSORS = 132
+
+
+class Crowd(NamedTuple):
+    """How many threads share one result or row."""
+
+    crowd: int
+
+
+CROWDS = (Crowd(1), Crowd(32))
+ROW_CROWDS = (Crowd(32), Crowd(256))
+
+
+def crowd_for_row(width: int) -> Crowd:
+    return Crowd(32 if width <= 1024 else 256)
+
+
+class Fetch(IntEnum):
+    """How the operands are read: four at a time by strides, four at a time by tables, or one at a time."""
+
+    QUADS = 0
+    TABLES = 1
+    SINGLES = 2
+
+
+class Tile(NamedTuple):
+    """A block's results and terms at a time; a thread's results; and the blocks on a multiprocessor."""
+
+    tile_m: int
+    tile_n: int
+    depth: int
+    each_m: int
+    each_n: int
+    resident: int
+
+
+class Tiling(NamedTuple):
+    tile_m: int
+    tile_n: int
+    depth: int
+    each_m: int
+    each_n: int
+    resident: int
+    a_along_k: bool
+    b_along_k: bool
+    fetch: Fetch
+
+
+TILES = (
+    Tile(128, 128, 16, 8, 8, 2),
+    Tile(64, 64, 16, 4, 4, 2),
+    Tile(128, 16, 16, 4, 4, 4),
+    Tile(32, 32, 32, 2, 4, 2),
+    Tile(16, 16, 64, 1, 2, 2),
+)
+TILINGS = [
+    Tiling(*tile, a_along_k, b_along_k, fetch)
+    for tile in TILES
+    for a_along_k in (False, True)
+    for b_along_k in (False, True)
+    for fetch in Fetch
+]
+
+
+def choose_tiling(
+    stack: int, m: int, n: int, k: int, a_along_k: bool, b_along_k: bool, fetch: Fetch
+) -> Tiling:
+    def cost(tile: Tile) -> float:
+        count = stack * blocks(m, tile.tile_m) * blocks(n, tile.tile_n)
+        work = tile.tile_m * tile.tile_n * (1 + 4 / tile.each_m + 4 / tile.each_n)
+        return blocks(count, _MULTIPROCESSORS) * work * (blocks(k, tile.depth) * tile.depth + 16)
+
+    return Tiling(*min(TILES, key=cost), a_along_k, b_along_k, fetch)

@@ -1,0 +1,47 @@
+"""The `mesh` command. Each command imports what it needs, so that control commands start quickly."""
+
+import io
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from mesh import __version__
+from mesh.errors import MeshError
+from mesh.kernels import DeviceError
+from mesh.peers.cli import control, launch, models
+from mesh.peers.cli.options import app
+from mesh.peers.cli.output import configure_log
+from mesh.peers.text import printable
+
+# Importing these adds their commands.
+__all__ = ["control", "launch", "main", "models"]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"lockstep-mesh {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    configure_log("%(message)s", logging.WARNING)
+
+
+def main() -> None:
+    # Nothing here calls BLAS, and starting its threads takes time.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="mesh")
+    except (MeshError, DeviceError, OSError) as error:
+        sys.exit(f"error: {printable(str(error))}")
+    except MemoryError as error:
+        sys.exit(f"error: out of memory: {error}")

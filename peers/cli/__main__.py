@@ -1,0 +1,5 @@
+"""What `python -m mesh` runs."""
+
+from mesh.peers.cli import main
+
+main()

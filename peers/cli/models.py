@@ -1,0 +1,118 @@
+"""Commands for finished runs and for the kernels."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from mesh.errors import BadValue
+from mesh.peers.cli.options import (
+    Device,
+    Json,
+    KeysDir,
+    OneDevice,
+    app,
+)
+from mesh.peers.cli.output import print_fields
+from mesh.peers.client import Client
+
+
+@app.command(epilog="Example: mesh predict runs/spirals examples/spirals_test.csv")
+def predict(
+    paths: Annotated[
+        list[Path] | None,
+        Argument(metavar="[DIR] INPUT", help="A run's --out, unless --to is given; and examples."),
+    ] = None,
+    to: Annotated[str | None, Option(metavar="EP", help="Ask a live peer.")] = None,
+    device: OneDevice = Device.CPU,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the raw outputs to this .npy file.")
+    ] = None,
+    keys: KeysDir = None,
+    as_json: Json = False,
+) -> None:
+    """Print a line for each example: its class, or its outputs. The cubic needs no INPUT."""
+    import numpy as np
+
+    from mesh.peers.predict import predict_finished, predict_live, print_predictions
+
+    given = paths or []
+    if to and len(given) <= 1:
+        outputs, features = predict_live(Client(to, keys=keys), next(iter(given), None))
+    elif not to and 1 <= len(given) <= 2:
+        outputs, features = predict_finished(given[0], next(iter(given[1:]), None), device.value)
+    else:
+        raise BadValue("use `mesh predict DIR INPUT`, or `mesh predict --to EP INPUT`")
+    if out:
+        np.save(out, outputs)
+    else:
+        print_predictions(outputs, features, as_json)
+
+
+@app.command(epilog="Example: mesh verify runs/spirals")
+def verify(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A run's --out, or a peer's --state.")],
+    device: OneDevice = Device.CPU,
+    job: Annotated[Path | None, Option(metavar="FILE", help="The job file, if its data has moved.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Replay a run from its first step, and confirm its digests."""
+    from mesh.peers.verify import verify as replay
+
+    result = replay(folder, job, device.value)
+    sentence = "{confirmed} recorded digests confirmed on {device}; step {step} has {digest}"
+    print(json.dumps(result) if as_json else sentence.format(**result))
+
+
+@app.command(epilog='Example: mesh generate runs/gpt --prompt "The " --tokens 200 --temperature 0.8')
+def generate(
+    folder: Annotated[Path, Argument(metavar="DIR", help="The --out of a language model's run.")],
+    prompt: Annotated[
+        str, Option(metavar="TEXT", help="For a model of token ids, ids with spaces between.")
+    ] = "",
+    tokens: Annotated[int, Option(min=1, metavar="N", help="The most tokens to generate.")] = 256,
+    temperature: Annotated[float, Option(metavar="T", help="0 always takes the likeliest token.")] = 1.0,
+    top_k: Annotated[int, Option(metavar="K", help="Keep the K likeliest, up to 64. 0 is off.")] = 0,
+    top_p: Annotated[
+        float, Option(metavar="P", help="Keep the likeliest until their mass is P. 1 is off.")
+    ] = 1.0,
+    repeat_penalty: Annotated[
+        float, Option(metavar="R", help="Above 1, recent tokens become less likely.")
+    ] = 1.0,
+    repeat_window: Annotated[int, Option(metavar="N", help="How many tokens are recent, up to 64.")] = 64,
+    seed: Annotated[int, Option(metavar="N", help="Not 0.")] = 1,
+    end_token: Annotated[
+        list[int] | None, Option(metavar="ID", help="Stop at this token; up to 4 times. 10 is a newline.")
+    ] = None,
+    device: OneDevice = Device.CPU,
+    as_json: Json = False,
+) -> None:
+    """Stream a language model's continuation of a prompt."""
+    from mesh.peers.generate import print_continuation
+    from mesh.views.sampler import Sampling
+
+    ends = tuple(end_token or ())
+    settings = Sampling(temperature, top_k, top_p, repeat_penalty, repeat_window, seed, ends, tokens)
+    print_continuation(folder, prompt, settings, device.value, as_json)
+
+
+@app.command(epilog="Example: mesh kernels cross_entropy")
+def kernels(
+    part: Annotated[str, Argument(metavar="[NAME]", help="List only those with this in their name.")] = "",
+    arch: Annotated[str, Option(metavar="sm_NN", help="The GPU architecture to compile for.")] = "sm_90",
+    as_json: Json = False,
+) -> None:
+    """List each kernel's manifest, and the identity of its CUDA image. No GPU is needed."""
+    from mesh.kernels.catalog import all_variants, describe
+
+    variants = [variant for variant in all_variants() if part.lower() in variant.name]
+    if not variants:
+        raise BadValue(f"no kernel has {part!r} in its name")
+    manifests = describe(variants, arch)
+    if as_json:
+        print(json.dumps(manifests))
+        return
+    for manifest in manifests:
+        print_fields(manifest, as_json=False)
+        print()

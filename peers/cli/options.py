@@ -1,0 +1,73 @@
+"""The application, and the options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from mesh.limits import MAX_SHARDS, MAX_STEP
+from mesh.schema import Range, parse
+
+app = typer.Typer(
+    help="The same weights, bit for bit, on any number of peers, on CPU or GPU, through any crash.",
+    epilog="Example: mesh run --steps 10000",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+class Device(StrEnum):
+    CPU = "cpu"
+    CUDA = "cuda"
+    AUTO = "auto"
+
+
+class OnLoss(StrEnum):
+    WAIT = "wait"
+    COVER = "cover"
+
+
+class LinkKind(StrEnum):
+    ZMQ = "zmq"
+
+
+JobFile = Annotated[Path | None, Argument(help="A job file. Without one, the program is the cubic.")]
+To = Annotated[str, Option(metavar="EP", help="Any peer's address, such as tcp://127.0.0.1:7700.")]
+KeysDir = Annotated[Path | None, Option("--keys", metavar="DIR", help="A folder of keys from `mesh keygen`.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Steps = Annotated[
+    int | None, Option(min=0, max=MAX_STEP, metavar="N", help="Steps in all. Default: the job's, or no end.")
+]
+Shards = Annotated[
+    int | None,
+    Option(
+        min=1,
+        max=MAX_SHARDS,
+        metavar="S",
+        help="Part of the result. Default: the job's; for the cubic, one a peer.",
+    ),
+]
+OneDevice = Annotated[
+    Device, Option(case_sensitive=False, help="Where to compute. auto takes a GPU if one is usable.")
+]
+Timeout = Annotated[
+    float, Option(metavar="SECONDS", help="The bound on a round's wait. Keep it above a step's time.")
+]
+Loss = Annotated[OnLoss, Option(help="Wait for a lost peer, or compute its shards until it returns.")]
+CheckpointEvery = Annotated[float, Option(metavar="SECONDS", help="The time between checkpoints.")]
+AuditEvery = Annotated[float, Option(metavar="SECONDS", help="The time between comparisons of digests.")]
+Recheck = Annotated[
+    float, Option(metavar="SHARE", help="Recompute other peers' sums in this share of rounds, 0 to 1.")
+]
+
+# So that a negative number reaches our own check, and is not taken for an option.
+NUMBERS = {"ignore_unknown_options": True}
+
+
+def within(value: float, low: float, high: float, option: str) -> float:
+    kind: Any = Annotated[float, Range(low, high)]
+    return float(parse(kind, value, option))

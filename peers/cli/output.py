@@ -1,0 +1,39 @@
+"""How commands print results and logs."""
+
+import json
+import logging
+from typing import Any
+
+from mesh.peers.text import printable
+
+
+def print_fields(fields: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(fields))
+        return
+    width = max(map(len, fields))
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            value = ", ".join(
+                f"{name} {item:.5g}" if isinstance(item, float) else f"{name} {item}"
+                for name, item in value.items()
+            )
+        elif isinstance(value, list):
+            value = ", ".join(map(str, value))
+        elif isinstance(value, float):
+            value = f"{value:.7g}"
+        if value not in (None, ""):
+            print(printable(f"{key:<{width}}  {value}"))
+
+
+class _OneLine(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def configure_log(layout: str, level: int) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLine(layout, "%Y-%m-%d %H:%M:%S"))
+    log = logging.getLogger("mesh")
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(level)

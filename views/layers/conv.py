@@ -1,0 +1,85 @@
+"""Convolution and transposed convolution, on images of (height, width, channels)."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from mesh.kernels.padding import pad, unpad
+from mesh.kernels.tensor import Shape, Tensor
+from mesh.schema import Range
+from mesh.views.features import Size
+from mesh.views.layers.base import Site, shift_edge
+from mesh.views.layers.weighted import Weighted
+from mesh.views.layers.windows import Windows
+from mesh.views.tape import Edge, Tape, Value
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Windowed(Weighted):
+    filters: Size
+    kernel: Annotated[int, Range(1, 255)] = 3
+    stride: Annotated[int, Range(1, 32)] = 1
+    edges: Literal["zero", "clamp"] = "zero"
+
+    def _extended(self, tape: Tape, x: Value, margin: int) -> tuple[Value, int]:
+        """The input with its edges repeated, if they are to be, and by how many pixels."""
+        if self.edges == "zero" or not margin:
+            return x, 0
+        plan, (examples, height, width, channels) = tape.plan, x.data.shape
+
+        def extend(images: Tensor) -> Tensor:
+            framed = plan.buffer(examples, height + 2 * margin, width + 2 * margin, channels)
+            plan.add(pad(images, framed, margin, margin, clamp=True))
+            return framed
+
+        edge = Edge(x, extend, lambda g: plan.make(x.data, lambda out: unpad(g, out, margin, margin)))
+        return tape.result(extend(x.data), edge), margin
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conv(_Windowed):
+    def fit(self, site: Site) -> Shape:
+        channels, taps = site.require_axes("height", "width", "channels")[2], self.kernel**2
+        shape = self.kernel, self.kernel, channels, self.filters
+        self.declare(site, shape, taps * channels, taps * self.filters, self.filters)
+        return self._output(site.shape)
+
+    def forward(self, tape: Tape, x: Value) -> Value:
+        small, padding = self._output(x.data.shape[1:]), self.kernel // 2
+        (x, margin), (weight, bias) = self._extended(tape, x, padding), self.weight_and_bias(tape)
+        windows = Windows(tape, x.data.shape[1:], small, self.kernel, self.stride, padding - margin)
+        y = windows.gather(x.data, weight.data, bias.data if bias else None)
+        return tape.result(
+            y,
+            shift_edge(tape, bias, y),
+            Edge(weight, lambda t: windows.gather(x.data, t), lambda g: windows.correlate(x.data, g)),
+            Edge(x, lambda t: windows.gather(t, weight.data), lambda g: windows.spread(g, weight.data)),
+        )
+
+    def _output(self, shape: Shape) -> Shape:
+        return (*((side - self.kernel % 2) // self.stride + 1 for side in shape[:2]), self.filters)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvTranspose(_Windowed):
+    def fit(self, site: Site) -> Shape:
+        channels, taps = site.require_axes("height", "width", "channels")[2], self.kernel**2
+        shape = self.kernel, self.kernel, self.filters, channels
+        self.declare(site, shape, max(1, taps / self.stride**2) * channels, taps * self.filters, self.filters)
+        return self._output(site.shape)
+
+    def forward(self, tape: Tape, x: Value) -> Value:
+        large, padding = self._output(x.data.shape[1:]), (self.kernel - 1) // 2
+        reach = max(self.kernel - 1 - padding, self.stride - 1 + padding) // self.stride
+        (x, margin), (weight, bias) = self._extended(tape, x, reach), self.weight_and_bias(tape)
+        offset = padding + margin * self.stride
+        windows = Windows(tape, large, x.data.shape[1:], self.kernel, self.stride, offset)
+        y = windows.spread(x.data, weight.data, bias.data if bias else None)
+        return tape.result(
+            y,
+            shift_edge(tape, bias, y),
+            Edge(weight, lambda t: windows.spread(x.data, t), lambda g: windows.correlate(g, x.data)),
+            Edge(x, lambda t: windows.spread(t, weight.data), lambda g: windows.gather(g, weight.data)),
+        )
+
+    def _output(self, shape: Shape) -> Shape:
+        return shape[0] * self.stride, shape[1] * self.stride, self.filters

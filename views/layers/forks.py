@@ -1,0 +1,63 @@
+"""Layers that join the input with an earlier layer's output, whose gradients then add."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from mesh.errors import BadValue
+from mesh.kernels.boxes import Blend, blend, copy
+from mesh.kernels.tensor import Shape, Tensor
+from mesh.schema import Range
+from mesh.views.layers.base import Layer, Site
+from mesh.views.tape import Edge, Tape, Value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Add(Layer):
+    from_: str
+    beta: Annotated[float, Range(-3e38, 3e38)] = 1.0
+
+    def fit(self, site: Site) -> Shape:
+        if site.earlier[self.from_] != site.shape:
+            raise BadValue(f"it cannot add {site.shape} and the {site.earlier[self.from_]} of {self.from_!r}")
+        return site.shape
+
+    def forward(self, tape: Tape, x: Value) -> Value:
+        plan, saved = tape.plan, tape.outputs[self.from_]
+
+        def scaled(g: Tensor) -> Tensor:
+            return g if self.beta == 1 else plan.make(g, lambda out: blend(Blend.SCALE, out, g, s=self.beta))
+
+        y = plan.make(x.data, lambda out: blend(Blend.SCALE_ADD, out, x.data, saved.data, self.beta))
+        return tape.result(y, Edge(x, scaled, scaled), Edge(saved, lambda t: t, lambda g: g))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cat(Layer):
+    from_: str
+
+    def fit(self, site: Site) -> Shape:
+        saved = site.earlier[self.from_]
+        if saved[:-1] != site.shape[:-1]:
+            raise BadValue(
+                f"{site.shape} and the {saved} of {self.from_!r} may differ only in their last axis"
+            )
+        return (*saved[:-1], site.shape[-1] + saved[-1])
+
+    def forward(self, tape: Tape, x: Value) -> Value:
+        plan, saved = tape.plan, tape.outputs[self.from_]
+        *outer, first = x.data.shape
+        y = plan.buffer(*outer, first + saved.data.shape[-1])
+
+        def join(part: Value, start: int) -> Edge:
+            def box(whole: Tensor) -> Tensor:
+                return whole.narrow(len(outer), start, part.data.shape[-1])
+
+            def push(tangent: Tensor) -> Tensor:
+                whole = plan.make(y, lambda out: blend(Blend.FILL, out))
+                plan.add(copy(tangent, box(whole)))
+                return whole
+
+            plan.add(copy(part.data, box(y)))
+            return Edge(part, push, lambda g: plan.make(part.data, lambda out: copy(box(g), out)))
+
+        return tape.result(y, join(x, 0), join(saved, first))
