@@ -12,7 +12,7 @@ from tests.jobs import EXAMPLES
 pytestmark = pytest.mark.fashion
 STEPS = 40
 # An H100 gave these as well. A change to one means a new NUMERICS_VERSION.
-DIGESTS = {"fashion_cnn": "CNN_DIGEST", "denoiser": "DENOISER_DIGEST"}
+DIGESTS = {"fashion_cnn": "adb1570308d68778", "denoiser": "ba403f0a5c9bcdfe"}
 
 
 def denoiser(folder, *arguments):
@@ -59,7 +59,7 @@ def test_a_kill_and_a_rejoin(folder, name, make_group, device):
 @pytest.mark.timeout(600)
 def test_the_classifier_reaches_91_percent(device):
     result = run(EXAMPLES / "fashion_cnn.toml", "--device", device, "--peers", 1)
-    assert result["test_accuracy"] >= 0.91 and result["digest"][:16] == "CNN_FULL"
+    assert result["test_accuracy"] >= 0.91 and result["digest"][:16] == "c0c679d3a3752bea"
 
 
 @pytest.mark.needs("PIL")

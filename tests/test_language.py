@@ -91,10 +91,10 @@ def test_the_example_beats_a_bigram_model_on_english(tmp_path, device):
 @pytest.mark.parametrize("devices", ["cpu", "cpu,cpu,cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_same_weights_and_text_everywhere(tmp_path, devices):
     where = "--device", devices, "--peers", devices.count(",") + 1, "--out", tmp_path / "out"
-    assert run(example_job(tmp_path, BABBLE), "--steps", 20, *where)["digest"][:16] == "GPT_DIGEST"
+    assert run(example_job(tmp_path, BABBLE), "--steps", 20, *where)["digest"][:16] == "054d10a8dfe90acb"
     settings = "--prompt", "abc", "--tokens", 80, "--seed", 7, "--top-p", 0.5, "--repeat-penalty", 1.1
     text = mesh("generate", tmp_path / "out", *settings, "--device", devices.split(",")[0])
-    assert text == "GPT_TEXT\n"
+    assert text == "cdwtsqhinixlnsowpvllcowucokrjpjswufxxtrmotnktmxbbhpmqrvdshdtuvjkdvlxupufctbhilqu\n"
 
 
 @pytest.mark.parametrize("layers", [EVERY, NEXT], ids=["every position", "next token"])
