@@ -1,9 +1,12 @@
-"""One rank of the PyTorch rival: `python -m bench.rival WORK VARIANT RANK WORLD PORT SECONDS`.
+"""One rank of the PyTorch rival: `python -m bench.rival WORK DEVICE SECONDS RANK WORLD PORT`.
 
-Rank 0 prints its steps a second. Every rank has one thread, and its data in memory as float32.
+Rank 0 prints the steps a second of each variant. All are float32 without TF32, with a fused optimiser, and with
+the data on the device as float32. Ranks divide the cores. A lone rank has no DDP around its model.
 """
 
 import itertools
+import json
+import os
 import sys
 import time
 
@@ -11,70 +14,152 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn import functional as fn
 
-from bench.works import FASHION_TRAIN
+from bench.works import FASHION_TRAIN, TEXT
 from mesh.views.arrays import idx_labels_beside, read_idx
 
-WARM_UP_STEPS = 50
-BATCH = 256
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.inward, self.outward = nn.LayerNorm(128), nn.Linear(128, 384), nn.Linear(128, 128)
+        self.mlp = nn.Sequential(nn.LayerNorm(128), nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128))
+
+    def forward(self, x):
+        q, k, v = self.inward(self.norm(x)).unflatten(2, (3, 4, 32)).permute(2, 0, 3, 1, 4)
+        x = x + self.outward(
+            fn.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+        )
+        return x + self.mlp(x)
 
 
-def cubic(rank, world):
-    """The same samples as ours, with the powers of x worked out ahead, which only helps the rival."""
-    x = torch.linspace(-1, 1, 256)
-    powers, y = torch.stack([x**0, x, x**2, x**3], 1), torch.sin(torch.pi * x)[:, None]
-    picks = [(8 * torch.arange(32) + step * world + rank) % 256 for step in range(256)]
-    model = nn.Linear(4, 1, bias=False)
-    batches = itertools.cycle([(powers[pick], y[pick]) for pick in picks])
-    return model, nn.MSELoss(), lambda parameters: torch.optim.SGD(parameters, 0.005, fused=True), batches
+class Gpt(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(256, 128), nn.Parameter(torch.randn(64, 128))
+        self.rest = nn.Sequential(*(Block() for _ in range(4)), nn.LayerNorm(128), nn.Linear(128, 256))
+
+    def forward(self, x):
+        return self.rest(self.tokens(x) + self.positions).flatten(0, 1)
 
 
-def mlp(rank, world):
-    x = torch.from_numpy(read_idx(FASHION_TRAIN).reshape(-1, 784) / np.float32(255))
-    y = torch.from_numpy(read_idx(idx_labels_beside(FASHION_TRAIN)).astype(np.int64))
-
-    def batches():
-        generator = torch.Generator().manual_seed(1)
-        while True:
-            for batch in torch.randperm(len(x), generator=generator).split(BATCH):
-                mine = batch.chunk(world)[rank]
-                yield x.index_select(0, mine), y.index_select(0, mine)
-
-    model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10))
-    return (
-        model,
-        nn.CrossEntropyLoss(),
-        lambda parameters: torch.optim.Adam(parameters, fused=True),
-        batches(),
-    )
+def model_of(work):
+    if work == "cubic":
+        return nn.Linear(4, 1, bias=False)
+    if work == "mlp":
+        return nn.Sequential(
+            nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10)
+        )
+    if work == "gpt":
+        return Gpt()
+    convolutions = nn.Conv2d(1, 16, 3, 1, 1), nn.Conv2d(16, 32, 3, 2, 1), nn.Conv2d(32, 32, 3, 2, 1)
+    rectified = (part for layer in convolutions for part in (layer, nn.ReLU(inplace=True)))
+    return nn.Sequential(*rectified, nn.Flatten(), nn.Linear(1568, 10))
 
 
-def main(work, variant, rank, world, port, seconds):
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
-    dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=world)
-    model, loss, make_optimizer, batches = {"cubic": cubic, "mlp": mlp}[work](rank, world)
-    model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
-    optimizer = make_optimizer(model.parameters())
-    if variant == "compiled":
-        model = torch.compile(model)
+def data_of(work, device):
+    """Inputs, targets and the global batch. The cubic's powers are worked out ahead, which helps the rival."""
+    if work == "cubic":
+        x = torch.linspace(-1, 1, 256, device=device)
+        return torch.stack([x**0, x, x**2, x**3], 1), torch.sin(torch.pi * x)[:, None], 64
+    if work == "gpt":
+        windows = torch.tensor(list(TEXT), device=device).unfold(0, 65, 1)
+        return windows[:, :-1], windows[:, 1:], 32
+    x = torch.from_numpy(read_idx(FASHION_TRAIN) / np.float32(255)).to(device)
+    y = torch.from_numpy(read_idx(idx_labels_beside(FASHION_TRAIN)).astype(np.int64)).to(device)
+    return x.reshape(-1, 784) if work == "mlp" else x.reshape(-1, 1, 28, 28), y, 256
 
-    def time_steps(count):
+
+def stepper(work, variant, device, data, rank, world):
+    (x, y, batch), model = data, model_of(work).to(device)
+    model = model.to(memory_format=torch.channels_last) if "channels-last" in variant else model
+    if world > 1:
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+    if work == "cubic":
+        optimizer = torch.optim.SGD(model.parameters(), 0.005, fused=True)
+    else:
+        kind = torch.optim.AdamW if work == "gpt" else torch.optim.Adam
+        optimizer = kind(model.parameters(), fused=True, capturable="graph" in variant)
+
+    def loss(inputs, targets):
+        return (
+            fn.mse_loss(model(inputs), targets)
+            if work == "cubic"
+            else fn.cross_entropy(model(inputs), targets.flatten())
+        )
+
+    loss = torch.compile(loss) if "compiled" in variant else loss
+
+    def step(inputs, targets):
+        optimizer.zero_grad()
+        loss(inputs, targets).backward()
+        if work == "gpt":
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+
+    def gathered(pick):
+        return x.index_select(0, pick), y.index_select(0, pick)
+
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(1))[: len(x) // batch * batch]
+    own = order.view(-1, world, batch // world)[:, rank].to(device)
+    if work == "cubic":
+        batches = itertools.cycle(map(gathered, own))
+        return lambda: step(*next(batches))
+    picks = itertools.cycle(own)
+    if "graph" not in variant:
+        return lambda: step(*gathered(next(picks)))
+    static, graph = own[0].clone(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        for _ in range(3):
+            step(*gathered(static))
+        torch.cuda.synchronize()
+    with torch.cuda.graph(graph):
+        step(*gathered(static))
+
+    def replay(_kept_alive=step):
+        static.copy_(next(picks))
+        graph.replay()
+
+    return replay
+
+
+def rate(step, device, seconds, world):
+    def timed(count):
         started = time.perf_counter()
-        for inputs, targets in itertools.islice(batches, count):
-            optimizer.zero_grad()
-            loss(model(inputs), targets).backward()
-            optimizer.step()
+        for _ in range(count):
+            step()
+        if device == "cuda":
+            torch.cuda.synchronize()
         return time.perf_counter() - started
 
-    time_steps(WARM_UP_STEPS)
-    count = torch.tensor(int(seconds * WARM_UP_STEPS / time_steps(WARM_UP_STEPS)) + 1)
-    dist.broadcast(count, 0)
-    elapsed = time_steps(int(count))
+    timed(10)
+    count = torch.tensor(int(seconds * 10 / timed(10)) + 1)
+    if world > 1:
+        dist.broadcast(count, 0)
+    return int(count) / timed(int(count))
+
+
+def main(work, device, seconds, rank, world, port):
+    torch.set_num_threads(max(1, min(8, len(os.sched_getaffinity(0)) // world)))
+    torch.set_flush_denormal(True)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    if world > 1:
+        dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=world)
+    modes = ("graph", "compiled graph") if device == "cuda" and world == 1 else ("eager", "compiled")
+    layouts = ("", " channels-last") if work == "cnn" else ("",)
+    data = data_of(work, device)
+    rates = {
+        variant: rate(stepper(work, variant, device, data, rank, world), device, seconds, world)
+        for variant in map("".join, itertools.product(modes, layouts))
+    }
     if rank == 0:
-        print(int(count) / elapsed)
-    dist.destroy_process_group()
+        print(json.dumps(rates))
+    if world > 1:
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:3], *map(int, sys.argv[3:6]), float(sys.argv[6]))
+    main(*sys.argv[1:3], float(sys.argv[3]), *map(int, sys.argv[4:]))

@@ -1,15 +1,42 @@
 """The work that is measured, and how we run it."""
 
+import functools
 import json
+import pydoc_data.topics
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+MESH = (sys.executable, "-m", "mesh")
 FASHION_TRAIN = Path("/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz")
-#: Each work's job file, and a number of steps that takes some seconds.
-WORKS = {"cubic": (None, 60_000), "mlp": (ROOT / "examples/fashion_mlp.toml", 1500)}
+TEXT = "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items())).encode()
+SCRATCH = tempfile.TemporaryDirectory(prefix="mesh-bench-")
+
+_CNN = """layers = [
+  { type = "conv", filters = 16 }, { type = "relu" },
+  { type = "conv", filters = 32, stride = 2 }, { type = "relu" },
+  { type = "conv", filters = 32, stride = 2 }, { type = "relu" },
+  { type = "flatten" }, { type = "dense", units = 10 },
+]
+"""
+
+
+@functools.cache
+def job_of(work):
+    """None for the cubic. No job has a test set, since scoring it is not timed."""
+    if work == "cubic":
+        return None
+    text = (ROOT / "examples" / ("gpt.toml" if work == "gpt" else "fashion_mlp.toml")).read_text()
+    text = "".join(line for line in text.splitlines(keepends=True) if not line.startswith("test ="))
+    if work == "cnn":
+        text = text[: text.index("layers =")] + _CNN + text[text.index("[optimizer]") :]
+    job = Path(SCRATCH.name) / f"{work}.toml"
+    job.write_text(text)
+    job.with_name("text.txt").write_bytes(TEXT)
+    return job
 
 
 def free_port():
@@ -18,12 +45,27 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def ours(work, *options):
-    """Steps a second of `mesh run`, over loopback TCP as the rival is."""
-    job, steps = WORKS[work]
-    arguments = [*([job] if job else []), "--steps", steps, "--port", free_port(), "--json", *options]
-    command = [sys.executable, "-m", "mesh", "run", *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=False)
-    if result.returncode:
-        raise RuntimeError(result.stderr)
-    return json.loads(result.stdout)["steps_per_s"]
+def output_of(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=ROOT, **options)
+    if done.returncode:
+        raise RuntimeError(done.stderr[-3000:])
+    return done.stdout
+
+
+def ours(work, steps, *options):
+    """Steps a second of `mesh run`, with its default audits and checkpoints, over loopback TCP."""
+    job = job_of(work) if isinstance(work, str) else work
+    arguments = *([job] if job else []), "--steps", steps, "--port", free_port(), "--json", *options
+    return json.loads(output_of(*MESH, "run", *arguments))["steps_per_s"]
+
+
+def ranks(module, world, *arguments):
+    """Start `world` processes of a module, and return the JSON that rank 0 prints."""
+    command, port = [sys.executable, "-m", module, *map(str, arguments)], str(free_port())
+    others = [subprocess.Popen([*command, str(rank), str(world), port], cwd=ROOT) for rank in range(1, world)]
+    try:
+        return json.loads(output_of(*command, 0, world, port))
+    finally:
+        for other in others:
+            other.kill()
+            other.wait()

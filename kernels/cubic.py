@@ -134,7 +134,10 @@ def trade(
 def _await(words: I64, stamp: int, row: F32, clock: I64, patience_ns: int) -> bool:
     spins, deadline_ns = 0, 0
     for value in range(WIDTH):
-        while ((word := load_acquire(words + value)) ^ stamp) >> 32:
+        while True:
+            word = load_acquire(words + value)
+            if (word ^ stamp) >> 32 == 0:
+                break
             spins += 1
             if spins % _SPINS_A_YIELD == 0:
                 clock_gettime((np.int32(_CLOCK_MONOTONIC), clock))

@@ -1,6 +1,6 @@
 """What the parts of one peer's state machine share: settings, stable storage and the outbox."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -20,6 +20,7 @@ class Settings:
     audit_s: float = 1.0
     #: The share of rounds in which other peers' sums are recomputed.
     recheck: float = 0.0
+    shares_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Context:
         self.replies: list[Reply] = []
         self.events: list[str] = []
         self.notes: list[str] = []
+        #: The caller may set this to send the messages so far, while a long step goes on.
+        self.flush: Callable[[], None] = lambda: None
         #: Whether the others should hear from us before the next regular beacon.
         self.news = True
         self.storage_trouble = ""

@@ -9,21 +9,19 @@ from mesh.messages import Sums
 from mesh.page import PAGE_BYTES
 from mesh.program import Floats
 from mesh.tree import Span, most_subtrees, subtrees
-from mesh.wire import SUMS_HEADER_BYTES
 
 
 class Slot(NamedTuple):
     payload: memoryview
     #: The payload by subtree.
     parts: dict[Span, Floats]
-    frame: memoryview | None
 
 
 class ExchangePage:
     """Two slots a peer, by the round's parity.
 
     The page starts with one 64-bit word a slot: the round that the slot holds, or 0. The slots follow
-    if they all fit. Otherwise they lie beside the page, in the frames in which they travel.
+    if they all fit. Otherwise they lie beside the page, in the buffers from and to which they travel.
     """
 
     def __init__(self, peers: int, shards: int, width: int) -> None:
@@ -43,14 +41,14 @@ class ExchangePage:
         self._rounds[place] = 0
         if not self.inline:
             # ZeroMQ sends this without a copy and may hold it for long, so it is never written again.
-            frame = np.empty(SUMS_HEADER_BYTES + self._size(span), np.uint8).data
-            slot = Slot(frame[SUMS_HEADER_BYTES:], self._split(frame[SUMS_HEADER_BYTES:], span), frame)
+            payload = np.empty(self._size(span), np.uint8).data
+            slot = Slot(payload, self._split(payload, span))
         elif place in self._views and self._views[place][0] == span:
             slot = self._views[place][1]
         else:
             start = self._header_bytes + place * self._slot_bytes
             payload = self.data[start : start + self._size(span)]
-            slot = Slot(payload, self._split(payload, span), None)
+            slot = Slot(payload, self._split(payload, span))
             self._views[place] = span, slot
         self._parts[place] = slot.parts
         return slot

@@ -124,8 +124,13 @@ class Sums:
     #: The digest of the sender's state before the step, or empty.
     digest: bytes
     payload: bytes | memoryview
-    #: If given, the memory that ends with the payload and has room for the header before it.
-    frame: memoryview | None = None
+    #: If given, the payload is only this piece of one subtree's sums.
+    piece: int | None = None
+    #: Whether the payload only says where the sums lie in the sender's shared memory.
+    is_shared: bool = False
+
+    def slice(self, node: Span, piece: int, payload: memoryview) -> "Sums":
+        return Sums(self.step, self.tag, self.epoch, node, self.audit_next, self.digest, payload, piece)
 
 
 @dataclass(frozen=True)
@@ -164,6 +169,8 @@ class Hello:
     settled: bool
     #: What must be equal on all peers, by field. Empty while the sender loads its job.
     facts: dict[str, str]
+    #: With `--link shm`, the descriptor of the sender's shared memory.
+    page: int = 0
 
 
 @dataclass(frozen=True)

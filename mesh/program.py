@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mesh.page import ViewPage
-from mesh.tree import Span
+from mesh.tree import Span, additions
 
 Floats = NDArray[np.float32]
 #: Told the place from which on some sums are final.
@@ -31,6 +31,9 @@ class Program(Protocol):
     def compute(self, step: int, node: Span, out: Floats, ready: Ready | None = None) -> None:
         """Write the folded sums of one subtree's shards to `out`. It may call `ready` as its end fills."""
 
+    def fold(self, nodes: tuple[Span, ...], parts: Sequence[Floats], out: Floats) -> None:
+        """Fold the same stretch of a tiling's sums, as `apply` would. For plain sums: `add_by_tree`."""
+
     def apply(self, step: int, nodes: tuple[Span, ...], parts: Sequence[Floats]) -> bool:
         """Fold a tiling's sums, update the state at the page's rate, and record the loss in the page.
 
@@ -45,3 +48,12 @@ class Program(Protocol):
 
     def load(self, state: memoryview) -> None:
         """Take a state that `save` returned."""
+
+
+def add_by_tree(nodes: tuple[Span, ...], parts: Sequence[Floats], out: Floats) -> None:
+    sums, pairs = list(parts), additions(nodes)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for left, right in pairs:
+            sums[left] = np.add(sums[left], sums[right], out=None if left else out)
+    if not pairs:
+        out[:] = sums[0]

@@ -93,14 +93,19 @@ class Replica:
         """Take one step, computing whichever sums are not known. Return the steps done."""
         nodes = _tiling(self.shards, tuple(known))
         parts = [known[node] if node in known else self.compute(node) for node in nodes]
-        return self._advance(int(self.program.apply(self.step, nodes, parts)), 1)
+        return self.advance(int(self.program.apply(self.step, nodes, parts)), 1)
 
     def run_alone(self, limit: int) -> int:
         """Take a burst of steps towards `limit`, computing every shard. Return the steps done."""
-        count = min(limit, self._rate_until, self.step + self.program.burst) - self.step
-        return self._advance(self.program.run_alone(self.step, count), count)
+        count = self.burst(limit)
+        return self.advance(self.program.run_alone(self.step, count), count)
 
-    def _advance(self, done: int, asked: int) -> int:
+    def burst(self, limit: int) -> int:
+        """How many steps the program may take without looking up."""
+        return min(limit, self._rate_until, self.step + self.program.burst) - self.step
+
+    def advance(self, done: int, asked: int) -> int:
+        """Note the steps that the program took. Fewer than were asked means that training diverged."""
         self.page.step = self.step = self.step + done
         self._latest_is_current = False
         if self.step >= self._rate_until:

@@ -1,6 +1,7 @@
 """The round loop: publish our sums, wait a bounded time for the others', and apply them all."""
 
 import random
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,10 +10,12 @@ from mesh.audit import Auditor
 from mesh.contacts import Contacts
 from mesh.context import Context, name_ranks
 from mesh.exchange import ExchangePage
+from mesh.express import Express
 from mesh.messages import Sums, WantSums
 from mesh.page import STEPS_PER_TASK
 from mesh.program import Floats
 from mesh.replica import Replica
+from mesh.slices import Slices
 from mesh.tree import Span, share
 
 
@@ -32,6 +35,7 @@ class Rounds:
         self._context, self._contacts, self._replica, self._auditor = context, contacts, replica, auditor
         self._rng, self._rank = rng, context.rank
         self.counters = Counters()
+        self.express: Express | None = None
         #: Members whose shards the rest of us are covering.
         self.lost: set[int] = set()
         #: Whose sums the open round lacks, and since when.
@@ -42,19 +46,23 @@ class Rounds:
         self._deadline_s = 0.0
         self._counted = False
         self._clean_steps = 0
+        self._asked_at: int | None = None
         self.restart()
 
     @property
     def frontier(self) -> int:
         """The first step that we have not begun."""
-        return self._replica.step + self._published
+        return self._replica.step + (self._own is not None)
 
     def restart(self) -> None:
         """Begin afresh, because the state did not reach its step through the last round."""
         replica = self._replica
         self.exchange = ExchangePage(self._context.settings.peers, replica.shards, replica.program.width)
-        self._published = False
+        # What we published for the open round.
+        self._own: Sums | None = None
         self._audit_now = True
+        # Rounds up to this step trade whole slots, not slices.
+        self._whole_until = -1
         self.missing, self.waiting_since_s = [], None
         self.replan()
 
@@ -65,18 +73,20 @@ class Rounds:
         self.replan()
 
     def replan(self) -> None:
-        members = self._context.members
+        members, settings, replica = self._context.members, self._context.settings, self._replica
         self.lost.intersection_update(members)
         active = [rank for rank in members if rank not in self.lost]
         self.partners = [rank for rank in active if rank != self._rank]
-        place = active.index(self._rank) if self._rank in active else None
-        self.span = (0, 0) if place is None else share(self._replica.shards, len(active), place)
-        self._ask = True
+        self._spans = {rank: share(replica.shards, len(active), place) for place, rank in enumerate(active)}
+        self.span = self._spans.get(self._rank, (0, 0))
+        slicing = Slices.pays(replica.program.width, len(active)) and not settings.shares_memory
+        self._slices = Slices(replica.program, settings.peers, replica.shards, active) if slicing else None
+        self._ask_for_slots()
 
     def begin_task(self, now_s: float) -> None:
         """Resume a pending round with a whole new wait."""
         self._clean_steps, self._counted = 0, False
-        if self._published:
+        if self._own:
             self._deadline_s = now_s + self._context.settings.timeout_s
             self._resend(self.missing)
 
@@ -95,54 +105,122 @@ class Rounds:
             and sums.epoch == self._auditor.alarm.epoch
             and (sums.tag == log.tag or log.supports(sums.tag, sums.step))
         ):
-            self.exchange.put(rank, sums)
+            if sums.piece is None:
+                self.exchange.put(rank, sums)
+            elif self._slices:
+                self._slices.take(rank, sums)
 
     def serve(self, rank: int, want: WantSums) -> None:
+        # Whoever asks may finish its round without folding its slices, so we must not wait for those.
+        if self._slices and self._whole_until < want.step <= self._replica.step + 1:
+            self._whole_until = want.step
         for step in (want.step, want.step + 1):
             sums = self.exchange.get(self._rank, step)
             if sums is None and step < self._replica.step:
                 # An empty slot tells a peer one step behind to stop waiting, and compute our part itself.
                 sums = Sums(step, self._context.log.tag, self._auditor.alarm.epoch, (0, 0), False, b"", b"")
-            if sums is not None:
+            if sums is not None and (step == want.step or not self._slices):
                 self._context.messages.append(((rank,), sums))
 
     def work(self, limit: int, now_s: float) -> bool:
         """Make one move towards `limit`. Return False if that takes a message or more time."""
-        if not self._published:
-            if self.partners or not self._contacts.is_admitted(self._rank):
-                self._publish(now_s)
-            else:
-                if now_s >= self._auditor.due_s:
-                    self._auditor.compare({}, now_s)
-                self._count(self._replica.run_alone(limit), limit)
+        if self._own is None:
+            self._begin(limit, now_s)
             return True
         step, get = self._replica.step, self.exchange.get
+        if self._slices and step > self._whole_until:
+            return self._work_on_slices(self._own, self._slices, limit, now_s)
+        if self.express and not self._own.digest:
+            self._peek(self.express)
         self.missing = [rank for rank in self.partners if get(rank, step) is None]
         if self.missing:
             return self._wait(now_s)
-        return self._finish(limit, now_s)
+        known, others = dict(self.exchange.parts(self._rank, step)), {}
+        for rank in self.partners:
+            known.update(self.exchange.parts(rank, step))
+            others[rank] = get(rank, step)
+        return self._finish(self._own, known, others, limit, now_s)
+
+    def _begin(self, limit: int, now_s: float) -> None:
+        replica, auditor = self._replica, self._auditor
+        if not self.partners and self._contacts.is_admitted(self._rank):
+            if now_s >= auditor.due_s:
+                auditor.compare({}, now_s)
+            self._count(replica.run_alone(limit), limit)
+            return
+        is_routine = auditor.settled and not self._audit_now and now_s < auditor.due_s
+        if self.express and is_routine and self._contacts.is_admitted(self._rank):
+            era, count = (replica.tag, auditor.alarm.epoch), replica.burst(limit)
+            done, must_publish = self.express.run(replica.step, count, self._spans, era)
+            self._count(replica.advance(done, done), limit)
+            if not must_publish:
+                return
+        self._publish(now_s)
 
     def _publish(self, now_s: float) -> None:
         replica, auditor, step = self._replica, self._auditor, self._replica.step
         digest = replica.snapshot().digest if self._audit_now or not auditor.settled else b""
-        payload, parts, frame = self.exchange.claim(self._rank, step, self.span)
-        for node, out in parts.items():
-            replica.program.compute(step, node, out)
-        auditor.record(step, self.span, payload)
+        payload, parts = self.exchange.claim(self._rank, step, self.span)
         audit_next = not digest and now_s >= auditor.due_s
-        sums = Sums(step, replica.tag, auditor.alarm.epoch, self.span, audit_next, digest, payload, frame)
-        self.exchange.seal(self._rank, sums)
-        self._context.messages.append((self.partners, sums))
-        self._published = True
+        own = Sums(step, replica.tag, auditor.alarm.epoch, self.span, audit_next, digest, payload)
+        if self._slices and step > self._whole_until:
+            for node, out in parts.items():
+                self._scatter(own, self._slices, node, out)
+        else:
+            for node, out in parts.items():
+                replica.program.compute(step, node, out)
+            self._context.messages.append((self.partners, own))
+        auditor.record(step, self.span, payload)
+        self.exchange.seal(self._rank, own)
+        self._own = own
+
+    def _scatter(self, own: Sums, slices: Slices, node: Span, out: Floats) -> None:
+        """Compute a subtree, and send each piece to its owner while the backward pass goes on."""
+        sent_from = len(out)
+
+        def ready(start: int) -> None:
+            nonlocal sent_from
+            for owner, piece, values in slices.cut(out, start, sent_from):
+                if owner == self._rank:
+                    slices.add(own.step, piece, node, values)
+                else:
+                    self._context.messages.append(((owner,), own.slice(node, piece, values.data.cast("B"))))
+            sent_from = start
+            self._context.flush()
+
+        self._replica.program.compute(own.step, node, out, ready)
+        ready(0)
+
+    def _work_on_slices(self, own: Sums, slices: Slices, limit: int, now_s: float) -> bool:
+        everything = 0, self._replica.shards
+        for piece, total in slices.fold(own.step, self._rank):
+            self._context.messages.append((self.partners, own.slice(everything, piece, total.data.cast("B"))))
+            self._context.flush()
+        self.missing = slices.missing(own.step, self._rank)
+        if self.missing:
+            return self._wait(now_s)
+        total, others = slices.result(own.step)
+        return self._finish(own, {everything: total}, others, limit, now_s)
+
+    def _peek(self, express: Express) -> None:
+        """A partner that took our words in its compiled loop sends no frame for that step."""
+        step, era = self._replica.step, (self._replica.tag, self._auditor.alarm.epoch)
+        for rank in self.partners:
+            span = self._spans[rank]
+            if self.exchange.get(rank, step) is None and (payload := express.peek(rank, step, span, era)):
+                self.exchange.put(rank, Sums(step, *era, span, False, b"", payload))
 
     def _wait(self, now_s: float) -> bool:
         context = self._context
         if self.waiting_since_s is None:
             self.waiting_since_s, self._counted = now_s, False
             self._deadline_s = now_s + context.settings.timeout_s
-        if self._ask:
-            self._ask = False
-            context.messages.append((self.missing, WantSums(self._replica.step)))
+        step = self._replica.step
+        if self._asked_at != step and (step <= self._whole_until or self._asked_at is None):
+            self._asked_at, self._whole_until = step, max(self._whole_until, step)
+            context.messages.append((self.partners if self._slices else self.missing, WantSums(step)))
+            if self._slices:
+                return True
         if now_s < self._deadline_s:
             return False
         self._deadline_s = now_s + context.settings.timeout_s
@@ -159,60 +237,68 @@ class Rounds:
         page.flag_timeout(step)
         self._clean_steps, self._counted, context.news = 0, True, True
         self._resend(self.missing)
-        gone = [rank for rank in self.missing if not self._contacts.takes_part(rank, now_s)]
+        awaited = self.partners if self._slices else self.missing
+        gone = [rank for rank in awaited if not self._contacts.takes_part(rank, now_s)]
         if gone and context.settings.cover:
             context.notes.append(f"covering for {name_ranks(gone)} from step {step}")
             self.lost.update(gone)
             self.replan()
 
-    def _resend(self, ranks: list[int]) -> None:
-        self._ask = True
-        if sums := self.exchange.get(self._rank, self._replica.step):
-            self._context.messages.append((ranks, sums))
+    def _ask_for_slots(self) -> None:
+        """What was sent to us for this round and the next may have been lost or refused."""
+        self._asked_at = None
+        self._whole_until = max(self._whole_until, self._replica.step + 1)
 
-    def _finish(self, limit: int, now_s: float) -> bool:
-        exchange, step = self.exchange, self._replica.step
+    def _resend(self, ranks: list[int]) -> None:
+        self._ask_for_slots()
+        if self._own:
+            self._context.messages.append((ranks, self._own))
+
+    def _finish(
+        self,
+        own: Sums,
+        known: dict[Span, Floats],
+        others: Mapping[int, Sums | None],
+        limit: int,
+        now_s: float,
+    ) -> bool:
         # A peer that lost its folder may have forgotten a promise, so it follows one that cannot have.
         if self.lost and not any(map(self._contacts.is_admitted, [self._rank, *self.partners])):
             self.missing = sorted(self.lost)
             return False
-        own = exchange.get(self._rank, step)
-        assert own is not None
-        known = dict(exchange.parts(self._rank, step))
-        audit_next, digests = own.audit_next, {}
-        for rank in self.partners:
-            sums = exchange.get(rank, step)
-            assert sums is not None
-            known.update(exchange.parts(rank, step))
-            audit_next |= sums.audit_next
-            if sums.digest:
-                digests[rank] = sums.digest
+        audit_next = own.audit_next
+        digests: dict[int, bytes] = {}
+        for rank, sums in others.items():
+            if sums and (sums.audit_next or sums.digest):
+                audit_next |= sums.audit_next
+                digests |= {rank: sums.digest} if sums.digest else {}
         recheck = self._context.settings.recheck
-        if recheck and self._rng.random() < recheck and not self._recheck(self.partners, now_s):
-            return True
+        if recheck and self._rng.random() < recheck:
+            mine = self.exchange.parts(self._rank, own.step)
+            if not self._recheck(((n, sums) for n, sums in known.items() if mine.get(n) is not sums), now_s):
+                return True
         if digests or own.digest:
             if not self._auditor.compare(digests, now_s):
                 return True
-            self._auditor.record(step, own.span, memoryview(own.payload))
+            self._auditor.record(own.step, own.span, memoryview(own.payload))
         self._audit_now = audit_next
-        self._apply(known, limit, now_s)
-        return True
-
-    def _recheck(self, ranks: list[int], now_s: float) -> bool:
-        for rank in ranks:
-            for node, sums in self.exchange.parts(rank, self._replica.step).items():
-                if not _alike(self._replica.compute(node), sums):
-                    self._auditor.sound(f"the sums of rank {rank} differ from our recomputation", now_s)
-                    return False
-        return True
-
-    def _apply(self, known: dict[Span, Floats], limit: int, now_s: float) -> None:
         done = self._replica.apply(known)
-        if not done:
+        if done:
+            self._own = None
+        else:
             # Training has diverged only if the sums were right. If they were not, the replay lifts the halt.
-            self._recheck([self._rank, *self.partners], now_s)
-        self._published, self.waiting_since_s = not done, None
+            self._recheck(known.items(), now_s)
+        self.waiting_since_s = None
         self._count(done, limit)
+        return True
+
+    def _recheck(self, claims: Iterable[tuple[Span, Floats]], now_s: float) -> bool:
+        for node, sums in claims:
+            if not _alike(self._replica.compute(node), sums):
+                shards = f"shards {node[0]} to {node[1] - 1}"
+                self._auditor.sound(f"the sums of {shards} differ from our recomputation", now_s)
+                return False
+        return True
 
     def _count(self, done: int, limit: int) -> None:
         self.counters.steps += done

@@ -28,38 +28,32 @@ _KINDS: dict[int, type[Message]] = {
 }
 _PREFIXES = {kind: _MAGIC + bytes([PROTOCOL_VERSION, code]) for code, kind in _KINDS.items()}
 _SUMS_PREFIX = _MAGIC + bytes([PROTOCOL_VERSION, 0])
-_SUMS = struct.Struct("<4sIQQHH??2x32s")
+_SUMS = struct.Struct("<4sIQQHHHH32s")
 _MAX_ITEMS = 1 << 16
 
 
 def encode(message: Message) -> Frame:
     if type(message) is Sums:
-        first, end = message.span
-        header = _SUMS.pack(
-            _SUMS_PREFIX,
-            message.epoch,
-            message.step,
-            message.tag,
-            first,
-            end,
-            message.audit_next,
-            bool(message.digest),
-            message.digest,
-        )
-        if message.frame is None:
-            return header + message.payload
-        message.frame[:SUMS_HEADER_BYTES] = header
-        return message.frame
+        return sums_header(message) + message.payload
     return _PREFIXES[type(message)] + pack(message)
 
 
-def decode(frame: Frame) -> Message:
-    """Read a frame, or raise BadMessage. The payload of sums stays in the frame's memory."""
+def sums_header(sums: Sums) -> bytes:
+    """A large payload follows this as a frame of its own, so that it need not be copied."""
+    flags = sums.audit_next | bool(sums.digest) << 1 | sums.is_shared << 2
+    piece = 0 if sums.piece is None else sums.piece + 1
+    return _SUMS.pack(_SUMS_PREFIX, sums.epoch, sums.step, sums.tag, *sums.span, flags, piece, sums.digest)
+
+
+def decode(frame: Frame, payload: Frame = b"") -> Message:
+    """Read a frame, or raise BadMessage. The payload of sums stays in its frame's memory."""
     if len(frame) >= SUMS_HEADER_BYTES:
-        prefix, epoch, step, tag, first, end, audit_next, audited, digest = _SUMS.unpack_from(frame)
+        prefix, epoch, step, tag, first, end, flags, piece, digest = _SUMS.unpack_from(frame)
         if prefix == _SUMS_PREFIX:
-            payload = frame[SUMS_HEADER_BYTES:]
-            return Sums(step, tag, epoch, (first, end), audit_next, digest if audited else b"", payload)
+            return Sums(
+                *(step, tag, epoch, (first, end), flags & 1 > 0, digest if flags & 2 else b""),
+                *(payload or frame[SUMS_HEADER_BYTES:], piece - 1 if piece else None, flags & 4 > 0),
+            )
     if len(frame) < 4 or frame[:2] != _MAGIC:
         raise BadMessage("malformed message: it does not start as a lockstep-mesh frame")
     if frame[2] != PROTOCOL_VERSION:

@@ -26,7 +26,8 @@ from mesh.peers.folder import StateFolder
 from mesh.peers.handshake import Handshake
 from mesh.peers.keys import Keys
 from mesh.peers.ledger import Charter
-from mesh.peers.link import Link
+from mesh.peers.link import LARGE_FRAME_BYTES, Link
+from mesh.peers.shared import Lane, SharedPages
 from mesh.peers.status import Reporter
 from mesh.schema import plain
 from mesh.tree import most_subtrees
@@ -47,6 +48,7 @@ class Options:
     state: Path
     job: Path | None = None
     device: str = "cpu"
+    threads: int = 1
     bind: str | None = None
     keys: Path | None = None
     insecure: bool = False
@@ -73,9 +75,10 @@ def run_daemon(options: Options) -> None:
         desk = Desk(link, handshake, reporter)
         stack.push(lambda _kind, error, _trace: desk.close(str(error or "it was told to stop")))
         # The desk answers from here on, so the slow imports come only now.
+        from mesh.views.cubic import Cubic
         from mesh.views.programs import load_program
 
-        program = load_program(options.job, options.device)
+        program = load_program(options.job, options.device, options.threads)
         facts = {"numerics version": str(NUMERICS_VERSION), **program.facts}
         job_folder = str(options.job.absolute().parent) if options.job else ""
         folder.claim(Charter(rank, settings.peers, facts, plain(program.job), job_folder))
@@ -85,7 +88,12 @@ def run_daemon(options: Options) -> None:
         link.dial(
             {other: seat.endpoint for other, seat in handshake.seats.items()}, handshake.boot, slot_bytes
         )
-        handshake.facts = {"the number of peers": str(settings.peers), **facts}
+        if settings.shares_memory:
+            handshake.shared = SharedPages(rank, handshake.boot, slot_bytes)
+            if isinstance(program, Cubic) and not settings.recheck:
+                machine.rounds.express = Lane(rank, handshake.shared, program)
+        link_kind = "shm" if settings.shares_memory else "zmq"
+        handshake.facts = {"the number of peers": str(settings.peers), "--link": link_kind, **facts}
         _log.info("listening on %s, with %s", address, program.tier.description)
         Daemon(machine, program, link, handshake, desk, reporter).run()
 
@@ -108,7 +116,8 @@ class Daemon:
     ) -> None:
         self._machine, self._program, self._link = machine, program, link
         self._handshake, self._desk, self._reporter = handshake, desk, reporter
-        self._context = machine.context
+        self._context, self._shared = machine.context, handshake.shared
+        self._context.flush = self._send
         self._tick_interval_s = min(_TICK_INTERVAL_S, machine.beacon_interval_s)
         self._tick_due_s = 0.0
         self._running = True
@@ -136,7 +145,7 @@ class Daemon:
                 continue
             if not rounds.missing:
                 self._tick()
-            elif (rank := link.spin(rounds.missing, now_s)) is not None:
+            elif (rank := link.spin(rounds.partners, now_s)) is not None:
                 if self._receive(rank):
                     self._tick()
                 continue
@@ -191,19 +200,27 @@ class Daemon:
     def _send(self) -> None:
         routes, send = self._handshake.routes, self._link.send
         for ranks, message in self._context.messages:
-            frame = wire.encode(message)
+            if self._shared and type(message) is Sums:
+                message = self._shared.deposit(message)
+            if type(message) is Sums and len(message.payload) >= LARGE_FRAME_BYTES:
+                frame: wire.Frame = wire.sums_header(message)
+                payload = message.payload
+            else:
+                frame, payload = wire.encode(message), None
             for rank in ranks:
                 if rank in routes:
-                    send(routes[rank], frame)
+                    send(routes[rank], frame, payload)
         self._context.messages.clear()
 
     def _receive(self, rank: int) -> bool:
         """Take one frame from a rank. Return whether a tick must follow."""
         machine, handshake, now_s = self._machine, self._handshake, time.monotonic()
         try:
-            message = wire.decode(self._link.receive(rank))
+            message = wire.decode(*self._link.receive(rank))
             if type(message) is Sums and handshake.seats[rank].holder:
-                machine.receive(rank, message, now_s)
+                sums = self._shared.collect(rank, message) if message.is_shared and self._shared else message
+                if sums:
+                    machine.receive(rank, sums, now_s)
                 return False
             if isinstance(message, Hello):
                 if not message.facts:

@@ -13,6 +13,7 @@ from mesh.errors import MeshError
 from mesh.messages import Hello, Rebuff
 from mesh.peers.facts import first_difference
 from mesh.peers.link import Link, route_of
+from mesh.peers.shared import SharedPages
 
 _log = logging.getLogger("mesh")
 _SEEKING_INTERVAL_S = 0.1
@@ -38,6 +39,7 @@ class Handshake:
         self.boot = secrets.randbits(64)
         self.facts: dict[str, str] = {}
         self.has_run = False
+        self.shared: SharedPages | None = None
         #: Where to send to each rank that we know and that knows us.
         self.routes: dict[int, bytes] = {}
         self.seats = {other: _Seat(endpoint) for other, endpoint in enumerate(endpoints) if other != rank}
@@ -74,6 +76,7 @@ class Handshake:
         """The process at a rank's address introduced itself. Return whether it is new, and matches."""
         seat = self.seats[rank]
         known, seat.holder, seat.heard_s = seat.holder, None, now_s
+        is_new = known is None or known.boot != hello.boot
         if hello.boot == self.boot:
             raise MeshError(
                 f"duplicate rank: --peers gives {seat.endpoint} to rank {rank}, but that is this peer"
@@ -83,10 +86,12 @@ class Handshake:
             self._mismatch(rank, f"{kind}it is rank {hello.rank}, not {rank}", hello, now_s)
         elif difference := hello.facts and first_difference(self.facts, hello.facts):
             self._mismatch(rank, difference, hello, now_s)
+        elif hello.facts and is_new and self.shared and (obstacle := self.shared.attach(hello)):
+            self._report(rank, obstacle)
         elif hello.facts:
             seat.holder, seat.problem = hello, ""
         self._update_routes()
-        return seat.holder is not None and (known is None or known.boot != hello.boot)
+        return seat.holder is not None and is_new
 
     def rebuffed(self, rank: int, reason: str) -> None:
         """The process at a rank's address will not have us, or cannot be understood."""
@@ -112,8 +117,10 @@ class Handshake:
         return self.has_run or bool(self.routes)
 
     def _hello(self, now_s: float) -> wire.Frame:
-        uptime_s = now_s - self._started_s
-        return wire.encode(Hello(self._rank, self.boot, os.getpid(), uptime_s, self._settled(), self.facts))
+        uptime_s, page = now_s - self._started_s, self.shared.descriptor if self.shared else 0
+        return wire.encode(
+            Hello(self._rank, self.boot, os.getpid(), uptime_s, self._settled(), self.facts, page)
+        )
 
     def _update_routes(self) -> None:
         holders = {rank: seat.holder for rank, seat in self.seats.items() if seat.holder}

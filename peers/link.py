@@ -26,9 +26,9 @@ _HARD_REQUEST_BYTES = 2 * MAX_REQUEST_BYTES
 _QUEUED_REQUESTS = 8
 _QUEUED_FRAMES = 256
 _FRAMES_A_TURN = 64
-_LARGE_FRAME_BYTES = 1 << 16
-# A small round ends within this, and polling it out is three times as quick as sleeping.
-_SPIN_S = 300e-6
+LARGE_FRAME_BYTES = 1 << 16
+# A round often ends within this, and polling it out is far quicker than sleeping.
+_SPIN_S, _LARGE_SPIN_S = 300e-6, 2e-3
 
 # pyzmq's wrappers and enums cost more than these calls do.
 _backend: Any = zmq.backend.Socket
@@ -107,7 +107,7 @@ class Link:
             raise MeshError(f"cannot listen on {bind}: {cause}") from error
 
     def dial(self, endpoints: dict[int, str], boot: int, slot_bytes: int) -> None:
-        self._large = slot_bytes >= _LARGE_FRAME_BYTES
+        self._large = slot_bytes >= LARGE_FRAME_BYTES
         for rank, endpoint in endpoints.items():
             dealer = self._dealers[rank] = self._socket(zmq.DEALER, endpoint)
             dealer.routing_id, dealer.immediate, dealer.reconnect_ivl = route_of(boot), True, 50
@@ -121,11 +121,15 @@ class Link:
                 raise BadValue(f"cannot dial rank {rank} at {endpoint}: {error}") from error
             self._poller.register(dealer, zmq.POLLIN)
 
-    def send(self, route: bytes, frame: Frame) -> None:
+    def send(self, route: bytes, frame: Frame, payload: Frame | None = None) -> None:
         """Never blocks. A frame for somebody who is gone, or too far behind, is dropped."""
         with self._router_lock:
             _send(self._router, route, _MORE)
-            _send(self._router, frame, _NOBLOCK, len(frame) < _LARGE_FRAME_BYTES)
+            if payload is None:
+                _send(self._router, frame, _NOBLOCK, len(frame) < LARGE_FRAME_BYTES)
+            else:
+                _send(self._router, frame, _MORE)
+                _send(self._router, payload, _NOBLOCK, False)
 
     def greet(self, rank: int, frame: Frame) -> bool:
         """Send to a rank's own address. Return False if nobody is connected there."""
@@ -158,20 +162,20 @@ class Link:
             role = self._roles[str(first.get("User-Id"))] if self._keys else Role.PEER
             yield Call(route.bytes, role, b"" if extra else first.bytes)
 
-    def receive(self, rank: int) -> Frame:
-        """The next frame of a rank that `spin` or `ready` named."""
-        if self._large:
-            buffer: memoryview = _recv(self._dealers[rank], _NOBLOCK, False).buffer
-            return buffer
-        frame: bytes = _recv(self._dealers[rank], _NOBLOCK)
-        return frame
+    def receive(self, rank: int) -> tuple[Frame, Frame]:
+        """The next frame of a rank that `spin` or `ready` named, and the payload that follows it, if any."""
+        dealer = self._dealers[rank]
+        if not self._large:
+            return _recv(dealer, _NOBLOCK), b""
+        frame = _recv(dealer, _NOBLOCK, False)
+        return frame.buffer, _recv(dealer, _NOBLOCK, False).buffer if frame.more else b""
 
     def has_frame(self, rank: int) -> bool:
         return bool(_get(self._dealers[rank], _EVENTS) & _POLLIN)
 
     def spin(self, ranks: Sequence[int], now_s: float) -> int | None:
         """Poll briefly for a frame from one of `ranks`, and say whose came."""
-        dealers, until_s = self._dealers, now_s + _SPIN_S
+        dealers, until_s = self._dealers, now_s + (_LARGE_SPIN_S if self._large else _SPIN_S)
         while True:
             for rank in ranks:
                 if _get(dealers[rank], _EVENTS) & _POLLIN:

@@ -1,5 +1,7 @@
 """`mesh run`: train a job to its end on daemons of this host."""
 
+import itertools
+import os
 import signal
 import sys
 import tempfile
@@ -22,6 +24,8 @@ Status = dict[str, Any]
 
 _FIRST_POLL_S, _LAST_POLL_S = 0.02, 0.2
 _CLIENT_TIMEOUT_S = 1.0
+# A small or medium model gains little from more.
+_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class RunOptions:
     job: Path | None
     #: One for each peer.
     devices: Sequence[str]
+    #: For each CPU peer; None for its share of the cores.
+    threads: int | None
     steps: int | None
     shards: int | None
     out: Path | None
@@ -86,6 +92,7 @@ class _Run:
     def start(self, steps: int | None) -> None:
         options, out = self._options, self._out
         first_step = out.seed(len(options.devices), steps, options.shards) if out.history else 0
+        cores = share_cores(options.devices)
         for rank, device in enumerate(options.devices):
             where = [
                 "--rank",
@@ -96,7 +103,9 @@ class _Run:
                 str(out.state(rank)),
             ]
             job = [str(options.job.absolute())] if options.job else []
-            self._launcher.add([*job, *where, "--device", device, *options.peer_arguments])
+            threads = options.threads or min(len(cores[rank]), _MOST_THREADS)
+            computing = "--device", device, "--threads", str(threads)
+            self._launcher.add([*job, *where, *computing, *options.peer_arguments])
         for rank, child in enumerate(self._launcher.children):
             # The pid tells our daemon from a stranger that already had the port.
             while (status := self._status(rank))["state"] == "starting" or status["pid"] != child.process.pid:
@@ -139,6 +148,14 @@ class _Run:
 
     def _status(self, rank: int, digest: bool = False) -> Status:
         return self.retry(lambda client: client.status(digest=digest), rank)
+
+
+def share_cores(devices: Sequence[str]) -> list[list[int]]:
+    """The cores of each peer: one for a GPU's, and the rest in equal parts. Too few are shared by turns."""
+    cores, others = sorted(os.sched_getaffinity(0)), [device != "cuda" for device in devices]
+    each = max(1, (len(cores) - others.count(False)) // max(1, sum(others)))
+    turns = itertools.cycle(cores)
+    return [list(itertools.islice(turns, each if is_other else 1)) for is_other in others]
 
 
 def devices_for(text: str, peers: int | None) -> list[str]:

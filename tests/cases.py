@@ -1,4 +1,4 @@
-"""Every operation at awkward shapes. `python -m tests.cases [DEVICE]` prints the digest of each one's results."""
+"""Every operation at awkward shapes. `python -m tests.cases [DEVICE]` prints each one's digest."""
 
 import hashlib
 import json
@@ -165,6 +165,10 @@ class Trial:
         return hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()[:16]
 
 
-if __name__ == "__main__":
-    digests = {name: Trial(case, *sys.argv[1:]).digest() for name, case in (CASES | UNTWINNED).items()}
+def main(*device):
+    digests = {name: Trial(case, *device).digest() for name, case in (CASES | UNTWINNED).items()}
     print(json.dumps(digests, indent=0))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

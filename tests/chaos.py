@@ -7,7 +7,7 @@ from collections import Counter
 
 from mesh.messages import Phase
 from mesh.ops import Op
-from tests.cluster import TIMEOUT_S, Cluster
+from tests.cluster import SLICED, TIMEOUT_S, Cluster
 
 CHAOS_S = 7.0
 
@@ -16,8 +16,10 @@ class Chaos:
     def __init__(self, seed):
         self.rng = rng = random.Random(f"chaos {seed}")
         peers = rng.choices(range(1, 9), weights=(1, 10, 10, 4, 2, 1, 0.5, 0.5))[0]
-        width = rng.choice((1, 1, 600))
-        self.cluster = cluster = Cluster(seed, peers, width, seed % 16 == 0, cover=rng.random() < 0.6)
+        width = rng.choice((1, 1, 600, SLICED))
+        self.cluster = cluster = Cluster(
+            seed, peers, width, seed % 16 == 0, cover=rng.random() < 0.6, shares_memory=seed % 4 == 1
+        )
         cluster.loss, cluster.duplication = rng.choice((0, 0, 0.02, 0.2)), rng.choice((0, 0.1))
         cluster.straggling, cluster.latency_s = rng.choice((0, 0, 0.03)), rng.choice((0.005, 0.05))
         self.sent = []

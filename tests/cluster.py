@@ -5,17 +5,49 @@ import itertools
 import random
 from dataclasses import replace
 
-from mesh import wire
+import numpy as np
+
+from mesh import slices, wire
 from mesh.context import Settings
 from mesh.errors import Refused
 from mesh.lockstep import Lockstep
 from mesh.log import Entry
 from mesh.messages import Reply, Sums
 from mesh.ops import Op, rate_from_bits, rate_to_bits
+from mesh.tree import subtrees
 from tests.toy import MemoryStore, Toy, whole_step
 
 TIMEOUT_S = 1.0
 TICK_S = 0.125
+#: A toy of this width trades slices, as only a large model otherwise would.
+SLICED = 700
+slices.PAIR_BYTES = slices.GROUP_BYTES = 4 * SLICED
+
+
+class Words:
+    """An express whose waits end at once. `board` stands for the shared pages."""
+
+    def __init__(self, rank, program, board):
+        self.rank, self.program, self.board = rank, program, board
+
+    def run(self, step, count, spans, era):
+        for now in range(step, step + count if all(first < end for first, end in spans.values()) else step):
+            nodes = [node for span in spans.values() for node in subtrees(self.program.shards, span)]
+            own = np.zeros((len(subtrees(self.program.shards, spans[self.rank])), 1), np.float32)
+            for node, out in zip(subtrees(self.program.shards, spans[self.rank]), own, strict=True):
+                self.program.compute(now, node, out)
+            self.board[self.rank, now % 2] = (now, spans[self.rank], era), own.tobytes()
+            slots = [self.peek(rank, now, span, era) for rank, span in spans.items()]
+            if not all(slots):
+                return now - step, True
+            self.program.apply(now, tuple(nodes), np.frombuffer(b"".join(slots), np.float32)[:, None])
+            if now == step + count - 1:
+                return count, False
+        return 0, True
+
+    def peek(self, rank, step, span, era):
+        stamp, slot = self.board.get((rank, step % 2), (None, None))
+        return slot if stamp == (step, span, era) else None
 
 
 class Node:
@@ -46,6 +78,7 @@ class Cluster:
         self.tap = lambda sender, receiver, message: True
         self.states_must_be_right = True
         self.replies, self.acknowledged = {}, {}
+        self._board = {}
         self._heap, self._order, self._oracles = [], itertools.count(), {}
         self.nodes = [Node(rank, self._new_store()) for rank in range(peers)]
         for node in self.nodes:
@@ -70,6 +103,8 @@ class Cluster:
         settings = replace(self.settings, rank=node.rank)
         node.machine = Lockstep(settings, Toy(self.width), node.store, random.Random(node.boot), self.now)
         node.machine.transfer.chunk_bytes = 400
+        if settings.shares_memory and self.width == 1:
+            node.machine.rounds.express = Words(node.rank, node.machine.replica.program, self._board)
         self._tick(node, node.boot)
 
     def crash(self, node, lose_checkpoint=False):

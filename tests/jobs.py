@@ -15,6 +15,7 @@ ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 MLP = [{"type": "dense", "units": 40}, {"type": "relu"}, {"type": "dense", "units": 3}]
+WIDE = [{"type": "dense", "units": 6000}, *MLP[1:]]
 
 
 def noise(key, *shape, bound=1.0):

@@ -1,4 +1,4 @@
-"""The convolutional examples: their quality, and the same bits on any peers, on the GPU and through a kill."""
+"""The convolutional examples: their quality, and the same bits on any peers and through a kill."""
 
 import shutil
 import subprocess

@@ -69,7 +69,7 @@ def test_every_tier_gives_the_recorded_bytes_and_jvp_agrees_with_grad(name, devi
 @pytest.mark.parametrize(("cpu_name", "features"), [("haswell", "+avx,+avx2,+fma"), ("generic", "")])
 def test_the_bytes_hold_on_older_instruction_sets(cpu_name, features):
     limits = environment(NUMBA_CPU_NAME=cpu_name, NUMBA_CPU_FEATURES=features)
-    probe = "import runpy, mesh.kernels.tile as tile; print(tile.LANES); runpy.run_module('tests.cases', None, '__main__')"
+    probe = "import mesh.kernels.tile as tile, tests.cases as cases; print(tile.LANES); cases.main()"
     lanes, digests = subprocess.check_output([sys.executable, "-c", probe], env=limits, text=True).split(
         "\n", 1
     )

@@ -10,7 +10,7 @@ import pytest
 
 from mesh.peers import Refused
 from tests.daemons import eventually
-from tests.jobs import undisturbed
+from tests.jobs import WIDE, undisturbed, write_job
 
 #: Raise it for a long soak.
 FAULTS = int(os.environ.get("MESH_TEST_FAULTS", "6"))
@@ -115,9 +115,12 @@ def test_flipped_sums_leave_digests_equal_and_only_a_recheck_catches_them(make_g
 
 
 @pytest.mark.timeout(300 + 10 * FAULTS)
-def test_random_kills_and_stalls(make_group, any_job):
-    rng = random.Random(FAULTS)
-    group = make_group(3, any_job, on_loss="cover", timeout=0.4, checkpoint_every=0.3)
+@pytest.mark.parametrize("link", ["zmq", "shm"])
+@pytest.mark.parametrize("program", ["cubic", "network"])
+def test_random_kills_and_stalls(make_group, tmp_path, program, link):
+    """The network is wide enough to travel in slices, or through shared slots."""
+    rng, job = random.Random(FAULTS), write_job(tmp_path, WIDE) if program == "network" else None
+    group = make_group(3, job, on_loss="cover", timeout=0.4, checkpoint_every=0.3, link=link)
     group[0].init(shards=5)
     rates = [(group[1].set_lr(0.002), 0.002)]
     for _ in range(FAULTS):

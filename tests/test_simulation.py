@@ -13,7 +13,7 @@ from mesh.messages import Phase, Sums
 from mesh.ops import Op
 from mesh.rounds import Rounds
 from tests.chaos import Chaos
-from tests.cluster import TIMEOUT_S, Cluster
+from tests.cluster import SLICED, TIMEOUT_S, Cluster
 
 
 @pytest.mark.parametrize("first", range(0, 300, 20))
@@ -74,10 +74,34 @@ def test_each_peer_computes_only_its_own_shards():
     assert owned == [{(0, 2)}, {(2, 4), (4, 5)}, {(5, 6), (6, 8)}]
 
 
+@pytest.mark.parametrize("peers", [2, 3, 8])
+def test_a_peer_sends_under_twice_the_model_and_begins_before_its_pass_ends(peers):
+    cluster, machines = started(peers, shards=peers, width=SLICED)
+    sent, early, first = [], [], machines[0].replica.step
+    cluster.tap = lambda sender, _, message: (
+        not (sender == 0 and type(message) is Sums and sent.append(message))
+    )
+    machines[0].context.flush = lambda: early.append(
+        machines[0].rounds.frontier == machines[0].replica.step and bool(machines[0].context.messages)
+    )
+    assert cluster.run(20, lambda: machines[0].replica.step > first + 11)
+    size = sum(len(sums.payload) for sums in sent if first < sums.step <= first + 10) / 10 / (4 * SLICED)
+    assert size == pytest.approx(2 * (peers - 1) / peers, rel=0.02) and any(early)
+
+
+def test_going_back_to_whole_slots_needs_no_timeout():
+    cluster, machines = started(4, width=SLICED)
+    for turn in range(40):
+        assert not cluster.reply_to(cluster.submit(cluster.nodes[turn % 4], Op.SET_LR, rate=turn)).error
+        cluster.run(0.3 * cluster.rng.random())
+    assert not any(machine.rounds.counters.timeouts for machine in machines)
+
+
+@pytest.mark.parametrize("width", [1, SLICED])
 @pytest.mark.parametrize("stalled", [False, True])
 @pytest.mark.parametrize("victim", range(3))
-def test_cover_begins_within_twice_the_timeout(victim, stalled):
-    cluster, machines = started(3, cover=True)
+def test_cover_begins_within_twice_the_timeout(victim, stalled, width):
+    cluster, machines = started(3, cover=True, width=width)
     if stalled:
         cluster.nodes[victim].stalled_until = cluster.now + 100
     else:
@@ -147,7 +171,7 @@ def test_a_device_that_is_always_wrong_halts_the_group():
 
 @pytest.mark.parametrize("seed", range(60))
 def test_a_flipped_state_is_repaired_whenever_it_strikes(seed):
-    cluster = Cluster(seed, 2 + seed % 3, audit_s=(0.2, 5)[seed % 2])
+    cluster = Cluster(seed, 2 + seed % 3, SLICED if seed % 5 == 0 else 1, audit_s=(0.2, 5)[seed % 2])
     cluster.states_must_be_right, nodes, rng = False, cluster.nodes, cluster.rng
     assert not cluster.reply_to(cluster.submit(nodes[0], Op.INIT, shards=5, end=60)).error
     cluster.loss, cluster.duplication = rng.choice((0, 0.05)), rng.choice((0, 0.1))

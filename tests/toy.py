@@ -1,5 +1,7 @@
 """A tiny program and an in-memory store, for driving the real state machine without kernels or disks."""
 
+import numpy as np
+
 from mesh.context import Vows
 from mesh.errors import StorageError
 from mesh.page import LOSS_RING, ViewPage
@@ -50,16 +52,25 @@ class Toy:
 
     def compute(self, step, node, out, ready=None):
         self.computed.append((step, node))
-        out[:] = (
+        total = (
             fold_by_levels([shard_sum(self.state, step, k) for k in range(*node)]) ^ self.corrupt_next_sums
         )
         self.corrupt_next_sums = False
+        out[:] = -1
+        for start in (self.width // 2, 0):
+            out[start:] = total
+            if ready and start:
+                ready(start)
 
-    def apply(self, step, nodes, parts):
-        values = [int(part[-1]) for part in parts]
+    def fold(self, nodes, parts, out):
+        values = [int(part[0]) if (part == part[0]).all() else -1 for part in parts]
         for i, j in additions(nodes):
             values[i] = combine(values[i], values[j])
-        self._take(step, next_state(self.state, values[0], self.page.lr))
+        out[:] = values[0]
+
+    def apply(self, step, nodes, parts):
+        self.fold(nodes, parts, total := np.zeros(1))
+        self._take(step, next_state(self.state, int(total[0]), self.page.lr))
         return True
 
     def run_alone(self, step, count):

@@ -6,18 +6,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from mesh.kernels import NUMERICS_VERSION, cubic
-from mesh.kernels.cubic import COUNT, DONE, FIRST, LANES, SAMPLES, STEP, WIDTH
+from mesh.kernels.cubic import COUNT, DONE, FIRST, LANES, MAX_POSTS, SAMPLES, STEP, WIDTH
 from mesh.kernels.statistics import statistics
 from mesh.kernels.tier import Tier
 from mesh.page import PAGE_BYTES, ViewPage
-from mesh.program import Floats, Ready
+from mesh.program import Floats, Ready, add_by_tree
 from mesh.tree import Span
 from mesh.views.card import CARD_VERSION, Card
 from mesh.views.features import Features, spread
 
+# Longer than a partner's look at its sockets between two bursts.
+_PATIENCE_NS = 1_000_000
+
 
 class Cubic:
     width = WIDTH
+    fold = staticmethod(add_by_tree)
     initial_rate = 0.005
     default_shards = None
     default_steps = None
@@ -41,6 +45,7 @@ class Cubic:
         tier, page, order = self.tier, self._page, self._order_tensor
         self.page.x[:], self.page.y[:] = self._x, self._y
         self.page.set_batch(LANES * shards)
+        self.shards = shards
         self.burst = max(1, 8192 // shards)
         rows, self._rows = tier.mailbox((shards, WIDTH), np.float32)
         self._rows[:] = -0.0
@@ -66,6 +71,21 @@ class Cubic:
     def run_alone(self, step: int, count: int) -> int:
         self._order[STEP], self._order[COUNT] = step, count
         self._run()
+        self.tier.wait()
+        return self._order[DONE]
+
+    def open_trade(self, posts: Sequence[Sequence[int]]) -> bool:
+        """Say where `trade` finds each subtree's words. Returns False if there are too many."""
+        if len(posts) > MAX_POSTS:
+            return False
+        tensors = self._page, self._samples, self._order_tensor, self.tier.upload(np.array(posts, np.int64))
+        self._trade = self.tier.bind([cubic.trade(*tensors, len(posts), self.shards, _PATIENCE_NS)])
+        return True
+
+    def trade(self, step: int, count: int) -> int:
+        """Up to `count` steps in lockstep, without leaving compiled code. Returns the steps done."""
+        self._order[STEP], self._order[COUNT] = step, count
+        self._trade()
         self.tier.wait()
         return self._order[DONE]
 

@@ -18,7 +18,7 @@ from mesh.kernels.statistics import statistics
 from mesh.kernels.tensor import Tensor
 from mesh.kernels.tier import Tier, download
 from mesh.page import LOSS_RING, ViewPage
-from mesh.program import Floats, Ready
+from mesh.program import Floats, Ready, add_by_tree
 from mesh.schema import changed_fields
 from mesh.tree import Span, additions, children
 from mesh.views.card import CARD_VERSION, Card
@@ -44,6 +44,8 @@ class Network:
     Every shard has ceil(batch / shards) rows, filled in order, so that shapes never change. What an
     epoch's last batch leaves empty is padding, which adds nothing to the sums.
     """
+
+    fold = staticmethod(add_by_tree)
 
     def __init__(self, job: Job, data: Data, tier: Tier, pretrained: dict[str, Floats]) -> None:
         self.job, self.tier, self.page = job, tier, ViewPage()

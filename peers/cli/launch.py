@@ -15,6 +15,7 @@ from mesh.peers.cli.options import (
     JobFile,
     Json,
     KeysDir,
+    Linked,
     LinkKind,
     Loss,
     OneDevice,
@@ -39,7 +40,11 @@ def run(
     device: Annotated[
         str, Option(metavar="D[,D...]", help="cpu, cuda or auto; or one for each peer.")
     ] = "cpu",
-    link: Annotated[LinkKind, Option(help="What carries the rounds.")] = LinkKind.ZMQ,
+    threads: Annotated[
+        int | None,
+        Option(min=1, max=256, metavar="N", help="For each CPU peer. Default: its share of the cores."),
+    ] = None,
+    link: Linked = LinkKind.ZMQ,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Keep the results here, or resume the run there.")
     ] = None,
@@ -59,10 +64,10 @@ def run(
     from mesh.peers.run import RunOptions, devices_for, run_job
 
     passed = {"timeout": timeout, "on-loss": on_loss, "checkpoint-every": checkpoint_every}
-    passed |= {"audit-every": audit_every, "recheck": recheck}
+    passed |= {"audit-every": audit_every, "recheck": recheck, "link": link}
     arguments = [f"--{name}={value}" for name, value in passed.items()]
     result = run_job(
-        RunOptions(job, devices_for(device, peers), steps, shards, out, port, restarts, arguments)
+        RunOptions(job, devices_for(device, peers), threads, steps, shards, out, port, restarts, arguments)
     )
     if not as_json:
         result["peers"] = ", ".join(status["device"] for status in result["peers"])
@@ -81,6 +86,8 @@ def peer(
     ],
     job: JobFile = None,
     device: OneDevice = Device.CPU,
+    threads: Annotated[int, Option(min=1, max=256, metavar="N", help="For a CPU. They change no bits.")] = 1,
+    link: Linked = LinkKind.ZMQ,
     bind: Annotated[
         str | None, Option(metavar="EP", help="Listen here, if not at the address in --peers.")
     ] = None,
@@ -110,9 +117,12 @@ def peer(
         within(checkpoint_every, 0, 1e9, "--checkpoint-every"),
         within(audit_every, 0, 3600, "--audit-every"),
         within(recheck, 0, 1, "--recheck"),
+        link is LinkKind.SHM,
     )
     configure_log(f"%(asctime)s rank {rank}: %(message)s", logging.WARNING if quiet else logging.INFO)
-    run_daemon(Options(settings, endpoints, state, job, device.value, bind, keys, insecure, tethered))
+    run_daemon(
+        Options(settings, endpoints, state, job, device.value, threads, bind, keys, insecure, tethered)
+    )
 
 
 @app.command(epilog="Example: mesh keygen keys")

@@ -33,6 +33,7 @@ class OnLoss(StrEnum):
 
 class LinkKind(StrEnum):
     ZMQ = "zmq"
+    SHM = "shm"
 
 
 JobFile = Annotated[Path | None, Argument(help="A job file. Without one, the program is the cubic.")]
@@ -54,6 +55,7 @@ Shards = Annotated[
 OneDevice = Annotated[
     Device, Option(case_sensitive=False, help="Where to compute. auto takes a GPU if one is usable.")
 ]
+Linked = Annotated[LinkKind, Option(help="What carries the sums: ZeroMQ, or on one host, shared memory.")]
 Timeout = Annotated[
     float, Option(metavar="SECONDS", help="The bound on a round's wait. Keep it above a step's time.")
 ]

@@ -1,0 +1,112 @@
+"""Run us and each rival in turn on the same work: `python -m bench [--repeats N] [PATTERN...]`.
+
+Prints a table of medians, spreads and ratios. A rival is given by its best variant.
+"""
+
+import argparse
+import fnmatch
+import importlib
+import json
+import statistics
+import sys
+from functools import partial
+from pathlib import Path
+
+from bench import service
+from bench.works import ours, output_of, ranks
+from mesh.kernels import DeviceError
+from mesh.kernels.devices import open_tier
+
+SIZES = ((256, 784, 256), (512, 512, 512), (1024, 1024, 1024), (2048, 2048, 2048), (4096, 4096, 4096))
+
+
+def versus(work, steps, options, world, device="cpu"):
+    return lambda: (ours(work, steps, *options.split()), ranks("bench.rival", world, work, device, 2))
+
+
+def kernel(name, *arguments):
+    return lambda: getattr(importlib.import_module("bench.kernels"), name)(*arguments)
+
+
+def mpi():
+    mpiexec = Path(sys.executable).with_name("mpiexec")
+    return json.loads(output_of(mpiexec, "-n", 2, sys.executable, "-m", "bench.bare", "mpi"))
+
+
+#: Each gives our figure and, by variant, what it is compared with. Steps a second unless the name says else.
+ROWS = {
+    "cpu cubic pair / DDP": versus("cubic", 60_000, "", 2),
+    "cpu cubic pair / bare pyzmq": lambda: (ours("cubic", 60_000), ranks("bench.bare", 2, "zmq")),
+    "cpu cubic pair shm / mpi4py": lambda: (ours("cubic", 10**7, "--link", "shm"), mpi()),
+    "cpu mlp pair / DDP": versus("mlp", 2000, "", 2),
+    "cpu mlp pair / one process": versus("mlp", 2000, "", 1),
+    "cpu mlp pair shm / one process": versus("mlp", 2000, "--link shm", 1),
+    "cpu mlp one peer / one process": versus("mlp", 2000, "--peers 1", 1),
+    "cpu cnn pair / DDP": versus("cnn", 250, "", 2),
+    "cpu cnn pair / one process": versus("cnn", 250, "", 1),
+    "cpu gpt one peer / one process": versus("gpt", 60, "--peers 1", 1),
+    **{f"cpu product {size} GFLOP/s": kernel("product", "cpu", *size) for size in SIZES},
+    "cpu start-up s / torchrun": partial(service.start_up, 0),
+    "cpu start-up MB a peer / torchrun": partial(service.start_up, 1),
+    "gpu cubic one peer": lambda: (ours("cubic", 10**7, "--device", "cuda", "--peers", 1), {}),
+    "gpu cubic with cpu shm": lambda: (ours("cubic", 10**6, "--device", "cuda,cpu", "--link", "shm"), {}),
+    "gpu mlp one peer": versus("mlp", 30_000, "--peers 1 --device cuda", 1, "cuda"),
+    "gpu cnn one peer": versus("cnn", 6000, "--peers 1 --device cuda", 1, "cuda"),
+    "gpu gpt one peer": versus("gpt", 1500, "--peers 1 --device cuda", 1, "cuda"),
+    "gpu mlp pair / DDP": versus("mlp", 2000, "--device cuda", 2, "cuda"),
+    "gpu mlp pair shm": lambda: (ours("mlp", 2000, "--device", "cuda", "--link", "shm"), {}),
+    **{f"gpu product {size} GFLOP/s": kernel("product", "cuda", *size) for size in SIZES},
+    "gpu cross-entropy forward calls/s": kernel("loss", False),
+    "gpu cross-entropy both calls/s": kernel("loss", True),
+    "gpu cross-entropy both / copy": kernel("loss", True, True),
+    "gpu sampler draws/s": kernel("sample"),
+    **service.ROWS,
+}
+
+
+def summary(values):
+    """The median, and half the range as a share of it."""
+    median = statistics.median(values)
+    return f"{float(f'{median:.3g}'):,.10g} ±{(max(values) - min(values)) / 2 / median:.0%}"
+
+
+def report(name, trials):
+    mine, rivals = [own for own, _ in trials], {key: [t[1][key] for t in trials] for key in trials[0][1]}
+    cells = [name, summary(mine), "", ""]
+    if rivals:
+        best = max(rivals, key=lambda key: statistics.median(rivals[key]))
+        cells[2:] = (
+            f"{summary(rivals[best])} ({best})",
+            f"{statistics.median(mine) / statistics.median(rivals[best]):.2f}",
+        )
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def has_gpu():
+    try:
+        return bool(open_tier("cuda"))
+    except DeviceError:
+        return False
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Rows: " + "; ".join(ROWS))
+    parser.add_argument("patterns", nargs="*", default=[""], help="run the rows whose names start like this")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    names = [name for name in ROWS if any(fnmatch.fnmatch(name, f"{p}*") for p in arguments.patterns)]
+    print("| work | ours | compared with | ratio |\n| --- | --- | --- | --- |")
+    failed = False
+    for name in names:
+        if name.startswith("gpu") and not has_gpu():
+            continue
+        try:
+            report(name, [ROWS[name]() for _ in range(arguments.repeats)])
+        except (RuntimeError, OSError, ImportError) as error:
+            print(f"{name} failed: {error}", file=sys.stderr)
+            failed = True
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

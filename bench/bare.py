@@ -1,0 +1,42 @@
+"""The least that a round can cost: `python -m bench.bare zmq RANK WORLD PORT`, or `mpi` under mpiexec."""
+
+import json
+import os
+import sys
+import time
+
+import numpy as np
+
+
+def zmq_round(rank, _world, port):
+    """Five floats each way over loopback TCP, polled."""
+    import zmq
+
+    socket, sums = zmq.Context.instance().socket(zmq.DEALER), bytes(20)
+    (socket.connect if rank else socket.bind)(f"tcp://127.0.0.1:{port}")
+
+    def trade():
+        socket.send(sums)
+        while not socket.get(zmq.EVENTS) & 1:
+            os.sched_yield()
+        socket.recv()
+
+    return trade, rank, 40_000
+
+
+def mpi_round():
+    from mpi4py import MPI
+
+    sums, total, world = np.ones(5, np.float32), np.empty(5, np.float32), MPI.COMM_WORLD
+    return lambda: world.Allreduce(sums, total), world.rank, 500_000
+
+
+if __name__ == "__main__":
+    trade, rank, count = {"zmq": zmq_round, "mpi": mpi_round}[sys.argv[1]](*map(int, sys.argv[2:]))
+    for rounds in (1000, count):
+        started = time.perf_counter()
+        for _ in range(rounds):
+            trade()
+    if rank == 0:
+        print(json.dumps({"bare": count / (time.perf_counter() - started)}))
+    time.sleep(0.1)

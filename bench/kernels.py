@@ -1,0 +1,100 @@
+"""Single kernels against PyTorch's, in one process. Each function returns pairs of rates, ours first."""
+
+import functools
+import time
+
+import numpy as np
+import torch
+
+from mesh.kernels.cross_entropy import cross_entropy, mean_of_rows
+from mesh.kernels.devices import open_tier
+from mesh.kernels.matmul import matmul
+from mesh.views.sampler import Draws, Sampling
+
+tier_of = functools.cache(open_tier)
+
+
+def per_second(run, wait, seconds=0.3):
+    def timed(count):
+        wait()
+        started = time.perf_counter()
+        for _ in range(count):
+            run()
+        wait()
+        return time.perf_counter() - started
+
+    timed(1)
+    count = int(seconds / timed(1)) + 1
+    return count / timed(count)
+
+
+def our_rate(tier, launches):
+    """On a GPU, both sides put ten calls into a graph, so that the host's speed is no matter."""
+    calls = 10 if tier.name == "cuda" else 1
+    return calls * per_second(tier.bind(launches * calls), tier.wait)
+
+
+def their_rate(device, call):
+    if device == "cpu":
+        return per_second(call, lambda: None)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            call()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(10):
+            call()
+    return 10 * per_second(graph.replay, torch.cuda.synchronize)
+
+
+def product(device, m, k, n):
+    """GFLOP/s, on one core or one GPU."""
+    torch.set_num_threads(1)
+    torch.backends.cuda.matmul.allow_tf32 = False
+    tier, a, b, work = tier_of(device), torch.randn(m, k), torch.randn(k, n), 2e-9 * m * k * n
+    ours = our_rate(tier, [matmul(tier.upload(a.numpy()), tier.upload(b.numpy()), tier.zeros((m, n)))])
+    a, b, out = a.to(device), b.to(device), torch.empty(m, n, device=device)
+    return ours * work, {"torch.mm": their_rate(device, lambda: torch.mm(a, b, out=out)) * work}
+
+
+_compiled_loss = functools.cache(lambda: torch.compile(torch.nn.functional.cross_entropy))
+
+
+def loss(backward, against_copy=False):
+    """Calls a second at 6144 x 12288. A copy reads and writes as much as both passes must."""
+    tier, logits, labels = (
+        tier_of("cuda"),
+        torch.randn(6144, 12288, device="cuda"),
+        torch.randint(12288, (6144,)),
+    )
+    x, losses = tier.upload(logits.cpu().numpy()), tier.zeros((6144,))
+    gradient = tier.zeros(x.shape) if backward else None
+    first = cross_entropy(x, tier.upload(labels.int().numpy()), losses, gradient, 1 / 6144)
+    ours = our_rate(tier, [first, *mean_of_rows(losses, tier.zeros((6,)), tier.zeros(()), 1 / 6144)])
+    labels, spare = labels.cuda(), torch.empty_like(logits)
+    if against_copy:
+        return ours, {"copy": their_rate("cuda", lambda: spare.copy_(logits))}
+    logits.requires_grad_(backward)
+
+    def call():
+        value = _compiled_loss()(logits, labels)
+        return torch.autograd.grad(value, logits) if backward else value
+
+    return ours, {"torch.compile": their_rate("cuda", call)}
+
+
+def sample():
+    """Draws a second from the best 64 of 130,560 logits."""
+    tier, logits = tier_of("cuda"), torch.randn(1, 130_560)
+    draws = Draws(tier, Sampling(0.8), 130_560)
+    ours = our_rate(
+        tier, draws.launches(tier.upload(logits.numpy()), None, lambda n: tier.zeros((n,), np.int64))
+    )
+    logits = logits.cuda()
+
+    def call():
+        values, ids = torch.topk(logits, 64, sorted=False)
+        return ids.gather(1, torch.multinomial((values / 0.8).softmax(1), 1))
+
+    return ours, {"graph": their_rate("cuda", call), "eager": per_second(call, torch.cuda.synchronize)}
