@@ -1,6 +1,9 @@
 """Manifests: refused launches, compiled images, and the order that launches may take."""
 
 import json
+import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ from mesh.kernels.catalog import all_variants
 from mesh.kernels.order import prerequisites
 from mesh.kernels.tensor import Memory
 from tests.daemons import mesh
+from tests.jobs import ROOT
 
 
 def test_a_launch_that_breaks_its_manifest_is_refused_with_a_stable_code(tier):
@@ -75,3 +79,13 @@ def test_images_are_cached_by_source_options_compiler_and_architecture(tmp_path,
         monkeypatch.setattr(nvrtc, name, changed)
         nvrtc.images(variants, "sm_90")
     assert len(compiled) == 6
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(900)
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs NVIDIA's compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer_finds_nothing(tool):
+    command = "compute-sanitizer", "--tool", tool, "--error-exitcode", "9", sys.executable, "-m", "tests.sanitize"
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and "SUMMARY: 0 " in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]
