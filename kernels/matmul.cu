@@ -24,19 +24,25 @@ struct Stage {
   __device__ Stage(const float* matrix, const int* sides, i64 stride, i64 first, i64 end, const int* table,
                    i64 step, i64 first_term)
       : terms(FETCH != QUADS && table ? table + first_term : nullptr), step(step) {
+    auto start = [&](auto offset_of) {
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-      i64 at = min(first + side(i), end - (ALONG_K ? 1 : WIDTH));
-      starts[i] = matrix + (FETCH != QUADS && sides ? sides[at] : at * stride) + (first_term + term(i)) * step;
-    }
+      for (int i = 0; i < COUNT; i++)
+        starts[i] = matrix + offset_of(min(first + side(i), end - (ALONG_K ? 1 : WIDTH))) + (first_term + term(i)) * step;
+    };
+    FETCH != QUADS && sides ? start([&](i64 at) { return sides[at]; }) : start([&](i64 at) { return at * stride; });
   }
 
   template <bool WHOLE>
   __device__ void fetch(int remaining, float pad) {
+    // All offsets come first, so that no load waits for another's.
+    int offsets[COUNT];
+    auto is_real = [&](int i) { return is_used(i) && (WHOLE || term(i) < remaining); };
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) offsets[i] = FETCH != QUADS && terms && is_real(i) ? terms[term(i)] : 0;
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
-      if (is_used(i) && (WHOLE || term(i) < remaining)) {
-        held[i] = Run<WIDTH>::of(starts[i] + (FETCH != QUADS && terms ? terms[term(i)] : 0));
+      if (is_real(i)) {
+        held[i] = Run<WIDTH>::of(starts[i] + offsets[i]);
       } else {
 #pragma unroll
         for (int j = 0; j < WIDTH; j++) held[i].at[j] = pad;
@@ -143,25 +149,40 @@ TWIN product(const float* __restrict__ a, const float* __restrict__ b, float* __
     }
   }
 
+  // A thread's runs are read and written whole where they can be. That has no branches, so loads overlap.
+  constexpr int RUN = Columns::RUN, ROWS = Rows::RUN;
   i64 origin = first * c_outer + second * c_inner + piece * c_piece;
 #pragma unroll
-  for (int run = 0; run < EACH_N; run += Columns::RUN) {
-    i64 column = j0 + Columns::place(tx, run), count = min(n - column, i64(Columns::RUN));
-    if (count <= 0) continue;
-    Quad shift = bias ? load_quad(bias + column, count) : Quad{{-0.0f, -0.0f, -0.0f, -0.0f}};
+  for (int top = 0; top < EACH_M; top += ROWS) {
+    i64 row = i0 + Rows::place(ty, top), starts[ROWS], misfit = n | u64(c) / 4 | u64(gate) / 4 | u64(bias) / 4;
 #pragma unroll
-    for (int i = 0; i < EACH_M; i++) {
-      i64 row = i0 + Rows::place(ty, i);
-      if (row >= m) continue;
-      i64 at = origin + (FETCH != QUADS && c_rows ? c_rows[row] : row * c_row) + column;
-      Quad test = gate ? load_quad(gate + at, count) : Quad{{1.0f, 1.0f, 1.0f, 1.0f}}, out = {};
-#pragma unroll
-      for (int j = 0; j < Columns::RUN; j++) {
-        float value = sums[i][run + j] + shift.at[j];
-        out.at[j] = (rectify && value <= 0.0f) || test.at[j] <= 0.0f ? 0.0f : value;
-      }
-      store_quad(c + at, count, out);
+    for (int i = 0; i < ROWS; i++) {
+      i64 near = min(row + i, m - 1);
+      misfit |= starts[i] = origin + (FETCH != QUADS && c_rows ? c_rows[near] : near * c_row);
     }
+    auto finish = [&](auto whole) {
+      using Part = decltype(whole);
+      constexpr int WIDTH = sizeof(Part) / 4;
+#pragma unroll
+      for (int run = 0; run < EACH_N; run += WIDTH) {
+        i64 column = j0 + Columns::place(tx, run);
+        if (column >= n) continue;
+        Part shift = bias ? Part::of(bias + column) : whole, tests[ROWS];
+#pragma unroll
+        for (int i = 0; i < ROWS; i++) tests[i] = gate ? Part::of(gate + starts[i] + column) : whole;
+#pragma unroll
+        for (int i = 0; i < ROWS; i++) {
+          Part out;
+#pragma unroll
+          for (int j = 0; j < WIDTH; j++) {
+            float value = sums[top + i][run + j] + (bias ? shift.at[j] : -0.0f);
+            out.at[j] = (rectify && value <= 0.0f) || (gate && tests[i].at[j] <= 0.0f) ? 0.0f : value;
+          }
+          if (row + i < m) out.to(c + starts[i] + column);
+        }
+      }
+    };
+    misfit % RUN == 0 ? finish(Run<RUN>{}) : finish(Run<1>{});
   }
 }
 

@@ -53,16 +53,22 @@ class _Emitter:
 
     def load(self, pointer: Any, vector: int, mask: Any) -> Any:
         address = self.vector_at(pointer, vector)
+        if mask is None:
+            return self.builder.load(address, align=4)
         return self.call(f"llvm.masked.load.v{LANES}f32.p0", _VECTOR, address, _I32(4), mask, _ZERO)
 
     def store(self, value: Any, pointer: Any, vector: int, mask: Any) -> None:
         address = self.vector_at(pointer, vector)
-        self.call(f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, address, _I32(4), mask)
+        if mask is None:
+            self.builder.store(value, address, align=4)
+        else:
+            self.call(f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, address, _I32(4), mask)
 
-    def tile(self, vectors: int, arguments: Any) -> None:
+    def tile(self, vectors: int, arguments: Any, is_whole: bool) -> None:
         a, a_rows, a_terms, b, depth, c, c_rows, columns, resume, bias, rectify, gate = arguments
         builder, rows, across = self.builder, range(TILE_ROWS[vectors]), range(vectors)
-        masks = [self.mask(columns, j) for j in across]
+        # Without AVX-512, a masked store takes as long as dozens of products.
+        masks = [None if is_whole else self.mask(columns, j) for j in across]
         sums = {(i, j): cgutils.alloca_once_value(builder, _ZERO) for i in rows for j in across}
 
         def row_of(matrix: Any, offsets: Any, i: int) -> Any:
@@ -110,9 +116,15 @@ def multiply_tile(_typing: Any, vectors: Any, arguments: Any) -> Any:
     """
 
     def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        tile = cgutils.unpack_tuple(builder, values[1])
         for count in (count for count, rows in enumerate(TILE_ROWS) if rows):
-            with builder.if_then(builder.icmp_signed("==", values[0], _I64(count))):
-                _Emitter(builder).tile(count, cgutils.unpack_tuple(builder, values[1]))
+            with (
+                builder.if_then(builder.icmp_signed("==", values[0], _I64(count))),
+                builder.if_else(builder.icmp_signed("==", tile[7], _I64(count * LANES))) as branches,
+            ):
+                for branch, is_whole in zip(branches, (True, False), strict=True):
+                    with branch:
+                        _Emitter(builder).tile(count, tile, is_whole)
 
     return types.void(types.int64, arguments), emit
 

@@ -54,10 +54,13 @@ class Tiling(NamedTuple):
 
 
 TILES = (
-    Tile(128, 128, 16, 8, 8, 2),
-    Tile(64, 64, 16, 4, 4, 2),
+    Tile(256, 128, 8, 16, 8, 1),
+    Tile(64, 64, 16, 8, 4, 4),
+    Tile(128, 32, 16, 8, 4, 4),
     Tile(128, 16, 16, 4, 4, 4),
+    Tile(64, 32, 16, 4, 4, 4),
     Tile(32, 32, 32, 2, 4, 2),
+    Tile(16, 32, 64, 2, 2, 2),
     Tile(16, 16, 64, 1, 2, 2),
 )
 TILINGS = [
@@ -73,8 +76,10 @@ def choose_tiling(
     stack: int, m: int, n: int, k: int, a_along_k: bool, b_along_k: bool, fetch: Fetch
 ) -> Tiling:
     def cost(tile: Tile) -> float:
+        """The busiest multiprocessor's products and loads. The constants are fitted to timings on an H100."""
         count = stack * blocks(m, tile.tile_m) * blocks(n, tile.tile_n)
-        work = tile.tile_m * tile.tile_n * (1 + 4 / tile.each_m + 4 / tile.each_n)
-        return blocks(count, _MULTIPROCESSORS) * work * (blocks(k, tile.depth) * tile.depth + 16)
+        results = blocks(count, _MULTIPROCESSORS) * tile.tile_m * tile.tile_n + 64 * tile.each_m * tile.each_n
+        loads = 1 / tile.each_m + 1 / tile.each_n + 64 / tile.tile_m + 64 / tile.tile_n
+        return results * blocks(k, tile.depth) * tile.depth * (1 + loads)
 
     return Tiling(*min(TILES, key=cost), a_along_k, b_along_k, fetch)
