@@ -12,6 +12,8 @@ def zmq_round(rank, _world, port):
     """Five floats each way over loopback TCP, polled."""
     import zmq
 
+    if len(cores := sorted(os.sched_getaffinity(0))) == 2:
+        os.sched_setaffinity(0, [cores[rank]])
     socket, sums = zmq.Context.instance().socket(zmq.DEALER), bytes(20)
     (socket.connect if rank else socket.bind)(f"tcp://127.0.0.1:{port}")
 

@@ -1,7 +1,7 @@
 """One rank of the PyTorch rival: `python -m bench.rival WORK DEVICE SECONDS RANK WORLD PORT`.
 
-Rank 0 prints the steps a second of each variant. All are float32 without TF32, with a fused optimiser, and with
-the data on the device as float32. Ranks divide the cores. A lone rank has no DDP around its model.
+Rank 0 prints the steps a second of each variant. All are float32 without TF32, with a fused optimiser, and
+with the data on the device as float32. Ranks divide the cores. A lone rank has no DDP around its model.
 """
 
 import itertools
@@ -59,7 +59,7 @@ def model_of(work):
 
 
 def data_of(work, device):
-    """Inputs, targets and the global batch. The cubic's powers are worked out ahead, which helps the rival."""
+    """Inputs, targets and the global batch. The rival gets the cubic's powers ready made."""
     if work == "cubic":
         x = torch.linspace(-1, 1, 256, device=device)
         return torch.stack([x**0, x, x**2, x**3], 1), torch.sin(torch.pi * x)[:, None], 64

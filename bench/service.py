@@ -77,7 +77,7 @@ def rate_of(group, seconds=3.0):
 
 
 def fault(rejoin):
-    """Seconds from a kill to the survivor's next step; or from a start on an empty folder to its first step."""
+    """Seconds from a kill to the survivor's next step, or from a start on an empty folder to a step."""
     with group_of("mlp", on_loss="cover", timeout=1) as group:
         rate_of(group, 0.5)
         started = time.perf_counter()

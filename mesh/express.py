@@ -1,4 +1,4 @@
-"""What the round loop needs from a link that can take many steps in one compiled loop."""
+"""What the round loop needs from a link that can take many routine steps in one tight loop."""
 
 from collections.abc import Mapping
 from typing import Protocol

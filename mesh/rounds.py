@@ -18,6 +18,8 @@ from mesh.replica import Replica
 from mesh.slices import Slices
 from mesh.tree import Span, share
 
+_POOR_RUN_STEPS, _LONGEST_REST_STEPS = 4, 256
+
 
 @dataclass
 class Counters:
@@ -36,6 +38,8 @@ class Rounds:
         self._rng, self._rank = rng, context.rank
         self.counters = Counters()
         self.express: Express | None = None
+        # Peers that are far apart, or share a core or a card, cannot answer in time. They try it seldom.
+        self._express_interval = 1
         #: Members whose shards the rest of us are covering.
         self.lost: set[int] = set()
         #: Whose sums the open round lacks, and since when.
@@ -149,13 +153,22 @@ class Rounds:
             self._count(replica.run_alone(limit), limit)
             return
         is_routine = auditor.settled and not self._audit_now and now_s < auditor.due_s
-        if self.express and is_routine and self._contacts.is_admitted(self._rank):
-            era, count = (replica.tag, auditor.alarm.epoch), replica.burst(limit)
-            done, must_publish = self.express.run(replica.step, count, self._spans, era)
-            self._count(replica.advance(done, done), limit)
-            if not must_publish:
-                return
-        self._publish(now_s)
+        if not (self.express and is_routine and self._take_express(self.express, limit)):
+            self._publish(now_s)
+
+    def _take_express(self, express: Express, limit: int) -> bool:
+        """Return False if the next step must be published in the ordinary way."""
+        replica, step = self._replica, self._replica.step
+        if step % self._express_interval or not self._contacts.is_admitted(self._rank):
+            return False
+        if any(self.exchange.get(rank, step) for rank in self.partners):
+            return False
+        era = replica.tag, self._auditor.alarm.epoch
+        done, must_publish = express.run(step, replica.burst(limit), self._spans, era)
+        self._count(replica.advance(done, done), limit)
+        is_poor = must_publish and done < _POOR_RUN_STEPS
+        self._express_interval = min(2 * self._express_interval, _LONGEST_REST_STEPS) if is_poor else 1
+        return not must_publish
 
     def _publish(self, now_s: float) -> None:
         replica, auditor, step = self._replica, self._auditor, self._replica.step
@@ -167,8 +180,13 @@ class Rounds:
             for node, out in parts.items():
                 self._scatter(own, self._slices, node, out)
         else:
-            for node, out in parts.items():
-                replica.program.compute(step, node, out)
+            if self.express and (
+                sent := self.express.peek(self._rank, step, self.span, (own.tag, own.epoch))
+            ):
+                payload[:] = sent
+            else:
+                for node, out in parts.items():
+                    replica.program.compute(step, node, out)
             self._context.messages.append((self.partners, own))
         auditor.record(step, self.span, payload)
         self.exchange.seal(self._rank, own)

@@ -25,9 +25,10 @@ from mesh.peers.desk import Desk
 from mesh.peers.folder import StateFolder
 from mesh.peers.handshake import Handshake
 from mesh.peers.keys import Keys
+from mesh.peers.lane import SocketLane
 from mesh.peers.ledger import Charter
 from mesh.peers.link import LARGE_FRAME_BYTES, Link
-from mesh.peers.shared import Lane, SharedPages
+from mesh.peers.shared import PageLane, SharedPages
 from mesh.peers.status import Reporter
 from mesh.schema import plain
 from mesh.tree import most_subtrees
@@ -90,8 +91,12 @@ def run_daemon(options: Options) -> None:
         )
         if settings.shares_memory:
             handshake.shared = SharedPages(rank, handshake.boot, slot_bytes)
-            if isinstance(program, Cubic) and not settings.recheck:
-                machine.rounds.express = Lane(rank, handshake.shared, program)
+        if isinstance(program, Cubic) and not settings.recheck:
+            machine.rounds.express = (
+                PageLane(rank, handshake.shared, program)
+                if handshake.shared
+                else SocketLane(rank, link, handshake, program, machine.auditor.record)
+            )
         link_kind = "shm" if settings.shares_memory else "zmq"
         handshake.facts = {"the number of peers": str(settings.peers), "--link": link_kind, **facts}
         _log.info("listening on %s, with %s", address, program.tier.description)
@@ -118,6 +123,8 @@ class Daemon:
         self._handshake, self._desk, self._reporter = handshake, desk, reporter
         self._context, self._shared = machine.context, handshake.shared
         self._context.flush = self._send
+        lane = machine.rounds.express
+        self._held = lane.held if isinstance(lane, SocketLane) else []
         self._tick_interval_s = min(_TICK_INTERVAL_S, machine.beacon_interval_s)
         self._tick_due_s = 0.0
         self._running = True
@@ -138,19 +145,15 @@ class Daemon:
                 self._look(0.0)
                 now_s = clock()
                 look_due_s = now_s + _LOOK_INTERVAL_S
-            moved = machine.work(now_s)
-            if context.messages:
-                self._send()
-            if moved:
+            if self._work(now_s):
                 continue
             if not rounds.missing:
                 self._tick()
             elif (rank := link.spin(rounds.partners, now_s)) is not None:
-                if self._receive(rank):
+                if self._receive(rank, *link.receive(rank)):
                     self._tick()
                 continue
-            if not machine.work(clock()):
-                self._send()
+            if not self._work(clock()):
                 self._look(self._tick_interval_s)
         machine.close(clock())
         if machine.evicted:
@@ -163,6 +166,17 @@ class Daemon:
     def _terminate(self, _number: int, _frame: FrameType | None) -> None:
         self._running = False
 
+    def _work(self, now_s: float) -> bool:
+        moved = self._machine.work(now_s)
+        if self._context.messages:
+            self._send()
+        if self._held:
+            must_tick = [self._receive(rank, frame, b"") for rank, frame in self._held]
+            self._held.clear()
+            if any(must_tick):
+                self._tick()
+        return moved
+
     def _look(self, wait_s: float) -> None:
         """Take what has arrived on any socket."""
         desk, link = self._desk, self._link
@@ -173,7 +187,7 @@ class Daemon:
             desk.serve(self._machine, self._program)
         for rank in ranks:
             for _ in range(_FRAMES_A_TURN):
-                must_tick |= self._receive(rank)
+                must_tick |= self._receive(rank, *link.receive(rank))
                 if not link.has_frame(rank):
                     break
         if must_tick or self._context.news or time.monotonic() >= self._tick_due_s:
@@ -212,11 +226,11 @@ class Daemon:
                     send(routes[rank], frame, payload)
         self._context.messages.clear()
 
-    def _receive(self, rank: int) -> bool:
+    def _receive(self, rank: int, frame: wire.Frame, payload: wire.Frame) -> bool:
         """Take one frame from a rank. Return whether a tick must follow."""
         machine, handshake, now_s = self._machine, self._handshake, time.monotonic()
         try:
-            message = wire.decode(*self._link.receive(rank))
+            message = wire.decode(frame, payload)
             if type(message) is Sums and handshake.seats[rank].holder:
                 sums = self._shared.collect(rank, message) if message.is_shared and self._shared else message
                 if sums:

@@ -18,8 +18,10 @@ _EXIT_WAIT_S = 20.0
 class Child:
     """One rank's daemon. It exits by itself when the pipe to its standard input closes, however we die."""
 
-    def __init__(self, rank: int, arguments: Sequence[str], say: Callable[[str], None]) -> None:
-        self.rank, self._arguments, self._say = rank, arguments, say
+    def __init__(
+        self, rank: int, arguments: Sequence[str], cores: Sequence[int], say: Callable[[str], None]
+    ) -> None:
+        self.rank, self._arguments, self._cores, self._say = rank, arguments, cores, say
         self.restarts = 0
         self.start()
 
@@ -36,6 +38,8 @@ class Child:
             start_new_session=True,
             errors="replace",
         )
+        if self._cores:
+            os.sched_setaffinity(self.process.pid, self._cores)
         self._relay = threading.Thread(target=self._relay_log, args=(self.process,), daemon=True)
         self._relay.start()
 
@@ -66,8 +70,9 @@ class Launcher:
         self._say, self._max_restarts = say, max_restarts
         self.children: list[Child] = []
 
-    def add(self, arguments: Sequence[str]) -> None:
-        self.children.append(Child(len(self.children), arguments, self._say))
+    def add(self, arguments: Sequence[str], cores: Sequence[int]) -> None:
+        """With no `cores`, the daemon may run on any."""
+        self.children.append(Child(len(self.children), arguments, cores, self._say))
 
     def check(self, restart: bool) -> None:
         """Restart whoever crashed, or raise MeshError with the cause."""

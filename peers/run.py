@@ -1,6 +1,5 @@
 """`mesh run`: train a job to its end on daemons of this host."""
 
-import itertools
 import os
 import signal
 import sys
@@ -92,20 +91,12 @@ class _Run:
     def start(self, steps: int | None) -> None:
         options, out = self._options, self._out
         first_step = out.seed(len(options.devices), steps, options.shards) if out.history else 0
-        cores = share_cores(options.devices)
+        threads, cores = share_cores(options.devices, options.threads)
         for rank, device in enumerate(options.devices):
-            where = [
-                "--rank",
-                str(rank),
-                "--peers",
-                ",".join(self._endpoints),
-                "--state",
-                str(out.state(rank)),
-            ]
             job = [str(options.job.absolute())] if options.job else []
-            threads = options.threads or min(len(cores[rank]), _MOST_THREADS)
-            computing = "--device", device, "--threads", str(threads)
-            self._launcher.add([*job, *where, *computing, *options.peer_arguments])
+            where = f"--rank={rank}", f"--peers={','.join(self._endpoints)}", f"--state={out.state(rank)}"
+            computing = f"--device={device}", f"--threads={threads}"
+            self._launcher.add([*job, *where, *computing, *options.peer_arguments], cores[rank])
         for rank, child in enumerate(self._launcher.children):
             # The pid tells our daemon from a stranger that already had the port.
             while (status := self._status(rank))["state"] == "starting" or status["pid"] != child.process.pid:
@@ -150,12 +141,16 @@ class _Run:
         return self.retry(lambda client: client.status(digest=digest), rank)
 
 
-def share_cores(devices: Sequence[str]) -> list[list[int]]:
-    """The cores of each peer: one for a GPU's, and the rest in equal parts. Too few are shared by turns."""
-    cores, others = sorted(os.sched_getaffinity(0)), [device != "cuda" for device in devices]
-    each = max(1, (len(cores) - others.count(False)) // max(1, sum(others)))
-    turns = itertools.cycle(cores)
-    return [list(itertools.islice(turns, each if is_other else 1)) for is_other in others]
+def share_cores(devices: Sequence[str], threads: int | None) -> tuple[int, list[list[int]]]:
+    """The threads of a CPU peer, and the cores to which each peer is bound.
+
+    Peers are bound only if they fill the host exactly. Then each one's ZeroMQ thread, which would otherwise
+    stall whichever peer it landed on, takes its time from its own.
+    """
+    cores, gpus = sorted(os.sched_getaffinity(0)), list(devices).count("cuda")
+    threads = threads or min(max(1, (len(cores) - gpus) // max(1, len(devices) - gpus)), _MOST_THREADS)
+    is_full = set(devices) == {"cpu"} and threads * len(devices) == len(cores)
+    return threads, [cores[rank * threads :][:threads] if is_full else [] for rank in range(len(devices))]
 
 
 def devices_for(text: str, peers: int | None) -> list[str]:

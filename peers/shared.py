@@ -28,7 +28,6 @@ _REFERENCE = struct.Struct("<QQ")
 _SMALLEST_SHARED_BYTES = 4096
 # Each subtree's words have a cache line, and each parity half of the page.
 _LINE_WORDS, _HALF_WORDS = 8, PAGE_BYTES // 16
-_POOR_RUN_STEPS, _LONGEST_REST_STEPS = 4, 256
 
 
 def _name(boot: int) -> str:
@@ -85,7 +84,7 @@ class SharedPages:
         return self.pages[rank][start : start + min(size, self._slot_bytes)]
 
 
-class Lane:
+class PageLane:
     """The express through the pages' words, for the cubic."""
 
     def __init__(self, rank: int, shared: SharedPages, program: "Cubic") -> None:
@@ -93,8 +92,6 @@ class Lane:
         self._mapped: dict[int, tuple[object, int, object]] = {}
         self._route: object = None
         self._is_open = False
-        # Peers that share a core or a card cannot answer in time. They try only at multiples of this.
-        self._interval = 1
         # Compile now, so that no round's wait has to cover it.
         self._open({rank: (0, 1)}, (0, 0))
 
@@ -102,11 +99,9 @@ class Lane:
         route = spans, era, [rank in self._pages and self._address(rank) for rank in spans]
         if route != self._route:
             self._route, self._is_open = route, all(route[2]) and self._open(spans, era)
-        if not self._is_open or step % self._interval:
+        if not self._is_open:
             return 0, True
         done = self._program.trade(step, count)
-        is_poor = done < min(count, _POOR_RUN_STEPS)
-        self._interval = min(2 * self._interval, _LONGEST_REST_STEPS) if is_poor else 1
         return done, done < count
 
     def peek(self, rank: int, step: int, span: Span, era: Era) -> bytes | None:

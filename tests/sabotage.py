@@ -51,17 +51,17 @@ def flip_sums(at_step):
 
 
 def flip_weight(at_step):
-    honest, armed = Replica.apply, [True]
+    honest, armed = Replica.advance, [True]
 
-    def apply(self, known):
-        done = honest(self, known)
-        if self.step == at_step and armed and armed.pop():
+    def advance(self, done, asked):
+        honest(self, done, asked)
+        if self.step >= at_step and armed and armed.pop():
             state = bytearray(self.program.save())
             state[6] ^= 8
             self.program.load(memoryview(state))
         return done
 
-    Replica.apply = apply
+    Replica.advance = advance
 
 
 def die_saving(at_step):

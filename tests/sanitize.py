@@ -64,7 +64,9 @@ def main(device="cuda"):
     for size in (1, 257, 300_001):
         Sampler(size, Sampling(top_k=5, top_p=0.9), device=device).draw(noise(1, size))
     box = noise(2, 2, 3, 5, 7)
-    Tensors(device).mix(box, box, box, 0.3, box=(1, 2, 3, 5), origins=[(1, 1, 2, 2), (0, 0, 0, 0), (1, 0, 1, 1)])
+    Tensors(device).mix(
+        box, box, box, 0.3, box=(1, 2, 3, 5), origins=[(1, 1, 2, 2), (0, 0, 0, 0), (1, 0, 1, 1)]
+    )
     all_variants()
     assert used == set(KERNELS), set(KERNELS) - used
 

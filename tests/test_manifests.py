@@ -86,6 +86,15 @@ def test_images_are_cached_by_source_options_compiler_and_architecture(tmp_path,
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs NVIDIA's compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_compute_sanitizer_finds_nothing(tool):
-    command = "compute-sanitizer", "--tool", tool, "--error-exitcode", "9", sys.executable, "-m", "tests.sanitize"
+    command = (
+        "compute-sanitizer",
+        "--tool",
+        tool,
+        "--error-exitcode",
+        "9",
+        sys.executable,
+        "-m",
+        "tests.sanitize",
+    )
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0 and "SUMMARY: 0 " in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]
