@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mesh.kernels.jit import inline
-from mesh.kernels.tier import Floats
+from mesh.kernels.tier import Array, Floats
 
 U = np.uint64
 _FEISTEL_ROUNDS = 6
@@ -42,6 +42,20 @@ def uniform(key: int, count: int, bound: float) -> Floats:
     top = (_draw(U(key), np.arange(count, dtype=U)) >> U(40)).astype(np.float32)
     values: Floats = (top * np.float32(2.0**-23) - np.float32(1)) * np.float32(bound)
     return values
+
+
+def shuffled_range(key: int, start: int, end: int, count: int) -> Array:
+    """`shuffled` for a stretch of places, on the host."""
+    half = U(max(1, ((count - 1).bit_length() + 1) // 2))
+    mask, values = (U(1) << half) - U(1), np.arange(start, end, dtype=U)
+    walking = np.arange(len(values))
+    while walking.size:
+        left, right = values[walking] >> half, values[walking] & mask
+        for turn in range(_FEISTEL_ROUNDS):
+            left, right = right, left ^ (_draw(U(key), right * U(_FEISTEL_ROUNDS) + U(turn)) & mask)
+        values[walking] = left << half | right
+        walking = walking[values[walking] >= U(count)]
+    return values.astype(np.int64)
 
 
 @inline

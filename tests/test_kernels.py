@@ -11,7 +11,7 @@ from numba import njit
 from mesh.kernels import matmul as products
 from mesh.kernels.activations import Curve, activate
 from mesh.kernels.batches import gather
-from mesh.kernels.counter import _draw, draw_once
+from mesh.kernels.counter import _draw, draw_once, shuffled_range
 from mesh.kernels.cpu import CpuTier
 from mesh.kernels.fold import fold
 from mesh.kernels.jit import fma
@@ -104,6 +104,15 @@ def test_a_row_is_summed_through_1024_slots(tier, length):
     for j in range(length):
         slots[j % 1024] += x[:, j]
     assert download(tier, out).tobytes() == by_tree(slots).tobytes()
+
+
+@pytest.mark.parametrize("count", [1, 2, 4, 5, 16, 17, 1031])
+def test_the_host_shuffles_as_the_kernels_do(tier, count):
+    out, cursor = tier.zeros((count, 1), np.int32), tier.upload(np.array([77, 0, count, 0]))
+    tier.bind([gather(tier.upload(np.arange(count)[:, None]), cursor, out)])()
+    assert (
+        download(tier, out)[count // 2 :, 0].tolist() == shuffled_range(77, count // 2, count, count).tolist()
+    )
 
 
 def test_draws_are_splitmix64():

@@ -31,6 +31,8 @@ class Features:
     vocabulary: Vocabulary = 0
     #: For a language model, what its tokens are.
     tokens: Literal["none", "bytes", "ids"] = "none"
+    #: For a PyTorch data set, whether an input is one tensor, which is passed on as it is, or several.
+    inputs: Literal["file", "tensor", "compound"] = "file"
 
 
 def name_key(name: str) -> str:

@@ -1,5 +1,6 @@
 """Read a job file."""
 
+import re
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,13 +8,19 @@ from typing import Annotated, Any, Literal
 
 from mesh.errors import BadValue
 from mesh.limits import Shards, Step
-from mesh.schema import Range, parse
+from mesh.schema import Range, changed_fields, choose, parse
 from mesh.views.features import Vocabulary
 
 MAX_JOB_BYTES = 1 << 20
 _DEFAULT_SHARDS = 4
+_LOSSES = ("cross_entropy", "mse", "mae", "bce", "bce_with_logits")
 
 Fraction = Annotated[float, Range(0, 0.999999)]
+
+
+def names_function(text: str) -> bool:
+    """Whether a value has the form FILE.py:NAME."""
+    return re.fullmatch(r".+\.py:\w+", text) is not None
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,8 @@ class DataSpec:
     train_labels: str = ""
     test_labels: str = ""
     label: str = ""
+    #: Whether the targets are classes, for a loss of the user's own.
+    classes: bool = False
     #: A table's columns that are not inputs.
     ignore: tuple[str, ...] = ()
     scale: Annotated[float, Range(-3e38, 3e38)] = 1.0
@@ -39,15 +48,35 @@ class DataSpec:
             raise BadValue(
                 "data.holdout is for text, which needs data.context; else name a file in data.test"
             )
+        if self.test and names_function(self.test) != names_function(self.train):
+            raise BadValue("data.train and data.test must both be files, or both be functions")
+        if names_function(self.train) and (
+            extra := changed_fields(self).keys() - {"train", "test", "classes"}
+        ):
+            raise BadValue(f"data.{min(extra)} is for files; a data set's examples are taken as they are")
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    loss: Literal["cross_entropy", "mse", "mae", "bce", "bce_with_logits"]
-    layers: Annotated[tuple[dict[str, Any], ...], Range(1, 1000)]
+    loss: str
+    layers: Annotated[tuple[dict[str, Any], ...], Range(0, 1000)] = ()
     freeze: tuple[str, ...] = ()
     #: A safetensors file to start from.
     weights: str = ""
+    #: In place of layers, the function that builds a torch.nn.Module.
+    torch: str = ""
+
+    def __post_init__(self) -> None:
+        if bool(self.layers) == bool(self.torch):
+            raise BadValue("a job needs either model.layers or model.torch")
+        if self.torch and not names_function(self.torch):
+            raise BadValue(
+                f'model.torch must name a function, as in "model.py:build"; not {self.torch[:60]!r}'
+            )
+        if not names_function(self.loss):
+            object.__setattr__(self, "loss", choose(self.loss, _LOSSES, "model.loss"))
+        elif not self.torch:
+            raise BadValue("a loss of your own needs model.torch")
 
 
 @dataclass(frozen=True)
@@ -95,8 +124,16 @@ class Job:
     def __post_init__(self) -> None:
         if self.optimizer.schedule == "cosine" and not (self.optimizer.decay_steps or self.steps):
             raise BadValue("the schedule cosine needs `steps`, or optimizer.decay_steps")
-        if self.data.context and self.model.loss != "cross_entropy":
+        if self.data.context and self.model.loss in _LOSSES[1:]:
             raise BadValue("data.context makes a language model, whose loss is cross_entropy")
+        if self.data.classes and self.model.loss in _LOSSES[1:]:
+            raise BadValue(f"data.classes does not go with {self.model.loss}, which compares numbers")
+        if names_function(self.data.train) and not self.model.torch:
+            raise BadValue("a data set from a function needs model.torch")
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.data.classes or self.model.loss == "cross_entropy"
 
 
 def read_job(path: Path) -> Job:

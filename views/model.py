@@ -37,7 +37,7 @@ class Model:
         self.output_shape, self.outputs = shape, math.prod(shape)
         #: The floats in all layers' outputs, for one example.
         self.activations = sum(map(math.prod, shapes.values()))
-        self.parameters = Parameters(declared, _frozen(spec.freeze, [p.name for p in declared]))
+        self.parameters = Parameters(declared, frozen_names(spec.freeze, [p.name for p in declared]))
 
     def gather(self, tape: Tape, data: Tensor) -> Tensor:
         """The scaled examples of `data` that the batch's cursor names."""
@@ -58,7 +58,7 @@ class Model:
         return value
 
 
-def _frozen(wanted: Sequence[str], names: Sequence[str]) -> set[str]:
+def frozen_names(wanted: Sequence[str], names: Sequence[str]) -> set[str]:
     """Each entry is the name of a parameter, a layer or a repeat."""
     frozen = set()
     for entry in wanted:

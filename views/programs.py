@@ -10,6 +10,9 @@ from mesh.views.card import Card
 from mesh.views.cubic import Cubic
 from mesh.views.job import Job, read_job
 
+#: Among a PyTorch model's facts, the number of threads that a replay must use too.
+THREADS_FACT = "--threads"
+
 
 class Served(Program, Protocol):
     """What a daemon needs from a program, beyond its rounds."""
@@ -56,7 +59,11 @@ def load_program(job_path: Path | None, device: str, threads: int = 1) -> Served
 
 def build_program(job: Job, folder: Path, device: str, threads: int = 1) -> Served:
     """The job's paths start from `folder`."""
-    # A network's modules take a while to import, and the cubic needs none of them.
+    # These modules take a while to import, and the cubic needs none of them.
+    if job.model.torch:
+        from mesh.views.pytorch.program import TorchProgram
+
+        return TorchProgram(job, folder, open_tier(device), threads)
     from mesh.views.blueprint import expand
     from mesh.views.data import load_data
     from mesh.views.network import Network
@@ -64,6 +71,4 @@ def build_program(job: Job, folder: Path, device: str, threads: int = 1) -> Serv
 
     tier, takes_ids = open_tier(device, threads), expand(job.model.layers)[0].type == "embedding"
     pretrained = read_weights(folder / Path(job.model.weights).expanduser()) if job.model.weights else {}
-    return Network(
-        job, load_data(job.data, folder, job.model.loss == "cross_entropy", takes_ids), tier, pretrained
-    )
+    return Network(job, load_data(job.data, folder, job.is_classifier, takes_ids), tier, pretrained)

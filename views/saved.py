@@ -38,11 +38,9 @@ def read_card(folder: Path) -> Card:
         raise BadValue(f"cannot read {path}: {error}") from error
 
 
-def read_weights(path: Path) -> dict[str, Floats]:
+def read_weights(path: Path) -> dict[str, Array]:
     try:
-        return {
-            name: np.asarray(value, np.float32) for name, value in safetensors.numpy.load_file(path).items()
-        }
+        return safetensors.numpy.load_file(path)
     except (OSError, TypeError, safetensors.SafetensorError) as error:
         raise BadValue(f"cannot read the weights in {path}: {error}") from error
 

@@ -1,0 +1,226 @@
+"""Users' PyTorch models: the same bits on any peers and through a kill, and PyTorch's own results."""
+
+import json
+import runpy
+import shutil
+import textwrap
+
+import numpy as np
+import pytest
+
+from mesh.errors import BadValue
+from mesh.kernels.counter import shuffled_range
+from mesh.peers.facts import first_difference
+from mesh.views.programs import load_program
+from tests.daemons import mesh, run
+from tests.jobs import EXAMPLES, noise, train_alone, write_job
+
+torch = pytest.importorskip("torch")
+EXAMPLE = EXAMPLES / "residual.toml"
+PLAIN = "def build(): return nn.Sequential(nn.Linear(7, 16), nn.Tanh(), nn.Linear(16, 3))"
+
+
+@pytest.fixture(autouse=True)
+def restore_pytorch():
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def torch_job(folder, source=PLAIN, loss="cross_entropy", model=(), **keys):
+    job = write_job(folder, model={"torch": "model.py:build", "loss": loss, **dict(model)}, **keys)
+    (folder / "model.py").write_text("import torch\nfrom torch import nn\n" + textwrap.dedent(source))
+    return job
+
+
+def loaded(script, weights):
+    module = runpy.run_path(script)["build"]()
+    module.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
+    return module
+
+
+def test_the_same_weights_on_1_2_and_3_peers_and_they_load(tmp_path, device):
+    from safetensors.numpy import load_file
+
+    outs = [tmp_path / str(peers) for peers in (1, 2, 3)]
+    for out in outs:
+        result = run(EXAMPLE, "--steps", 60, "--peers", out.name, "--device", device, "--out", out)
+    assert len({(out / "weights.safetensors").read_bytes() for out in outs}) == 1
+    assert json.loads(mesh("verify", out, "--device", device, "--json"))["digest"] == result["digest"]
+    module = loaded(EXAMPLES / "residual.py", load_file(out / "weights.safetensors")).eval()
+    assert module[1].inner[1].num_batches_tracked == 60 and result["test_loss"] < 0.6
+    np.save(tmp_path / "x.npy", x := noise(1, 5, 1, 64))
+    outputs = json.loads(mesh("predict", out, tmp_path / "x.npy", "--json"))["outputs"]
+    np.testing.assert_allclose(outputs, module(torch.tensor(x)).detach(), atol=1e-5)
+
+
+def test_a_kill_cover_a_rejoin_and_a_new_rate(make_group, device):
+    group = make_group(2, EXAMPLE, on_loss="cover", timeout=1, device=device)
+    group[0].init(steps=60, paused=True)
+    group[1].set_lr(0.003, at_step=30)
+    group[0].resume(until=25)
+    group.advance(1, 1)
+    group.kill(0)
+    group[1].resume(until=50)
+    assert group.until(1, lambda status: status["step"] == 50)["covering"] == [0]
+    group[1].evaluate(), group[1].predict(noise(1, 2, 1, 64))
+    shutil.rmtree(group.state(0))
+    group.start(0)
+    group.until(0, lambda status: status["step"] == 50)
+    group[1].resume()
+    expected = train_alone(EXAMPLE, 60, rates=[(30, 0.003)], device=device).snapshot().digest.hex()
+    assert group.agree("finished")["digest"] == expected
+
+
+@pytest.mark.parametrize("loss", ["cross_entropy", "mse"])
+def test_the_loss_follows_a_plain_loop(tmp_path, device, loss):
+    x, y = noise(1, 130, 7), noise(2, 130, 3)
+    y = y.argmax(1) if loss == "cross_entropy" else y
+    job = torch_job(tmp_path, loss=loss, x=x, y=y, optimizer={"type": "adamw", "lr": 0.01, "clip": 0.5})
+    module = loaded(tmp_path / "model.py", train_alone(job, 0, device=device).program.weights()).double()
+    ours, optimizer = train_alone(job, 20, device=device), torch.optim.AdamW(module.parameters(), 0.01)
+    score = torch.nn.functional.cross_entropy if loss == "cross_entropy" else torch.nn.functional.mse_loss
+    x, y = torch.tensor(x).double(), torch.tensor(y if loss == "cross_entropy" else y.astype(float))
+    for step in range(20):
+        key, start, count, _ = ours.program._batch(step)
+        chosen = shuffled_range(key, start, start + count, 130)
+        optimizer.zero_grad()
+        (value := score(module(x[chosen]), y[chosen])).backward()
+        torch.nn.utils.clip_grad_norm_(module.parameters(), 0.5)
+        optimizer.step()
+        assert ours.page.losses[step] == pytest.approx(value.item(), rel=1e-4)
+    assert ours.program.evaluate()["test_loss"] == pytest.approx(score(module(x), y).item(), rel=1e-4)
+
+
+AWKWARD = """
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(256, 8, sparse=False), nn.Linear(8, 256)
+        self.head.weight = self.tokens.weight
+        self.unused, self.frozen, self.rnn = nn.Linear(2, 2), nn.Linear(8, 8), nn.GRU(8, 8, batch_first=True)
+        self.register_buffer("mask", torch.full((3, 3), -torch.inf).triu(1))
+        self.register_buffer("large", torch.tensor(2**40 + 1))
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        self.seen = self.seen + 1
+        return self.head(self.frozen(self.rnn(self.tokens(x))[0]))
+
+build = Model
+"""
+
+
+def test_tied_unused_frozen_and_constant_tensors_on_text(tmp_path, device):
+    (tmp_path / "text.txt").write_text("to be or not to be " * 30)
+    data = {"train": "text.txt", "context": 6}
+    job = torch_job(tmp_path, AWKWARD, model={"freeze": ["frozen"]}, data=data, optimizer={"lr": 0.02})
+    before, after = (train_alone(job, steps, device=device).program for steps in (0, 8))
+    first, last = before.weights(), after.weights()
+    same = {name for name in first if first[name].tobytes() == last[name].tobytes()}
+    assert same == {"mask", "large", "unused.weight", "unused.bias", "frozen.weight", "frozen.bias"}
+    assert (last["head.weight"] == last["tokens.weight"]).all() and last["seen"] == 8
+    assert after.width == 256 * 8 + 256 + 6 + 432 + 1 + 1
+    assert after.evaluate()["test_loss"] < before.evaluate()["test_loss"]
+    assert loaded(tmp_path / "model.py", last).large == 2**40 + 1
+
+
+def test_images_come_channels_first_and_shards_draw_their_own_noise(tmp_path):
+    source = """
+    draws = []
+    class Model(nn.Conv2d):
+        def forward(self, x):
+            draws.append(torch.rand(1).item())
+            return super().forward(x).mean((2, 3))
+    def build(): return Model(2, 3, 3)
+    """
+    program = train_alone(torch_job(tmp_path, source, x=noise(1, 128, 5, 4, 2), shards=4), 0).program
+    draws = program._user.module.forward.__globals__["draws"]
+    draws.clear()
+    assert program.run_alone(0, 1) == program.run_alone(1, 1) == 1 and len(set(draws)) == 8
+
+
+def test_several_inputs_and_a_start_from_saved_weights(tmp_path):
+    from safetensors.numpy import save_file
+
+    source = """
+    class Model(nn.Bilinear):
+        def forward(self, a, b): return super().forward(a, b)
+    def build(): return Model(2, 3, 1)
+    def data(): return [({"a": torch.rand(2), "b": torch.rand(3)}, float(i % 2)) for i in range(40)]
+    """
+    save_file({"bias": np.full(1, 5, np.float32)}, tmp_path / "start.safetensors")
+    job = torch_job(
+        tmp_path, source, "mse", {"weights": "start.safetensors"}, data={"train": "model.py:data"}
+    )
+    program = train_alone(job, 3).program
+    assert 4.99 < program.weights()["bias"] < 5
+    with pytest.raises(BadValue, match="several inputs"):
+        program.predict(noise(1, 1, 1))
+
+
+def test_peers_compare_the_source_the_threads_and_the_build(tmp_path, make_group, monkeypatch):
+    def facts(name, width=16, threads=1):
+        job = torch_job(tmp_path / name, f"import {name}_sizes\n{PLAIN}")
+        (tmp_path / name / f"{name}_sizes.py").write_text(f"WIDTH = {width}\n")
+        found = load_program(job, "cpu", threads).facts
+        return {
+            key.replace(f"{name}_sizes", "x_sizes"): value
+            for key, value in found.items()
+            if "model.py" not in key
+        }
+
+    ours = facts("a")
+    assert not first_difference(ours, facts("b"))
+    assert "the source of x_sizes.py differs" in first_difference(ours, facts("c", width=17))
+    assert "--threads differs: 1 here, 2 there" in first_difference(ours, facts("d", threads=2))
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "Z13")
+    assert "the device kind differs" in first_difference(ours, facts("e"))
+    monkeypatch.setattr(torch, "__version__", "1.0")
+    assert "the PyTorch build differs" in first_difference(ours, facts("f"))
+    group = make_group(2, torch_job(tmp_path / "one"), start=False)
+    group.start(0)
+    group.ready(0)
+    group.start(1, torch_job(tmp_path / "other", PLAIN.replace("Tanh", "ReLU")))
+    assert "the source of model.py differs" in group.refusal(1)
+
+
+@pytest.mark.parametrize(
+    ("source", "keys", "words"),
+    [
+        ("def bild(): pass", {}, "no function 'build'; did you mean 'bild'"),
+        ("def build(:", {}, "importing model.py failed: SyntaxError"),
+        ("def build(): return 1 / 0", {}, "model.py:build failed at model.py, line 3: ZeroDivisionError"),
+        ("def build(): return 3", {}, "must return a torch.nn.Module, not int"),
+        ("def build(): return nn.Linear(6, 3)", {}, "a trial step failed: RuntimeError: mat1 and mat2"),
+        ("def build(): return nn.Linear(7, 3).double()", {}, "weight is torch.float64"),
+        ("def build(): return nn.LazyLinear(3)", {}, "lazy parameters"),
+        ("build = nn.ReLU", {}, "no parameter that requires a gradient"),
+        (PLAIN, {"loss": "mse"}, r"gives shape \(7, 3\), but the targets have \(7, 1\)"),
+        (PLAIN + "\ndef loss(a, b): return a", {"loss": "model.py:loss"}, "must return one number"),
+        (PLAIN + "\ndef data(): return iter([])", {"data": {"train": "model.py:data"}}, "map-style"),
+        (PLAIN + "\ndef data(): return [1]", {"data": {"train": "model.py:data"}}, "must be a pair"),
+        (PLAIN, {"data": {"train": "model.py:data", "scale": 2}}, "data.scale is for files"),
+        (PLAIN, {"model": {"layers": [{"type": "relu"}]}}, "either model.layers or model.torch"),
+        (PLAIN, {"model": {"torch": "model.py"}}, "must name a function"),
+        (PLAIN, {"model": {"torch": "other.py:build"}}, "other.py: there is no such file"),
+        (PLAIN.replace("Tanh()", "BatchNorm1d(16)"), {"batch": 43}, "step 3, with 1 examples, failed"),
+        (
+            "own = torch.Generator()\n"
+            "class build(nn.Linear):\n"
+            "    def __init__(self): super().__init__(7, 3)\n"
+            "    def forward(self, x): return super().forward(x * torch.rand(7, generator=own))",
+            {},
+            "other gradients the second time",
+        ),
+    ],
+)
+def test_a_model_that_cannot_work_is_refused_with_the_cause(tmp_path, source, keys, words):
+    with pytest.raises(BadValue, match=words):
+        load_program(torch_job(tmp_path, source, **keys), "cpu")
+
+
+def test_a_buffer_that_moves_only_later_is_not_silently_lost(tmp_path):
+    replica = train_alone(torch_job(tmp_path, PLAIN.replace("Tanh()", "BatchNorm1d(16).eval()")), 1)
+    replica.program._user.module[1].running_mean += 1
+    with pytest.raises(BadValue, match=r"1\.running_mean changed in training"):
+        replica.snapshot()

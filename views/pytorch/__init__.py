@@ -1,0 +1,8 @@
+"""Train a user's torch.nn.Module in lockstep. Nothing outside this package imports PyTorch."""
+
+import importlib.util
+
+from mesh.errors import BadValue
+
+if importlib.util.find_spec("torch") is None:
+    raise BadValue("model.torch needs PyTorch: install the [torch] extra of lockstep-mesh")

@@ -1,0 +1,64 @@
+"""Make PyTorch repeatable on a tier's device, and say what its bits still depend on."""
+
+import os
+import platform
+import random
+import re
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+import torch
+
+from mesh.kernels import DeviceError
+from mesh.kernels.tensor import Tensor
+from mesh.kernels.tier import Tier
+from mesh.views.programs import THREADS_FACT
+
+if TYPE_CHECKING:
+    from mesh.kernels.cuda import CudaTier
+
+
+class Runtime:
+    def __init__(self, tier: Tier, threads: int) -> None:
+        self._tier, self._threads, self.device = tier, threads, torch.device(tier.name)
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.set_num_threads(threads)
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False
+        self._generators = [torch.default_generator]
+        if tier.name == "cuda":
+            if not torch.cuda.is_available():
+                raise DeviceError(f"--device cuda: PyTorch {torch.__version__} cannot use the GPU")
+            # One stream for PyTorch's launches and ours keeps them in order.
+            torch.cuda.set_stream(torch.cuda.ExternalStream(int(cast("CudaTier", tier).stream)))
+            self._generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+
+    @property
+    def facts(self) -> dict[str, str]:
+        build = f"{torch.__version__} ({torch.version.git_version[:10]})"
+        kind = self._tier.description if self._tier.name == "cuda" else _processor()
+        return {"the PyTorch build": build, "the device kind": kind, THREADS_FACT: str(self._threads)}
+
+    def seed(self, key: int) -> None:
+        """Seed every generator that a model or a data set is likely to draw from."""
+        for generator in self._generators:
+            generator.manual_seed(key)
+        random.seed(key)
+        np.random.seed(key % 2**32)
+
+    def view(self, vector: Tensor) -> torch.Tensor:
+        """A tier's vector of floats, as PyTorch's. The caller keeps it alive."""
+        interface = {"shape": vector.shape, "typestr": "<f4", "data": (vector.address, False), "version": 3}
+        if self._tier.name == "cuda":
+            return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self.device)
+        return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface)))
+
+
+def _processor() -> str:
+    """Math libraries choose their code by the CPU's maker and generation, as well as its instructions."""
+    info = Path("/proc/cpuinfo")
+    pattern = r"^(?:vendor_id|cpu family|model|CPU implementer|CPU part)\s*: (.*)$"
+    model = re.findall(pattern, info.read_text().partition("\n\n")[0], re.M) if info.exists() else []
+    return " ".join(["CPU", platform.machine(), *model, torch.backends.cpu.get_cpu_capability()])
