@@ -58,6 +58,11 @@ def model_of(work):
     return nn.Sequential(*rectified, nn.Flatten(), nn.Linear(1568, 10))
 
 
+def mlp():
+    """For our own PyTorch program, whose images are not yet flat."""
+    return nn.Sequential(nn.Flatten(), model_of("mlp"))
+
+
 def data_of(work, device):
     """Inputs, targets and the global batch. The rival gets the cubic's powers ready made."""
     if work == "cubic":

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import pydoc_data.topics
 import socket
 import subprocess
@@ -22,6 +23,7 @@ _CNN = """layers = [
   { type = "flatten" }, { type = "dense", units = 10 },
 ]
 """
+_TORCH = 'torch = "{}:mlp"\n'.format(ROOT / "bench/rival.py")
 
 
 @functools.cache
@@ -31,8 +33,8 @@ def job_of(work):
         return None
     text = (ROOT / "examples" / ("gpt.toml" if work == "gpt" else "fashion_mlp.toml")).read_text()
     text = "".join(line for line in text.splitlines(keepends=True) if not line.startswith("test ="))
-    if work == "cnn":
-        text = text[: text.index("layers =")] + _CNN + text[text.index("[optimizer]") :]
+    if model := {"cnn": _CNN, "torch": _TORCH}.get(work):
+        text = text[: text.index("layers =")] + model + text[text.index("[optimizer]") :]
     job = Path(SCRATCH.name) / f"{work}.toml"
     job.write_text(text)
     job.with_name("text.txt").write_bytes(TEXT)
@@ -62,9 +64,12 @@ def ours(work, steps, *options):
 def ranks(module, world, *arguments):
     """Start `world` processes of a module, and return the JSON that rank 0 prints."""
     command, port = [sys.executable, "-m", module, *map(str, arguments)], str(free_port())
-    others = [subprocess.Popen([*command, str(rank), str(world), port], cwd=ROOT) for rank in range(1, world)]
+    # The allocator's settings that our daemons choose for themselves.
+    env = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+    quiet = {"cwd": ROOT, "env": env, "stderr": subprocess.DEVNULL}
+    others = [subprocess.Popen([*command, str(rank), str(world), port], **quiet) for rank in range(1, world)]
     try:
-        return json.loads(output_of(*command, 0, world, port))
+        return json.loads(output_of(*command, 0, world, port, env=env))
     finally:
         for other in others:
             other.kill()

@@ -28,6 +28,13 @@ def split_endpoints(text: str) -> list[str]:
     return endpoints
 
 
+def split_host_port(text: str, option: str) -> tuple[str, int]:
+    match = _TCP.fullmatch(f"tcp://{text}")
+    if not match or not 0 < int(match["port"]) < 65536:
+        raise BadValue(f"{option} takes HOST:PORT, such as 127.0.0.1:9700; not {text!r}")
+    return match["host"].strip("[]").replace("*", "0.0.0.0"), int(match["port"])
+
+
 def needs_ipv6(endpoint: str) -> bool:
     return endpoint.startswith("tcp://[")
 

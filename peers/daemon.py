@@ -1,5 +1,6 @@
 """The daemon: a thin loop that gives the state machine its sockets, its disk and the time."""
 
+import ctypes
 import gc
 import logging
 import random
@@ -21,6 +22,7 @@ from mesh.kernels import NUMERICS_VERSION
 from mesh.limits import MAX_SHARDS
 from mesh.lockstep import Lockstep
 from mesh.messages import Hello, Rebuff, Reply, Request, Sums
+from mesh.peers.chronicle import Chronicler
 from mesh.peers.desk import Desk
 from mesh.peers.folder import StateFolder
 from mesh.peers.handshake import Handshake
@@ -40,6 +42,7 @@ _log = logging.getLogger("mesh")
 _LOOK_INTERVAL_S = 0.002
 _TICK_INTERVAL_S = 0.05
 _FRAMES_A_TURN = 32
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class Options:
     bind: str | None = None
     keys: Path | None = None
     insecure: bool = False
+    #: Where to serve Prometheus metrics.
+    metrics: tuple[str, int] | None = None
     #: Exit when standard input closes, as it does when a launcher dies.
     tethered: bool = False
 
@@ -75,6 +80,10 @@ def run_daemon(options: Options) -> None:
         reporter = Reporter(rank, options.endpoints, folder, handshake)
         desk = Desk(link, handshake, reporter)
         stack.push(lambda _kind, error, _trace: desk.close(str(error or "it was told to stop")))
+        if options.metrics:
+            from mesh.peers.metrics import serve_metrics
+
+            serve_metrics(*options.metrics, lambda: reporter.status(desk.machine, False, False, busy=True))
         # The desk answers from here on, so the slow imports come only now.
         from mesh.views.cubic import Cubic
         from mesh.views.programs import load_program
@@ -100,13 +109,20 @@ def run_daemon(options: Options) -> None:
         link_kind = "shm" if settings.shares_memory else "zmq"
         handshake.facts = {"the number of peers": str(settings.peers), "--link": link_kind, **facts}
         _log.info("listening on %s, with %s", address, program.tier.description)
-        Daemon(machine, program, link, handshake, desk, reporter).run()
+        Daemon(machine, program, link, handshake, desk, reporter, Chronicler(folder.path, machine)).run()
 
 
 def _terminate_at_end_of_input() -> None:
     with open(0, "rb", buffering=0, closefd=False) as stream:
         stream.read()
     signal.raise_signal(signal.SIGTERM)
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand each round's buffers back to the kernel, and fault their pages in again."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_THRESHOLD, 32 << 20)
+        set_option(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 class Daemon:
@@ -118,10 +134,11 @@ class Daemon:
         handshake: Handshake,
         desk: Desk,
         reporter: Reporter,
+        chronicler: Chronicler,
     ) -> None:
         self._machine, self._program, self._link = machine, program, link
         self._handshake, self._desk, self._reporter = handshake, desk, reporter
-        self._context, self._shared = machine.context, handshake.shared
+        self._context, self._shared, self._chronicler = machine.context, handshake.shared, chronicler
         self._context.flush = self._send
         lane = machine.rounds.express
         self._held = lane.held if isinstance(lane, SocketLane) else []
@@ -135,6 +152,7 @@ class Daemon:
             signal.signal(number, self._terminate)
         # Numba leaves many objects behind. A collection that walked them would stall a round.
         gc.freeze()
+        _keep_freed_memory()
         machine, context, desk, link = self._machine, self._context, self._desk, self._link
         rounds, clock, look_due_s = machine.rounds, time.monotonic, 0.0
         self._tick()
@@ -155,6 +173,7 @@ class Daemon:
                 continue
             if not self._work(clock()):
                 self._look(self._tick_interval_s)
+        self._chronicler.follow()
         machine.close(clock())
         if machine.evicted:
             raise MeshError(
@@ -181,6 +200,8 @@ class Daemon:
         """Take what has arrived on any socket."""
         desk, link = self._desk, self._link
         desk.attended_s = time.monotonic()
+        if self._chronicler.is_due:
+            self._chronicler.follow()
         called, ranks = link.ready(0.0 if desk.has_work else wait_s)
         must_tick = called or desk.has_work
         if must_tick:
@@ -195,6 +216,7 @@ class Daemon:
 
     def _tick(self) -> None:
         machine, context, now_s = self._machine, self._context, time.monotonic()
+        self._chronicler.follow()
         self._tick_due_s = now_s + self._tick_interval_s
         self._handshake.has_run = bool(machine.log.run)
         self._handshake.greet(now_s)
@@ -203,6 +225,8 @@ class Daemon:
         self._send()
         for reply in context.replies:
             self._desk.reply(reply)
+        for note in context.notes:
+            self._chronicler.note(note)
         for level, lines in ((logging.INFO, context.events), (logging.WARNING, context.notes)):
             for line in lines:
                 _log.log(level, "%s", line)

@@ -20,6 +20,8 @@ def print_continuation(folder: Path, prompt: str, settings: Sampling, device: st
     card = read_card(folder)
     if card.model is None or card.features.tokens == "none":
         raise BadValue(f"{folder} holds no language model: its job has no data.context. Try `mesh predict`")
+    if card.model.torch:
+        raise BadValue("`mesh generate` needs a model of layers; load a PyTorch model with load_state_dict")
     is_text, model, tier = (
         card.features.tokens == "bytes",
         Model(card.model, card.features),

@@ -1,115 +1,127 @@
 """Start daemons on this host, restart those that crash, and leave none behind."""
 
+import logging
 import os
-import signal
-import subprocess
-import sys
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-import mesh
 from mesh.errors import MeshError
+from mesh.peers.child import Child, Exit
+from mesh.peers.logs import relay
 
-_ERROR_PREFIX = "error: "
-_EXIT_WAIT_S = 20.0
+_log = logging.getLogger("mesh")
+# A small or medium model gains little from more.
+_MOST_THREADS = 8
 
 
-class Child:
-    """One rank's daemon. It exits by itself when the pipe to its standard input closes, however we die."""
+@dataclass(frozen=True)
+class Launch:
+    """What each rank is to run, wherever it is placed."""
 
-    def __init__(
-        self, rank: int, arguments: Sequence[str], cores: Sequence[int], say: Callable[[str], None]
-    ) -> None:
-        self.rank, self._arguments, self._cores, self._say = rank, arguments, cores, say
-        self.restarts = 0
-        self.start()
-
-    def start(self) -> None:
-        # -P and the path make the child import this very package, and nothing from the working folder.
-        search = [str(Path(mesh.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-        self._error = ""
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "mesh", "peer", *self._arguments, "--tethered", "--quiet"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(search)},
-            start_new_session=True,
-            errors="replace",
-        )
-        if self._cores:
-            os.sched_setaffinity(self.process.pid, self._cores)
-        self._relay = threading.Thread(target=self._relay_log, args=(self.process,), daemon=True)
-        self._relay.start()
-
-    def cause_of_exit(self) -> str:
-        self._relay.join()
-        code = self.process.returncode
-        if code < 0:
-            return f"it was killed by {signal.Signals(-code).name}"
-        return self._error or f"it exited with status {code}"
-
-    def release(self) -> None:
-        assert self.process.stdin
-        self.process.stdin.close()
-        self.process.send_signal(signal.SIGCONT)
-
-    def _relay_log(self, process: "subprocess.Popen[str]") -> None:
-        assert process.stderr
-        with process.stderr:
-            for line in process.stderr:
-                if line.startswith(_ERROR_PREFIX):
-                    self._error = line.removeprefix(_ERROR_PREFIX).strip()
-                else:
-                    self._say(line.rstrip())
+    devices: Sequence[str]
+    #: For each CPU peer; None for its share of the cores.
+    threads: int | None
+    #: Each rank's arguments for `mesh peer`, but for those that depend on its place.
+    arguments: Sequence[Sequence[str]]
+    #: Each rank's state folder on this host.
+    folders: Sequence[Path]
+    #: The first of consecutive TCP ports, if the user chose them.
+    port: int | None
+    max_restarts: int
+    #: A private folder with a short path.
+    scratch: Path
 
 
 class Launcher:
-    def __init__(self, say: Callable[[str], None], max_restarts: int) -> None:
-        self._say, self._max_restarts = say, max_restarts
-        self.children: list[Child] = []
+    """The policy for crashes. A subclass places the daemons."""
 
-    def add(self, arguments: Sequence[str], cores: Sequence[int]) -> None:
-        """With no `cores`, the daemon may run on any."""
-        self.children.append(Child(len(self.children), arguments, cores, self._say))
+    keys: Path | None = None
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch, self.ranks = launch, range(len(launch.devices))
+        self.endpoints = ["" for _ in self.ranks]
+        self.pids = [0 for _ in self.ranks]
+        self.restarts = [0 for _ in self.ranks]
+        #: Whether a daemon left in good order, which it does only when told to.
+        self.was_stopped = False
+
+    def start(self) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Give each daemon time to checkpoint, and leave the state in the launch's folders."""
+        raise NotImplementedError
 
     def check(self, restart: bool) -> None:
         """Restart whoever crashed, or raise MeshError with the cause."""
-        for child in self.children:
-            if not child.process.poll():
+        for rank in self.ranks:
+            if (end := self._exit_of(rank)) is None:
                 continue
-            cause = child.cause_of_exit()
+            if not end.status:
+                self.was_stopped = True
+                continue
             if not restart:
-                raise MeshError(cause if child.process.returncode > 0 else f"rank {child.rank}: {cause}")
-            if child.restarts >= self._max_restarts:
-                raise MeshError(
-                    f"rank {child.rank} crashed, and {child.restarts} restarts are the limit: {cause}"
-                )
-            child.restarts += 1
-            self._say(
-                f"rank {child.rank} crashed ({cause}); restart {child.restarts} of {self._max_restarts}"
-            )
-            child.release()
-            child.start()
+                raise MeshError(end.cause if end.status > 0 else f"rank {rank}: {end.cause}")
+            done, most = self.restarts[rank], self._launch.max_restarts
+            if done >= most:
+                raise MeshError(f"rank {rank} crashed, and {done} restarts are the limit: {end.cause}")
+            self.restarts[rank] += 1
+            _log.warning("rank %d crashed (%s); restart %d of %d", rank, end.cause, done + 1, most)
+            self._restart(rank)
 
-    @property
-    def was_stopped(self) -> bool:
-        """Whether a daemon left in good order, which it does only when told to."""
-        return any(child.process.poll() == 0 for child in self.children)
+    def _exit_of(self, rank: int) -> Exit | None:
+        raise NotImplementedError
+
+    def _restart(self, rank: int) -> None:
+        raise NotImplementedError
+
+    def _arguments(self, rank: int, threads: int) -> list[str]:
+        place = f"--rank={rank}", f"--peers={','.join(self.endpoints)}"
+        computing = f"--device={self._launch.devices[rank]}", f"--threads={threads}"
+        return [*self._launch.arguments[rank], *place, *computing]
+
+
+class LocalLauncher(Launcher):
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch)
+        self._children: dict[int, Child] = {}
+        self.endpoints = [
+            f"tcp://127.0.0.1:{launch.port + rank}" if launch.port else f"ipc://{launch.scratch}/{rank}"
+            for rank in self.ranks
+        ]
+
+    def start(self) -> None:
+        for rank in self.ranks:
+            self._restart(rank)
 
     def close(self) -> None:
-        """Give each daemon time to checkpoint, then kill it."""
-        running = [child for child in self.children if child.process.poll() is None]
-        for child in self.children:
+        for child in self._children.values():
             child.release()
         try:
-            for child in running:
-                if child.process.wait(_EXIT_WAIT_S) > 0 and "checkpoint" in child.cause_of_exit():
-                    self._say(f"rank {child.rank}: {child.cause_of_exit()}")
-        except subprocess.TimeoutExpired:
-            self._say(f"a daemon did not exit within {_EXIT_WAIT_S:g} s, and is killed")
+            for child in self._children.values():
+                child.wait()
         finally:
-            for child in running:
-                child.process.kill()
-                child.process.wait()
+            for child in self._children.values():
+                child.kill()
+
+    def _exit_of(self, rank: int) -> Exit | None:
+        return self._children[rank].poll()
+
+    def _restart(self, rank: int) -> None:
+        threads, cores = share_cores(self._launch.devices, self._launch.threads)
+        arguments = [*self._arguments(rank, threads), f"--state={self._launch.folders[rank]}"]
+        self._children[rank] = child = Child(arguments, lambda line: relay(rank, line), cores[rank])
+        self.pids[rank] = child.pid
+
+
+def share_cores(devices: Sequence[str], threads: int | None) -> tuple[int, list[list[int]]]:
+    """The threads of a CPU peer, and the cores to which each peer is bound.
+
+    Peers are bound only if they fill the host exactly. Then each one's ZeroMQ thread, which would otherwise
+    stall whichever peer it landed on, takes its time from its own.
+    """
+    cores, gpus = sorted(os.sched_getaffinity(0)), list(devices).count("cuda")
+    threads = threads or min(max(1, (len(cores) - gpus) // max(1, len(devices) - gpus)), _MOST_THREADS)
+    is_full = set(devices) == {"cpu"} and threads * len(devices) == len(cores)
+    return threads, [cores[rank * threads :][:threads] if is_full else [] for rank in range(len(devices))]

@@ -73,6 +73,11 @@ class Ledger:
     def close(self) -> None:
         self._database.close()
 
+    def serialize(self) -> bytes:
+        """The whole file as of one moment, even while its daemon writes."""
+        with self._transaction() as database:
+            return database.serialize()
+
     def charter(self) -> Charter | None:
         return next(iter(self._select(Charter, "records WHERE name = 'charter'")), None)
 

@@ -15,18 +15,27 @@ from mesh.limits import NEVER
 from mesh.log import ControlLog
 from mesh.ops import Op
 from mesh.peers import checkpoints
+from mesh.peers.chronicle import Chronicle
 from mesh.peers.files import lock_folder, sync_folder
 from mesh.peers.folder import new_identity
 from mesh.peers.history import History, read_history
-from mesh.peers.ledger import Ledger
+from mesh.peers.ledger import LEDGER_NAME, Ledger
 
-_RESULTS = ("weights.safetensors", "view.bin", "model.json")
+_RESULTS = ("weights.safetensors", "view.bin", "model.json", "losses.csv", "events.csv")
 
 
 def state_folders(out: Path) -> list[Path]:
     """Those of the latest generation."""
     generations = _generations(out)
     return sorted(generations[-1].iterdir()) if generations else []
+
+
+def history_in(folder: Path) -> History:
+    """The run in a `mesh run --out` folder, or in one peer's state folder."""
+    history = read_history([folder] if (folder / LEDGER_NAME).exists() else state_folders(folder))
+    if history is None:
+        raise BadValue(f"{folder} holds no run: give the --out of `mesh run`, or the --state of `mesh peer`")
+    return history
 
 
 class OutDir:
@@ -62,6 +71,7 @@ class OutDir:
             replace(entry, roster=roster) for entry in (replace(init, end=end, paused=False), *rates)
         )
         draft = self._generation.with_name("draft")
+        chronicle = Chronicle.read(history.folders, history.log.run)
         shutil.rmtree(draft, ignore_errors=True)
         try:
             for rank in range(peers):
@@ -72,6 +82,7 @@ class OutDir:
                         Vows(roster[rank]), log.entries, replace(history.charter, rank=rank, peers=peers)
                     )
                     ledger.add_marks(log.run, [replace(mark, tag=log.tag) for mark in history.marks])
+                chronicle.write(folder, log.run)
                 if snapshot:
                     checkpoints.write(folder, log.run, replace(snapshot, tag=log.tag))
             sync_folder(draft)
@@ -90,10 +101,13 @@ class OutDir:
         for generation in self._earlier:
             shutil.rmtree(generation)
 
-    def close(self) -> None:
-        if not self._accepted:
-            shutil.rmtree(self._generation, ignore_errors=True)
-        self._lock.close()
+    def close(self, publish: bool) -> None:
+        """With `publish`, the peers' records of losses and faults are merged at the top of the folder."""
+        with self._lock:
+            if not self._accepted:
+                shutil.rmtree(self._generation, ignore_errors=True)
+            elif publish and (history := read_history(state_folders(self.path))):
+                Chronicle.read(history.folders, history.log.run).write(self.path)
 
     def _keep_earlier_runs(self, history: History) -> None:
         """Runs that an OP_INIT ended keep their last checkpoint."""

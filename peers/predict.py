@@ -10,6 +10,8 @@ import numpy as np
 from mesh.errors import BadValue
 from mesh.kernels.tier import Array
 from mesh.peers.client import Client
+from mesh.peers.history import read_history
+from mesh.peers.outdir import state_folders
 from mesh.peers.text import cell
 from mesh.program import Floats
 from mesh.schema import parse
@@ -27,10 +29,19 @@ def predict_live(client: Client, path: Path | None) -> tuple[Floats, Features]:
 
 def predict_finished(folder: Path, path: Path | None, device: str) -> tuple[Floats, Features]:
     from mesh.kernels.devices import open_tier
-    from mesh.views.saved import predict_saved, read_card
+    from mesh.views.saved import predict_saved, read_card, read_weights
 
     card = read_card(folder)
-    return predict_saved(folder, card, _inputs(path, card), open_tier(device)), card.features
+    features, inputs, tier = card.features, _inputs(path, card), open_tier(device)
+    if not (card.model and card.model.torch):
+        return predict_saved(folder, card, inputs, tier), features
+    from mesh.views.pytorch.saved import predict_module
+
+    history = read_history(state_folders(folder))
+    if history is None:
+        raise BadValue(f"{folder} does not say where {card.model.torch} is; use load_state_dict, or --to")
+    weights, code = read_weights(folder / "weights.safetensors"), Path(history.charter.job_folder)
+    return predict_module(card.model, features, code, weights, inputs, tier), features
 
 
 def print_predictions(outputs: Floats, features: Features, as_json: bool) -> None:

@@ -6,14 +6,13 @@ from typing import Any
 from mesh.errors import BadValue, MeshError
 from mesh.kernels import NUMERICS_VERSION
 from mesh.peers.facts import first_difference
-from mesh.peers.history import History, read_history
-from mesh.peers.ledger import LEDGER_NAME
-from mesh.peers.outdir import state_folders
+from mesh.peers.history import History
+from mesh.peers.outdir import history_in
 from mesh.peers.progress import TrainingBar
 from mesh.replica import Replica
 from mesh.schema import parse
 from mesh.views.job import Job
-from mesh.views.programs import Served, build_program, load_program
+from mesh.views.programs import THREADS_FACT, Served, build_program, load_program
 from mesh.views.saved import model_files
 
 _STEPS_A_REFRESH = 64
@@ -21,9 +20,9 @@ _STEPS_A_REFRESH = 64
 
 def verify(folder: Path, job: Path | None, device: str) -> dict[str, Any]:
     """`folder` is a run's --out or one peer's --state. Raises MeshError at the first digest that differs."""
-    history = read_history([folder] if (folder / LEDGER_NAME).exists() else state_folders(folder))
-    if history is None or not history.marks:
-        raise BadValue(f"{folder} holds no run: give the --out of `mesh run`, or the --state of `mesh peer`")
+    history = history_in(folder)
+    if not history.marks:
+        raise BadValue(f"the run in {folder} has recorded no digest yet")
     program = _program(history, job, device)
     replica = Replica(program, history.log)
     replica.reset()
@@ -34,14 +33,7 @@ def verify(folder: Path, job: Path | None, device: str) -> dict[str, Any]:
                 before = replica.step
                 replica.run_alone(mark.step)
                 if before // _STEPS_A_REFRESH != replica.step // _STEPS_A_REFRESH:
-                    bar.show(
-                        {
-                            "state": "replaying",
-                            "step": replica.step,
-                            "end": history.marks[-1].step,
-                            "loss": None,
-                        }
-                    )
+                    bar.show({"state": "replaying", "step": replica.step, "end": history.marks[-1].step})
             if (digest := replica.snapshot().digest) != mark.digest:
                 since = "" if confirmed is None else f"; step {confirmed} is the last that agrees"
                 raise MeshError(
@@ -67,12 +59,13 @@ def verify(folder: Path, job: Path | None, device: str) -> dict[str, Any]:
 
 def _program(history: History, job: Path | None, device: str) -> Served:
     charter = history.charter
+    threads = int(charter.facts.get(THREADS_FACT, 1))
     if job or charter.job is None:
-        program = load_program(job, device)
+        program = load_program(job, device, threads)
     else:
-        program = build_program(parse(Job, charter.job), Path(charter.job_folder), device)
+        program = build_program(parse(Job, charter.job), Path(charter.job_folder), device, threads)
     if difference := first_difference(
         {"numerics version": str(NUMERICS_VERSION), **program.facts}, charter.facts
     ):
-        raise BadValue(f"the stored run is of another job: {difference}")
+        raise BadValue(f"the stored run cannot be replayed here: {difference}")
     return program

@@ -1,5 +1,6 @@
 import functools
 import importlib.util
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -32,6 +33,8 @@ def pytest_runtest_setup(item):
         pytest.skip("this machine has a usable GPU")
     if item.get_closest_marker("fashion") and not FASHION.is_dir():
         pytest.skip("needs Fashion-MNIST: apt-get install dataset-fashion-mnist")
+    if item.get_closest_marker("slow") and not os.environ.get("MESH_TEST_SLOW"):
+        pytest.skip("takes minutes; set MESH_TEST_SLOW=1")
     for name in (mark.args[0] for mark in item.iter_markers("needs")):
         if importlib.util.find_spec(name) is None:
             pytest.skip(f"needs the package {name}")

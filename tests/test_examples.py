@@ -57,6 +57,9 @@ def test_a_kill_and_a_rejoin(folder, name, make_group, device):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_the_classifier_reaches_91_percent(device):
     result = run(EXAMPLES / "fashion_cnn.toml", "--device", device, "--peers", 1)
     assert result["test_accuracy"] >= 0.91 and result["digest"][:16] == "c0c679d3a3752bea"

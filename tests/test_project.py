@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -35,6 +36,12 @@ def test_each_folder_imports_only_those_below_it(folder):
     ours = [names for names in imports(folder) if names[0] == "mesh"]
     assert {next((n for n in names[1:2] if n in MAY_IMPORT), "mesh") for names in ours} <= MAY_IMPORT[folder]
     assert not {names[0] for names in imports(folder)} & {"pickle", "kernels", "views", "peers"}
+
+
+def test_only_their_own_modules_import_pytorch_and_ray():
+    for package, own in (("torch", "views/pytorch/*"), ("ray", "peers/ray_*")):
+        for path in (path for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py")):
+            assert path.match(own) or not re.search(rf"^\s*(import|from) {package}\b", path.read_text(), re.M)
 
 
 def test_the_contract_has_no_sockets_clocks_or_threads():

@@ -12,10 +12,9 @@ from typer import Option
 from mesh import __version__
 from mesh.errors import MeshError
 from mesh.kernels import DeviceError
+from mesh.peers import logs
 from mesh.peers.cli import control, launch, models
 from mesh.peers.cli.options import app
-from mesh.peers.cli.output import configure_log
-from mesh.peers.text import printable
 
 # Importing these adds their commands.
 __all__ = ["control", "launch", "main", "models"]
@@ -31,7 +30,7 @@ def _print_version(asked: bool) -> None:
 def _options(
     version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    configure_log("%(message)s", logging.WARNING)
+    logs.configure()
 
 
 def main() -> None:
@@ -41,7 +40,6 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="mesh")
-    except (MeshError, DeviceError, OSError) as error:
-        sys.exit(f"error: {printable(str(error))}")
-    except MemoryError as error:
-        sys.exit(f"error: out of memory: {error}")
+    except (MeshError, DeviceError, OSError, MemoryError) as error:
+        logging.getLogger("mesh").error("%s%s", "out of memory: " * isinstance(error, MemoryError), error)
+        sys.exit(1)

@@ -1,13 +1,14 @@
 """Commands that start daemons, and what they need first."""
 
-import logging
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from mesh.errors import BadValue
+from mesh.errors import BadValue, MeshError
 from mesh.limits import MAX_PEERS
+from mesh.peers import logs
+from mesh.peers.addresses import split_endpoints, split_host_port
 from mesh.peers.cli.options import (
     AuditEvery,
     CheckpointEvery,
@@ -17,6 +18,8 @@ from mesh.peers.cli.options import (
     KeysDir,
     Linked,
     LinkKind,
+    LogFormat,
+    Logs,
     Loss,
     OneDevice,
     OnLoss,
@@ -27,7 +30,7 @@ from mesh.peers.cli.options import (
     app,
     within,
 )
-from mesh.peers.cli.output import configure_log, print_fields
+from mesh.peers.cli.output import print_fields
 from mesh.peers.text import printable
 
 
@@ -50,7 +53,14 @@ def run(
     ] = None,
     port: Annotated[
         int | None,
-        Option(min=1, max=65535 - MAX_PEERS, metavar="N", help="Use loopback TCP from this port on."),
+        Option(min=1, max=65535 - MAX_PEERS, metavar="N", help="Use TCP from this port on."),
+    ] = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Place the daemons on this Ray cluster: HOST:PORT, or auto."),
+    ] = None,
+    metrics: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Serve Prometheus metrics; rank K on PORT + K.")
     ] = None,
     restarts: Annotated[int, Option(min=0, metavar="N", help="How often one peer may crash.")] = 3,
     timeout: Timeout = 5.0,
@@ -58,16 +68,26 @@ def run(
     checkpoint_every: CheckpointEvery = 10.0,
     audit_every: AuditEvery = 1.0,
     recheck: Recheck = 0.0,
+    log_format: Logs = LogFormat.TEXT,
     as_json: Json = False,
 ) -> None:
-    """Start daemons on this host, train to the end, and stop them."""
+    """Start daemons, train to the end, and stop them."""
     from mesh.peers.run import RunOptions, devices_for, run_job
 
+    logs.configure(log_format is LogFormat.JSON)
+    if ray and link is LinkKind.SHM:
+        raise BadValue("--link shm needs all peers on one host, which --ray does not promise")
     passed = {"timeout": timeout, "on-loss": on_loss, "checkpoint-every": checkpoint_every}
     passed |= {"audit-every": audit_every, "recheck": recheck, "link": link}
-    arguments = [f"--{name}={value}" for name, value in passed.items()]
+    first = split_host_port(metrics, "--metrics")[1] if metrics else 0
+
+    def arguments(rank: int) -> list[str]:
+        own = {"metrics": f"{metrics.rpartition(':')[0]}:{first + rank}"} if metrics else {}
+        return [f"--{name}={value}" for name, value in (passed | own).items()]
+
+    devices, shows_bar = devices_for(device, peers), log_format is LogFormat.TEXT
     result = run_job(
-        RunOptions(job, devices_for(device, peers), threads, steps, shards, out, port, restarts, arguments)
+        RunOptions(job, devices, threads, steps, shards, out, port, restarts, ray, arguments, shows_bar)
     )
     if not as_json:
         result["peers"] = ", ".join(status["device"] for status in result["peers"])
@@ -76,7 +96,8 @@ def run(
 
 
 @app.command(
-    epilog="Example: mesh peer --rank 0 --peers tcp://127.0.0.1:7700,tcp://127.0.0.1:7701 --state runs/0"
+    epilog="Example: mesh peer --rank 0 --peers tcp://127.0.0.1:7700,tcp://127.0.0.1:7701 --state runs/0",
+    context_settings={"auto_envvar_prefix": "MESH"},
 )
 def peer(
     rank: Annotated[int, Option(min=0, metavar="K", help="This peer's place in --peers.")],
@@ -84,9 +105,11 @@ def peer(
     state: Annotated[
         Path, Option(metavar="DIR", help="This peer's own folder, for its log and checkpoints.")
     ],
-    job: JobFile = None,
+    job: Annotated[
+        Path | None, Argument(envvar="MESH_JOB", help="A job file. Without one, the program is the cubic.")
+    ] = None,
     device: OneDevice = Device.CPU,
-    threads: Annotated[int, Option(min=1, max=256, metavar="N", help="For a CPU. They change no bits.")] = 1,
+    threads: Annotated[int, Option(min=1, max=256, metavar="N", help="For a CPU peer.")] = 1,
     link: Linked = LinkKind.ZMQ,
     bind: Annotated[
         str | None, Option(metavar="EP", help="Listen here, if not at the address in --peers.")
@@ -98,14 +121,16 @@ def peer(
     recheck: Recheck = 0.0,
     keys: KeysDir = None,
     insecure: Annotated[bool, Option("--insecure", help="Listen beyond loopback without keys.")] = False,
+    metrics: Annotated[str | None, Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")] = None,
+    log_format: Logs = LogFormat.TEXT,
     quiet: Annotated[bool, Option("--quiet", help="Log only faults and their repair.")] = False,
     tethered: Annotated[bool, Option("--tethered", hidden=True)] = False,
 ) -> None:
     """Run one daemon. A fresh one waits for OP_INIT; a restarted one goes on by itself."""
     from mesh.context import Settings
-    from mesh.peers.addresses import split_endpoints
     from mesh.peers.daemon import Options, run_daemon
 
+    logs.configure(log_format is LogFormat.JSON, rank, quiet)
     endpoints = split_endpoints(peers)
     if rank >= len(endpoints):
         raise BadValue(f"--rank is {rank}, but --peers lists ranks 0 to {len(endpoints) - 1}")
@@ -119,10 +144,28 @@ def peer(
         within(recheck, 0, 1, "--recheck"),
         link is LinkKind.SHM,
     )
-    configure_log(f"%(asctime)s rank {rank}: %(message)s", logging.WARNING if quiet else logging.INFO)
+    served = split_host_port(metrics, "--metrics") if metrics else None
     run_daemon(
-        Options(settings, endpoints, state, job, device.value, threads, bind, keys, insecure, tethered)
+        Options(
+            settings, endpoints, state, job, device.value, threads, bind, keys, insecure, served, tethered
+        )
     )
+
+
+@app.command(epilog="Example: mesh selftest")
+def selftest() -> None:
+    """Train one job on 1, 2 and 3 peers, on each device and through a kill, and compare the digests."""
+    from mesh.peers.selftest import REFERENCE, trials
+
+    print(f"{'peers':<14} {'fault':<8} digest\n{'reference':<23} {REFERENCE}", flush=True)
+    verdicts = []
+    for devices, killed, digest in trials():
+        verdicts.append(digest == REFERENCE)
+        row = f"{','.join(devices):<14} {'kill -9' if killed else 'none':<8} {digest}"
+        print(row, "same" if verdicts[-1] else "DIFFERS", flush=True)
+    if not all(verdicts):
+        raise MeshError(f"{verdicts.count(False)} of {len(verdicts)} runs differ from the reference")
+    print(f"all {len(verdicts)} runs gave the same bits")
 
 
 @app.command(epilog="Example: mesh keygen keys")

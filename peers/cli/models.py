@@ -16,6 +16,7 @@ from mesh.peers.cli.options import (
 )
 from mesh.peers.cli.output import print_fields
 from mesh.peers.client import Client
+from mesh.peers.text import printable
 
 
 @app.command(epilog="Example: mesh predict runs/spirals examples/spirals_test.csv")
@@ -63,6 +64,20 @@ def verify(
     result = replay(folder, job, device.value)
     sentence = "{confirmed} recorded digests confirmed on {device}; step {step} has {digest}"
     print(json.dumps(result) if as_json else sentence.format(**result))
+
+
+@app.command(epilog="Example: mesh plot runs/spirals")
+def plot(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A run's --out, or a peer's --state.")],
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="A .png, .svg or .pdf file. Default: DIR/loss.png.")
+    ] = None,
+) -> None:
+    """Draw a run's loss, with its changes of rate and its faults. It may still be running."""
+    from mesh.peers.plot import plot as draw
+
+    draw(folder, out := out or folder / "loss.png")
+    print(printable(f"wrote {out}"))
 
 
 @app.command(epilog='Example: mesh generate runs/gpt --prompt "The " --tokens 200 --temperature 0.8')

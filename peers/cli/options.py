@@ -36,9 +36,19 @@ class LinkKind(StrEnum):
     SHM = "shm"
 
 
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
 JobFile = Annotated[Path | None, Argument(help="A job file. Without one, the program is the cubic.")]
-To = Annotated[str, Option(metavar="EP", help="Any peer's address, such as tcp://127.0.0.1:7700.")]
-KeysDir = Annotated[Path | None, Option("--keys", metavar="DIR", help="A folder of keys from `mesh keygen`.")]
+To = Annotated[
+    str, Option(metavar="EP", envvar="MESH_TO", help="Any peer's address, such as tcp://127.0.0.1:7700.")
+]
+KeysDir = Annotated[
+    Path | None,
+    Option("--keys", metavar="DIR", envvar="MESH_KEYS", help="A folder of keys from `mesh keygen`."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Steps = Annotated[
     int | None, Option(min=0, max=MAX_STEP, metavar="N", help="Steps in all. Default: the job's, or no end.")
@@ -60,6 +70,7 @@ Timeout = Annotated[
     float, Option(metavar="SECONDS", help="The bound on a round's wait. Keep it above a step's time.")
 ]
 Loss = Annotated[OnLoss, Option(help="Wait for a lost peer, or compute its shards until it returns.")]
+Logs = Annotated[LogFormat, Option(help="One line an event, on standard error.")]
 CheckpointEvery = Annotated[float, Option(metavar="SECONDS", help="The time between checkpoints.")]
 AuditEvery = Annotated[float, Option(metavar="SECONDS", help="The time between comparisons of digests.")]
 Recheck = Annotated[

@@ -1,7 +1,6 @@
-"""How commands print results and logs."""
+"""How commands print results."""
 
 import json
-import logging
 from typing import Any
 
 from mesh.peers.text import printable
@@ -24,16 +23,3 @@ def print_fields(fields: dict[str, Any], as_json: bool) -> None:
             value = f"{value:.7g}"
         if value not in (None, ""):
             print(printable(f"{key:<{width}}  {value}"))
-
-
-class _OneLine(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
-
-
-def configure_log(layout: str, level: int) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_OneLine(layout, "%Y-%m-%d %H:%M:%S"))
-    log = logging.getLogger("mesh")
-    log.handlers, log.propagate = [handler], False
-    log.setLevel(level)

@@ -1,0 +1,51 @@
+"""Logs: one line an event on standard error, as text or as JSON."""
+
+import json
+import logging
+import sys
+from datetime import datetime
+
+from mesh.peers.text import printable
+
+_log = logging.getLogger("mesh")
+
+
+class _Lines(logging.Handler):
+    def __init__(self, as_json: bool, rank: int | None) -> None:
+        super().__init__()
+        self._as_json, self._rank = as_json, rank
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message, rank = record.getMessage(), getattr(record, "rank", self._rank)
+        time = datetime.fromtimestamp(record.created).astimezone()
+        if self._as_json:
+            fields = {"time": time.isoformat(timespec="milliseconds"), "level": record.levelname.lower()}
+            line = json.dumps(fields | {"rank": rank, "message": message})
+        elif record.levelno >= logging.ERROR:
+            line = printable(f"error: {message}")
+        else:
+            line = printable(message if rank is None else f"{time:%Y-%m-%d %H:%M:%S} rank {rank}: {message}")
+        try:
+            # Looked up each time, because a progress bar replaces it.
+            sys.stderr.write(line + "\n")
+            sys.stderr.flush()
+        except OSError:
+            self.handleError(record)
+
+
+def configure(as_json: bool = False, rank: int | None = None, quiet: bool = False) -> None:
+    _log.handlers, _log.propagate = [_Lines(as_json, rank)], False
+    _log.setLevel(logging.WARNING if quiet else logging.INFO)
+
+
+def parse_line(line: str) -> tuple[str, bool]:
+    """The message in a line of a daemon's output, and whether it is the error that ended the daemon."""
+    try:
+        fields = json.loads(line)
+        return str(fields["message"]), fields["level"] == "error"
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return line.rstrip(), False
+
+
+def relay(rank: int, message: str) -> None:
+    _log.warning("%s", message, extra={"rank": rank})
