@@ -10,6 +10,10 @@ class DeviceError(Exception):
     """A device is missing, is out of memory, or refused a launch."""
 
 
+class OutOfMemory(DeviceError):
+    """A buffer does not fit."""
+
+
 class Refusal(IntEnum):
     """Why a launch was refused on the host. The numbers never change."""
 

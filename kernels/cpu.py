@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 from numpy.typing import DTypeLike
 
-from mesh.kernels import DeviceError
+from mesh.kernels import OutOfMemory
 from mesh.kernels.crew import Crew
 from mesh.kernels.manifest import Launch
 from mesh.kernels.native import entry_of
@@ -47,7 +47,7 @@ class CpuTier:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         # Linux would grant more than it has, and kill the process once the pages are used.
         if (wanted := size + sum(memory.size for memory in self._allocations)) > self.capacity:
-            raise DeviceError(
+            raise OutOfMemory(
                 f"out of memory: buffers need {wanted:,} bytes, and there are {self.capacity:,}"
             )
         raw = np.zeros(size + _CACHE_LINE, np.uint8)

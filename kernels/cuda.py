@@ -10,7 +10,7 @@ import numpy as np
 from cuda.bindings import driver
 from numpy.typing import DTypeLike
 
-from mesh.kernels import DeviceError, nvrtc
+from mesh.kernels import DeviceError, OutOfMemory, nvrtc
 from mesh.kernels.manifest import Launch, Variant
 from mesh.kernels.order import prerequisites
 from mesh.kernels.tensor import Memory, Shape, Tensor
@@ -64,7 +64,7 @@ class CudaTier:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         status, address = driver.cuMemAlloc(min(size, 2**63))
         if status:
-            raise DeviceError(f"out of GPU memory: a buffer of {size:,} bytes does not fit ({status.name})")
+            raise OutOfMemory(f"out of GPU memory: a buffer of {size:,} bytes does not fit ({status.name})")
         call(driver.cuMemsetD8Async, address, 0, size, self.stream)
         return self._memory(int(address), size, driver.cuMemFree).tensor(shape, dtype)
 

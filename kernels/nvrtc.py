@@ -20,7 +20,7 @@ FOLDER = Path(__file__).parent
 # The first four make every operation the correctly rounded one that the CPU does.
 _OPTIONS = (
     *("--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"),
-    *("--std=c++17", "--ptxas-options=-v"),
+    *("--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"),
 )
 _USAGE = struct.Struct("<II")
 

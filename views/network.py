@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from mesh.errors import BadValue
-from mesh.kernels import NUMERICS_VERSION, DeviceError
+from mesh.kernels import NUMERICS_VERSION, OutOfMemory
 from mesh.kernels.batches import CURSOR_WORDS, next_order
 from mesh.kernels.columns import Batch
 from mesh.kernels.tensor import Tensor
@@ -49,8 +49,8 @@ class Network(Trainer):
         try:
             super().__init__(job, tier, model.parameters, self._train.count, self._objective.terms)
             self._prepare()
-        except DeviceError as error:
-            raise DeviceError(
+        except OutOfMemory as error:
+            raise OutOfMemory(
                 f"{error}. The model has {model.parameters.size:,} parameters, and {model.activations:,} "
                 f"activations for each of a shard's {-(-job.batch // job.shards):,} examples; "
                 "shrink it or the batch, or use more shards"

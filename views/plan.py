@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mesh.kernels import DeviceError
+from mesh.kernels import OutOfMemory
 from mesh.kernels.manifest import Launch, blocks
 from mesh.kernels.tensor import Memory, Tensor
 from mesh.kernels.tier import Tier
@@ -52,7 +52,7 @@ class Plan:
     def buffer(self, *shape: int, dtype: DTypeLike = np.float32) -> Tensor:
         size, capacity = math.prod(shape) * np.dtype(dtype).itemsize, self.arena.tier.capacity
         if size > capacity:
-            raise DeviceError(f"out of memory: one buffer needs {size:,} bytes, and there are {capacity:,}")
+            raise OutOfMemory(f"out of memory: one buffer needs {size:,} bytes, and there are {capacity:,}")
         return Memory("", 0, size).tensor(shape, dtype)
 
     def add(self, *launches: Launch) -> None:

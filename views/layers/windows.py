@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mesh.kernels import DeviceError
+from mesh.kernels import OutOfMemory
 from mesh.kernels.matmul import Matrix, Table, matmul
 from mesh.kernels.padding import pad
 from mesh.kernels.tensor import Shape, Tensor
@@ -109,7 +109,7 @@ def _table_maker(start: int, axes: tuple[tuple[int, int], ...]) -> Callable[[Tie
     def make(tier: Tier) -> Table:
         reach = start + sum((length - 1) * max(stride, 0) for length, stride in axes)
         if reach >= 2**31:
-            raise DeviceError("out of memory: a shard's images have over 2^31 values; use more shards")
+            raise OutOfMemory("out of memory: a shard's images have over 2^31 values; use more shards")
         offsets: Any = np.array([start], np.int32)
         for length, stride in axes:
             offsets = np.add.outer(offsets, np.arange(length, dtype=np.int32) * np.int32(stride)).ravel()
