@@ -1,10 +1,9 @@
 """Run us and each rival in turn on the same work: `python -m bench [--repeats N] [PATTERN...]`.
 
-Prints a table of medians, spreads and ratios. A rival is given by its best variant.
+Prints a table of medians, spreads and ratios. The ratio is to the rival's best variant.
 """
 
 import argparse
-import fnmatch
 import importlib
 import json
 import statistics
@@ -13,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from bench import service
-from bench.works import ours, output_of, ranks
+from bench.works import dismiss_rivals, ours, output_of, ranks
 from mesh.kernels import DeviceError
 from mesh.kernels.devices import open_tier
 
@@ -21,7 +20,10 @@ SIZES = ((256, 784, 256), (512, 512, 512), (1024, 1024, 1024), (2048, 2048, 2048
 
 
 def versus(work, steps, options, world, device="cpu"):
-    return lambda: (ours(work, steps, *options.split()), ranks("bench.rival", world, work, device, 2))
+    return lambda: (
+        ours(work, steps, *options.split()),
+        ranks("bench.rival", world, work, device, 2 if device == "cpu" else 0.5),
+    )
 
 
 def kernel(name, *arguments):
@@ -57,6 +59,7 @@ ROWS = {
     "gpu mlp pair / DDP": versus("mlp", 2000, "--device cuda", 2, "cuda"),
     "gpu mlp pair shm": lambda: (ours("mlp", 2000, "--device", "cuda", "--link", "shm"), {}),
     **{f"gpu product {size} GFLOP/s": kernel("product", "cuda", *size) for size in SIZES},
+    "gpu product 4096 / tensor cores GFLOP/s": kernel("tensor_cores"),
     "gpu cross-entropy forward calls/s": kernel("loss", False),
     "gpu cross-entropy both calls/s": kernel("loss", True),
     "gpu cross-entropy both / copy": kernel("loss", True, True),
@@ -76,10 +79,8 @@ def report(name, trials):
     cells = [name, summary(mine), "", ""]
     if rivals:
         best = max(rivals, key=lambda key: statistics.median(rivals[key]))
-        cells[2:] = (
-            f"{summary(rivals[best])} ({best})",
-            f"{statistics.median(mine) / statistics.median(rivals[best]):.2f}",
-        )
+        cells[2] = "; ".join(f"{summary(values)} {key}" for key, values in rivals.items())
+        cells[3] = f"{statistics.median(mine) / statistics.median(rivals[best]):.2f}"
     print("|", " | ".join(cells), "|", flush=True)
 
 
@@ -95,7 +96,7 @@ def main():
     parser.add_argument("patterns", nargs="*", default=[""], help="run the rows whose names start like this")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    names = [name for name in ROWS if any(fnmatch.fnmatch(name, f"{p}*") for p in arguments.patterns)]
+    names = dict.fromkeys(name for start in arguments.patterns for name in ROWS if name.startswith(start))
     print("| work | ours | compared with | ratio |\n| --- | --- | --- | --- |")
     failed = False
     for name in names:
@@ -106,6 +107,7 @@ def main():
         except (RuntimeError, OSError, ImportError) as error:
             print(f"{name} failed: {error}", file=sys.stderr)
             failed = True
+        dismiss_rivals()
     sys.exit(failed)
 
 

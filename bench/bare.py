@@ -35,10 +35,11 @@ def mpi_round():
 
 if __name__ == "__main__":
     trade, rank, count = {"zmq": zmq_round, "mpi": mpi_round}[sys.argv[1]](*map(int, sys.argv[2:]))
-    for rounds in (1000, count):
-        started = time.perf_counter()
-        for _ in range(rounds):
-            trade()
-    if rank == 0:
-        print(json.dumps({"bare": count / (time.perf_counter() - started)}))
+    for _ in sys.stdin if sys.argv[1] == "zmq" else ["once"]:
+        for rounds in (1000, count):
+            started = time.perf_counter()
+            for _ in range(rounds):
+                trade()
+        if rank == 0 or sys.argv[1] == "zmq":
+            print(json.dumps({"bare": count / (time.perf_counter() - started)}), flush=True)
     time.sleep(0.1)

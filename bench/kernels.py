@@ -58,6 +58,16 @@ def product(device, m, k, n):
     return ours * work, {"torch.mm": their_rate(device, lambda: torch.mm(a, b, out=out)) * work}
 
 
+def tensor_cores(n=4096):
+    """What a product can reach once it gives up float32."""
+    ours, a, work = product("cuda", n, n, n)[0], torch.randn(n, n, device="cuda"), 2e-9 * n**3
+    torch.backends.cuda.matmul.allow_tf32, half = True, a.bfloat16()
+    return ours, {
+        "TF32": their_rate("cuda", lambda: a @ a) * work,
+        "bf16": their_rate("cuda", lambda: half @ half) * work,
+    }
+
+
 _compiled_loss = functools.cache(lambda: torch.compile(torch.nn.functional.cross_entropy))
 
 

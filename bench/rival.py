@@ -1,7 +1,7 @@
 """One rank of the PyTorch rival: `python -m bench.rival WORK DEVICE SECONDS RANK WORLD PORT`.
 
-Rank 0 prints the steps a second of each variant. All are float32 without TF32, with a fused optimiser, and
-with the data on the device as float32. Ranks divide the cores. A lone rank has no DDP around its model.
+For each line of input, it prints the steps a second of each variant. All are float32 without TF32, with a
+fused optimiser and the data on the device. Ranks divide the cores. A lone rank has no DDP around its model.
 """
 
 import itertools
@@ -123,7 +123,7 @@ def stepper(work, variant, device, data, rank, world):
     with torch.cuda.graph(graph):
         step(*gathered(static))
 
-    def replay(_kept_alive=step):
+    def replay(_kept_alive=(step, gathered)):
         static.copy_(next(picks))
         graph.replay()
 
@@ -156,12 +156,12 @@ def main(work, device, seconds, rank, world, port):
     modes = ("graph", "compiled graph") if device == "cuda" and world == 1 else ("eager", "compiled")
     layouts = ("", " channels-last") if work == "cnn" else ("",)
     data = data_of(work, device)
-    rates = {
-        variant: rate(stepper(work, variant, device, data, rank, world), device, seconds, world)
-        for variant in map("".join, itertools.product(modes, layouts))
-    }
-    if rank == 0:
-        print(json.dumps(rates))
+    variants = map("".join, itertools.product(modes, layouts))
+    steps = {variant: stepper(work, variant, device, data, rank, world) for variant in variants}
+    for _ in sys.stdin:
+        print(
+            json.dumps({name: rate(step, device, seconds, world) for name, step in steps.items()}), flush=True
+        )
     if world > 1:
         dist.destroy_process_group()
 

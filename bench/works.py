@@ -1,5 +1,6 @@
 """The work that is measured, and how we run it."""
 
+import atexit
 import functools
 import json
 import os
@@ -15,6 +16,7 @@ MESH = (sys.executable, "-m", "mesh")
 FASHION_TRAIN = Path("/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz")
 TEXT = "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items())).encode()
 SCRATCH = tempfile.TemporaryDirectory(prefix="mesh-bench-")
+_RIVALS = {}
 
 _CNN = """layers = [
   { type = "conv", filters = 16 }, { type = "relu" },
@@ -62,15 +64,28 @@ def ours(work, steps, *options):
 
 
 def ranks(module, world, *arguments):
-    """Start `world` processes of a module, and return the JSON that rank 0 prints."""
-    command, port = [sys.executable, "-m", module, *map(str, arguments)], str(free_port())
-    # The allocator's settings that our daemons choose for themselves.
-    env = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
-    quiet = {"cwd": ROOT, "env": env, "stderr": subprocess.DEVNULL}
-    others = [subprocess.Popen([*command, str(rank), str(world), port], **quiet) for rank in range(1, world)]
-    try:
-        return json.loads(output_of(*command, 0, world, port, env=env))
-    finally:
-        for other in others:
-            other.kill()
-            other.wait()
+    """One measurement by `world` processes of a module. They sleep until the next, so as to compile once."""
+    key = module, world, *arguments
+    if key not in _RIVALS:
+        dismiss_rivals()
+        # The allocator's settings that our daemons choose for themselves.
+        env = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+        command, port = [sys.executable, "-m", module, *map(str, arguments)], str(free_port())
+        options = {"cwd": ROOT, "env": env, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        _RIVALS[key] = [
+            subprocess.Popen([*command, str(k), str(world), port], **options) for k in range(world)
+        ]
+    for process in _RIVALS[key]:
+        print(file=process.stdin, flush=True)
+    lines = [next((line for line in process.stdout if line.startswith("{")), "") for process in _RIVALS[key]]
+    if not all(lines):
+        raise RuntimeError(f"{module} has failed")
+    return json.loads(lines[0])
+
+
+@atexit.register
+def dismiss_rivals():
+    for process in (process for group in _RIVALS.values() for process in group):
+        process.kill()
+        process.wait()
+    _RIVALS.clear()

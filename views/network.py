@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from mesh.kernels import NUMERICS_VERSION, OutOfMemory
 from mesh.kernels.batches import CURSOR_WORDS, next_order
 from mesh.kernels.columns import Batch
 from mesh.kernels.tensor import Tensor
-from mesh.kernels.tier import Tier, download
+from mesh.kernels.tier import Array, Tier, download
 from mesh.program import Floats, Ready
 from mesh.schema import changed_fields
 from mesh.tree import Span, children
@@ -45,7 +45,7 @@ class Network(Trainer):
         self._train = place(tier, data.train, model)
         self._test = cache(lambda: data.test and place(tier, data.test, model, each_once=True))
         self._pass, self._whole_step = cache(self._bind_pass), cache(self._bind_whole_step)
-        self._fits = cache(self._fits_one_pass)
+        self._fits, self._orders = cache(self._fits_one_pass), lru_cache(maxsize=1)(self._write_orders)
         try:
             super().__init__(job, tier, model.parameters, self._train.count, self._objective.terms)
             self._prepare()
@@ -61,6 +61,7 @@ class Network(Trainer):
         if shards != self._shards:
             for planned in (self._pass, self._whole_step, self._fits):
                 planned.cache_clear()
+        self._orders.cache_clear()
         super().reset(shards, first_step)
 
     def compute(self, step: int, node: Span, out: Floats, ready: Ready | None = None) -> None:
@@ -79,16 +80,13 @@ class Network(Trainer):
     def run_alone(self, step: int, count: int) -> int:
         if not self._fits(self._shards):
             return super().run_alone(step, count)
-        batches = [self._batch(step + slot) for slot in range(count)]
-        with np.errstate(over="ignore"):
-            orders = np.array(
-                [(b, self._scalars_of(step + i, i, b[2])) for i, b in enumerate(batches)], ORDER
-            )
-        script = np.concatenate([[0], orders.view(np.int64)])
+        script = self._orders(step, count, self.page.lr)
         self.tier.write(self._script.narrow(0, 0, script.size), script)
         for _ in range(count):
             self._whole_step(self._current)()
             self._current ^= 1
+        # While the device works, write out the steps that are likely to come next.
+        self._orders(step + count, count, self.page.lr)
         return self._conclude(step, count)
 
     def predict(self, inputs: Floats) -> Floats:
@@ -110,6 +108,13 @@ class Network(Trainer):
             self._pass(shards, self._vector(0), (), 0, False)
         if self._fits(self._shards):
             self._whole_step(0)
+
+    def _write_orders(self, step: int, count: int, _rate: float) -> Array:
+        """The script of `next_order`."""
+        batches = enumerate(self._batch(step + slot) for slot in range(count))
+        with np.errstate(over="ignore"):
+            orders = np.array([(b, self._scalars_of(step + slot, slot, b[2])) for slot, b in batches], ORDER)
+        return np.concatenate([[0], orders.view(np.int64)])
 
     def _initial(self) -> Floats:
         return self._parameters.flatten(self._pretrained, self._parameters.initial(self.job.seed))
