@@ -5,11 +5,12 @@ import functools
 import json
 import os
 import pydoc_data.topics
-import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from tests.daemons import free_port
 
 ROOT = Path(__file__).parent.parent
 MESH = (sys.executable, "-m", "mesh")
@@ -41,12 +42,6 @@ def job_of(work):
     job.write_text(text)
     job.with_name("text.txt").write_bytes(TEXT)
     return job
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def output_of(*command, **options):

@@ -54,6 +54,7 @@ class Chronicler:
     def __init__(self, folder: Path, machine: Lockstep) -> None:
         self._folder, self._machine = folder, machine
         self._era, self._step, self._has_failed = (0, 0), 0, False
+        self._rows: list[bytes] = []
         if machine.replica.run:
             self.follow()
             self.note("started from its state folder")
@@ -64,26 +65,34 @@ class Chronicler:
         return self._machine.replica.step - self._step >= LOSS_RING // 2
 
     def follow(self) -> None:
+        """Take the new losses from the page."""
         machine, replica = self._machine, self._machine.replica
         era, end = (replica.run, machine.auditor.alarm.epoch), replica.step
         if not replica.run or (era, end) == (self._era, self._step):
             return
         if replica.run != self._era[0]:
             self._prune()
-        with self._writing(), self._open("losses") as file:
-            if era != self._era or end < self._step:
-                # Steps that are taken again may come out differently: after a repair, or a later op.
-                self._step = min(end, machine.auditor.base.step)
+        if era != self._era or end < self._step:
+            # Steps that are taken again may come out differently: after a repair, or a later op.
+            self._step, self._rows = min(end, machine.auditor.base.step), []
+            with self._writing(), self._open("losses") as file:
                 _cut(file, self._step)
-            origin, initial = machine.log.init.step, replica.program.initial_rate
-            first = max(self._step, end - LOSS_RING, origin)
-            gap = 1 << max(0, (first - origin).bit_length() - _DENSE_BITS)
-            losses, rate_at = replica.page.losses, machine.log.rate_at
-            file.writelines(
-                b"%d,%.9g,%.7g\n" % (step, losses[step % LOSS_RING], rate_at(step, initial)[0])
-                for step in range(first + (origin - first) % gap, end, gap)
-            )
+        origin, initial = machine.log.init.step, replica.program.initial_rate
+        first = max(self._step, end - LOSS_RING, origin)
+        gap = 1 << max(0, (first - origin).bit_length() - _DENSE_BITS)
+        losses, rate_at = replica.page.losses, machine.log.rate_at
+        self._rows += (
+            b"%d,%.9g,%.7g\n" % (step, losses[step % LOSS_RING], rate_at(step, initial)[0])
+            for step in range(first + (origin - first) % gap, end, gap)
+        )
         self._era, self._step = era, end
+
+    def flush(self) -> None:
+        self.follow()
+        if self._rows:
+            with self._writing(), self._open("losses") as file:
+                file.writelines(self._rows)
+            self._rows.clear()
 
     def note(self, event: str) -> None:
         machine, time = self._machine, datetime.now(UTC).isoformat(timespec="milliseconds")

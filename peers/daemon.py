@@ -21,7 +21,7 @@ from mesh.errors import BadMessage, MeshError, WrongVersion
 from mesh.kernels import NUMERICS_VERSION
 from mesh.limits import MAX_SHARDS
 from mesh.lockstep import Lockstep
-from mesh.messages import Hello, Rebuff, Reply, Request, Sums
+from mesh.messages import Hello, Phase, Rebuff, Reply, Request, Sums
 from mesh.peers.chronicle import Chronicler
 from mesh.peers.desk import Desk
 from mesh.peers.folder import StateFolder
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("mesh")
 _LOOK_INTERVAL_S = 0.002
 _TICK_INTERVAL_S = 0.05
+_FLUSH_INTERVAL_S = 0.5
 _FRAMES_A_TURN = 32
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -143,7 +144,7 @@ class Daemon:
         lane = machine.rounds.express
         self._held = lane.held if isinstance(lane, SocketLane) else []
         self._tick_interval_s = min(_TICK_INTERVAL_S, machine.beacon_interval_s)
-        self._tick_due_s = 0.0
+        self._tick_due_s = self._flush_due_s = 0.0
         self._running = True
         self._complaints: dict[int, str] = {}
 
@@ -173,7 +174,7 @@ class Daemon:
                 continue
             if not self._work(clock()):
                 self._look(self._tick_interval_s)
-        self._chronicler.follow()
+        self._chronicler.flush()
         machine.close(clock())
         if machine.evicted:
             raise MeshError(
@@ -216,7 +217,9 @@ class Daemon:
 
     def _tick(self) -> None:
         machine, context, now_s = self._machine, self._context, time.monotonic()
-        self._chronicler.follow()
+        if now_s >= self._flush_due_s or machine.phase is not Phase.RUNNING:
+            self._flush_due_s = now_s + _FLUSH_INTERVAL_S
+            self._chronicler.flush()
         self._tick_due_s = now_s + self._tick_interval_s
         self._handshake.has_run = bool(machine.log.run)
         self._handshake.greet(now_s)

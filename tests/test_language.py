@@ -57,7 +57,7 @@ def test_the_example_follows_a_pytorch_twin(tmp_path, device):
     stepper, losses = torch.optim.AdamW(weights.values(), betas=(0.9, 0.99), weight_decay=0.1), []
     for step in range(20):
         cursor, x, y = (
-            tier.upload(np.array(program._cursor_of(step, 0))),
+            tier.upload(np.array(program._batch(step))),
             tier.zeros((32, 64)),
             tier.zeros((32, 64)),
         )
