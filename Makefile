@@ -20,6 +20,7 @@ lint: $(READY)
 	$(BIN)/mypy -p mesh
 
 bench: $(READY)
+	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python -m bench
 
 $(READY): pyproject.toml
