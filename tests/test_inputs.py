@@ -38,6 +38,7 @@ def load_table(folder, text, name="data.csv", **keys):
         CLEAN.replace("kind", "KIND").replace("6,cat", "6,Cat"),
         "\ufeff" + CLEAN,
         "My pets\n\n" + CLEAN,
+        "# My pets\n# weighed in May\n" + CLEAN,
         CLEAN.replace("dog\n5", "dog\r\n  \n5"),
         CLEAN.replace("6,cat", "6,\uff43at"),
         "My pets,,\n,,\n" + CLEAN,
@@ -63,7 +64,8 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
         (CLEAN.replace("5,6,cat", "5,cat"), "row 3 below the header"),
         (CLEAN.replace("5,6,cat", "5,000,6,cat"), "row 3 below the header"),
         ("width,height,kind\n", "no rows"),
-        ("", "data.csv"),
+        (CLEAN.replace("-3", "#N/A"), "row 2 below the header, column 'width': '#N/A' is not a finite"),
+        ("", "data.csv is empty"),
     ],
 )
 def test_a_bad_table_is_refused_with_the_place(tmp_path, text, cause):

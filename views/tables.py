@@ -27,6 +27,8 @@ class Table:
         self._path = path
         if not path.is_file():
             raise BadValue(f"cannot read {path}: there is no such file")
+        if not path.stat().st_size:
+            raise BadValue(f"{path} is empty")
         self._database = duckdb.connect(config=_NO_DOWNLOADS)
         pattern = glob.escape(str(path.resolve()))
         try:
@@ -42,6 +44,7 @@ class Table:
                     null_padding=True,
                     strict_mode=False,
                     escapechar='"',
+                    comment="",  # or a row that starts with #N/A is dropped without a word
                     parallel=False,
                     hive_partitioning=False,
                 )
