@@ -47,10 +47,6 @@ class ViewPage:
     def lr(self, rate: float) -> None:
         self.floats[_LR] = rate
 
-    @property
-    def inv_batch(self) -> float:
-        return float(self.floats[_INV_BATCH])
-
     def set_batch(self, examples: int) -> None:
         self.floats[_INV_BATCH] = np.float32(1) / np.float32(examples)
 

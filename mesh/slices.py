@@ -33,7 +33,7 @@ class _Round:
 
 class Slices:
     def __init__(self, program: Program, peers: int, shards: int, active: Sequence[int]) -> None:
-        self._program, self._shards, self._active, width = program, shards, active, program.width
+        self._program, self._shards, width = program, shards, program.width
         count = min(width, peers * min(max(1, 4 * width // (peers * _PIECE_BYTES)), _MOST_PIECES_A_PEER))
         self._stretches = [slice(*share(width, count, piece)) for piece in range(count)]
         self._owners = [active[piece % len(active)] for piece in range(count)]

@@ -19,8 +19,8 @@ _HEAD_BYTES = _HEAD.size + 32
 _NAME = re.compile(r"run(\d+)-step(\d+)\.ckpt", re.ASCII)
 
 
-class NewerFormat(StorageError):
-    """A checkpoint is whole, and was written by a later release."""
+class Damaged(StorageError):
+    """A checkpoint's bytes are wrong. One that cannot be read, or is of a later format, may be whole."""
 
 
 def encode_head(snapshot: Snapshot) -> bytes:
@@ -33,25 +33,29 @@ def encode_head(snapshot: Snapshot) -> bytes:
 def decode(raw: bytes) -> Snapshot:
     """Raises StorageError, with the fault as the end of a sentence about the file."""
     if len(raw) < _HEAD_BYTES or not raw.startswith(_MAGIC):
-        raise StorageError("does not start as a checkpoint")
+        raise Damaged("does not start as a checkpoint")
     if hashlib.sha256(raw[: _HEAD.size]).digest() != raw[_HEAD.size : _HEAD_BYTES]:
-        raise StorageError("has a header that fails its checksum")
+        raise Damaged("has a header that fails its checksum")
     _, version, agreed, step, tag, size, digest = _HEAD.unpack_from(raw)
     if version != CHECKPOINT_VERSION:
-        raise NewerFormat(f"has format {version}, from a newer lockstep-mesh; upgrade")
+        raise StorageError(f"has format {version}, from a newer lockstep-mesh; upgrade")
     if len(raw) - _HEAD_BYTES != size:
-        raise StorageError(f"holds {len(raw) - _HEAD_BYTES} bytes of state, not {size}")
+        raise Damaged(f"holds {len(raw) - _HEAD_BYTES} bytes of state, not {size}")
     snapshot = Snapshot(step, tag, raw[_HEAD_BYTES:], digest, agreed)
     if not snapshot.intact:
-        raise StorageError("fails its digest")
+        raise Damaged("fails its digest")
     return snapshot
 
 
 def read(path: Path) -> Snapshot:
     try:
         return decode(path.read_bytes())
+    except FileNotFoundError as error:
+        raise Damaged(f"the checkpoint {path} is gone") from error
     except OSError as error:
-        raise StorageError(f"the checkpoint {path} cannot be read: {error.strerror}") from error
+        raise StorageError(
+            f"the checkpoint {path} cannot be read ({error.strerror}); move it away to use an earlier one"
+        ) from error
     except StorageError as error:
         raise type(error)(f"the checkpoint {path} {error}") from error
 

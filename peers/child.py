@@ -12,7 +12,8 @@ from typing import NamedTuple
 import mesh
 from mesh.peers.logs import parse_line
 
-_EXIT_WAIT_S = 20.0
+#: How long a daemon has for its last checkpoint.
+EXIT_WAIT_S = 20.0
 
 
 class Exit(NamedTuple):
@@ -66,15 +67,17 @@ class Child:
         """After `release`. Says so if the last checkpoint is lost."""
         was_running = self._was_running
         try:
-            self._process.wait(_EXIT_WAIT_S)
+            self._process.wait(EXIT_WAIT_S)
         except subprocess.TimeoutExpired:
-            self._say(f"it did not exit within {_EXIT_WAIT_S:g} s, and is killed")
+            self._say(f"it did not exit within {EXIT_WAIT_S:g} s, and is killed")
             self.kill()
         if was_running and (end := self.poll()) and "checkpoint" in end.cause:
             self._say(end.cause)
 
     def kill(self) -> None:
-        self._process.kill()
+        """With whatever it has forked."""
+        if self._process.poll() is None:
+            os.killpg(self.pid, signal.SIGKILL)
         self._process.wait()
 
     def _relay_log(self) -> None:

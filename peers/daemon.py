@@ -3,13 +3,13 @@
 import ctypes
 import gc
 import logging
+import os
 import random
 import signal
-import sys
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -22,7 +22,8 @@ from mesh.kernels import NUMERICS_VERSION
 from mesh.limits import MAX_SHARDS
 from mesh.lockstep import Lockstep
 from mesh.messages import Hello, Phase, Rebuff, Reply, Request, Sums
-from mesh.peers.chronicle import Chronicler
+from mesh.peers.child import EXIT_WAIT_S
+from mesh.peers.chronicler import Chronicler
 from mesh.peers.desk import Desk
 from mesh.peers.folder import StateFolder
 from mesh.peers.handshake import Handshake
@@ -66,10 +67,10 @@ class Options:
 def run_daemon(options: Options) -> None:
     settings, rank = options.settings, options.settings.rank
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: sys.exit(0))
+        signal.signal(number, signal.default_int_handler)
     if options.tethered:
         threading.Thread(target=_terminate_at_end_of_input, daemon=True).start()
-    with ExitStack() as stack:
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
         address = options.bind or options.endpoints[rank]
         link = Link(
             address, Keys(options.keys) if options.keys else None, options.insecure, settings.timeout_s
@@ -80,7 +81,7 @@ def run_daemon(options: Options) -> None:
         handshake = Handshake(link, rank, options.endpoints)
         reporter = Reporter(rank, options.endpoints, folder, handshake)
         desk = Desk(link, handshake, reporter)
-        stack.push(lambda _kind, error, _trace: desk.close(str(error or "it was told to stop")))
+        stack.push(lambda _kind, error, _trace: desk.close(str(error or "") or "it was told to stop"))
         if options.metrics:
             from mesh.peers.metrics import serve_metrics
 
@@ -117,6 +118,9 @@ def _terminate_at_end_of_input() -> None:
     with open(0, "rb", buffering=0, closefd=False) as stream:
         stream.read()
     signal.raise_signal(signal.SIGTERM)
+    # A user's data set may block for ever, and a launcher that has died cannot kill us.
+    time.sleep(EXIT_WAIT_S)
+    os._exit(1)
 
 
 def _keep_freed_memory() -> None:
@@ -184,7 +188,9 @@ class Daemon:
         _log.info("stopping at step %d", machine.replica.step)
 
     def _terminate(self, _number: int, _frame: FrameType | None) -> None:
+        """Stop after this step. A second Ctrl-C does not wait for it."""
         self._running = False
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     def _work(self, now_s: float) -> bool:
         moved = self._machine.work(now_s)

@@ -4,6 +4,7 @@ import logging
 import secrets
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from mesh.context import Vows
@@ -71,11 +72,10 @@ class StateFolder:
                 continue
             try:
                 yield checkpoints.read(path)
-            except checkpoints.NewerFormat:
-                raise
-            except StorageError as error:
+            except checkpoints.Damaged as error:
                 _log.warning("%s; setting it aside as damaged.ckpt, and using an earlier state", error)
-                path.replace(self.path / "damaged.ckpt")
+                with suppress(FileNotFoundError):
+                    path.replace(self.path / "damaged.ckpt")
 
     def checkpoint(self, run: int, snapshot: Snapshot) -> None:
         with self._changed:

@@ -32,9 +32,7 @@ class History:
                 continue
             try:
                 snapshot = checkpoints.read(path)
-            except checkpoints.NewerFormat:
-                raise
-            except StorageError as error:
+            except checkpoints.Damaged as error:
                 _log.warning("%s; using another", error)
                 continue
             if self.log.supports(snapshot.tag, snapshot.step):

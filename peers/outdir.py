@@ -1,7 +1,7 @@
 """The folder of `mesh run --out`, from which a run resumes on any number of peers.
 
-Each start gets a new generation of state folders, state/N/RANK, seeded from the one before. The old one
-is removed only once the new daemons have accepted theirs, so a refused start changes nothing.
+Each start gets a new generation of state folders, state/generation-N/RANK, seeded from the one before. The
+old one is removed only once the new daemons have accepted theirs, so a refused start changes nothing.
 """
 
 import shutil
@@ -22,12 +22,14 @@ from mesh.peers.history import History, read_history
 from mesh.peers.ledger import LEDGER_NAME, Ledger
 
 _RESULTS = ("weights.safetensors", "view.bin", "model.json", "losses.csv", "events.csv")
+# Folders of this name get removed, so it must be none that a user would choose.
+_PREFIX = "generation-"
 
 
 def state_folders(out: Path) -> list[Path]:
     """Those of the latest generation."""
     generations = _generations(out)
-    return sorted(generations[-1].iterdir()) if generations else []
+    return sorted(generations[max(generations)].iterdir()) if generations else []
 
 
 def history_in(folder: Path) -> History:
@@ -46,7 +48,8 @@ class OutDir:
         self.history = read_history(state_folders(path))
         if self.history is None and (taken := next((n for n in _RESULTS if (path / n).exists()), None)):
             raise BadValue(f"{path / taken} is not from a run that can be resumed; choose another --out")
-        self._generation = path / "state" / str(int(self._earlier[-1].name) + 1 if self._earlier else 1)
+        self._number = max(self._earlier, default=0) + 1
+        self._generation = path / "state" / f"{_PREFIX}{self._number}"
         self._accepted = False
 
     def state(self, rank: int) -> Path:
@@ -70,7 +73,7 @@ class OutDir:
         log = ControlLog(
             replace(entry, roster=roster) for entry in (replace(init, end=end, paused=False), *rates)
         )
-        draft = self._generation.with_name("draft")
+        draft = self._generation.with_name(f"{_PREFIX}draft")
         chronicle = Chronicle.read(history.folders, history.log.run)
         shutil.rmtree(draft, ignore_errors=True)
         try:
@@ -98,7 +101,7 @@ class OutDir:
         self._accepted = True
         if self.history:
             self._keep_earlier_runs(self.history)
-        for generation in self._earlier:
+        for generation in self._earlier.values():
             shutil.rmtree(generation)
 
     def close(self, publish: bool) -> None:
@@ -113,10 +116,9 @@ class OutDir:
         """Runs that an OP_INIT ended keep their last checkpoint."""
         for run, _, path in checkpoints.listing(history.folders[0]):
             if run != history.log.run:
-                path.replace(self.path / "state" / f"earlier{self._earlier[-1].name}-{path.name}")
+                path.replace(self.path / "state" / f"earlier{self._number - 1}-{path.name}")
 
 
-def _generations(out: Path) -> list[Path]:
-    return sorted(
-        (path for path in out.glob("state/*") if path.name.isdecimal()), key=lambda path: int(path.name)
-    )
+def _generations(out: Path) -> dict[int, Path]:
+    found = ((path.name.removeprefix(_PREFIX), path) for path in out.glob(f"state/{_PREFIX}*"))
+    return {int(number): path for number, path in found if number.isdecimal()}

@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import math
 import shlex
 import signal
 import sys
@@ -26,6 +27,7 @@ Status = dict[str, Any]
 _log = logging.getLogger("mesh")
 _FIRST_POLL_S, _LAST_POLL_S = 0.02, 0.2
 _CLIENT_TIMEOUT_S = 1.0
+_SILENCE_WARNING_S = 20.0
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,9 @@ def run_job(options: RunOptions) -> dict[str, Any]:
         run.begin()
         _log.info("watch with: %s", run.monitor_command)
         statuses = run.finish()
-        results = run.call(Client.evaluate)
         if out := options.out:
-            run.call(lambda client: client.export(out))
+            run.call(lambda client: client.export(out), is_bulky=True)
+        results = run.call(Client.evaluate)
     busiest = max(statuses, key=lambda status: status["counters"]["steps"])
     rate = busiest["counters"]["steps"] / busiest["training_s"] if busiest["training_s"] else 0.0
     summary = {key: statuses[0][key] for key in ("step", "loss", "digest", "shards")}
@@ -67,7 +69,8 @@ def run_job(options: RunOptions) -> dict[str, Any]:
 def open_run(options: RunOptions) -> Iterator["Run"]:
     job = read_job(options.job) if options.job else None
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
     with ExitStack() as stack:
         # Short, because a socket's path is limited to about 100 bytes.
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mesh-", dir="/tmp")))
@@ -126,7 +129,8 @@ class Run:
         launcher.start()
         for rank in launcher.ranks:
             # The pid tells our daemon from a stranger that already had the port.
-            self.until(lambda s: s["state"] != "starting" and s["pid"] == launcher.pids[s["rank"]], rank)
+            while (s := self.status(rank))["state"] == "starting" or s["pid"] != launcher.pids[rank]:
+                time.sleep(_FIRST_POLL_S)
         out.accept()
         self._started = True
         if out.history:
@@ -161,19 +165,21 @@ class Run:
     def status(self, rank: int, digest: bool = False) -> Status:
         return self.call(lambda client: client.status(digest=digest), rank)
 
-    def call(self, command: Callable[[Client], T], rank: int = 0) -> T:
-        """Call a daemon, through its crashes and restarts."""
-        launcher = self._launcher
+    def call(self, command: Callable[[Client], T], rank: int = 0, is_bulky: bool = False) -> T:
+        """Call a daemon, through its crashes and restarts. A bulky answer gets more time with each try."""
+        launcher, timeout_s = self._launcher, _CLIENT_TIMEOUT_S
+        warning_s = time.monotonic() + _SILENCE_WARNING_S
         while True:
             launcher.check(restart=self._started)
             if launcher.was_stopped:
                 raise MeshError(f"the run was stopped before its end{self._how_to_resume()}")
             try:
-                return command(
-                    Client(launcher.endpoints[rank], keys=launcher.keys, timeout=_CLIENT_TIMEOUT_S)
-                )
+                return command(Client(launcher.endpoints[rank], keys=launcher.keys, timeout=timeout_s))
             except Unreachable:
-                continue
+                timeout_s *= 4 if is_bulky else 1
+            if time.monotonic() >= warning_s:
+                _log.warning("rank %d does not answer; waiting for it", rank)
+                warning_s = math.inf
 
     def _how_to_resume(self) -> str:
         return f"; the same command resumes it from {self._out.path}" if self._options.out else ""

@@ -16,6 +16,8 @@ from hypothesis import strategies as st
 from mesh import wire
 from mesh.errors import BadMessage, MeshError, StorageError
 from mesh.peers import checkpoints
+from mesh.peers.chronicle import Chronicle
+from mesh.peers.folder import StateFolder
 from mesh.peers.ledger import Ledger
 from mesh.schema import plain
 from mesh.views.saved import read_card
@@ -95,6 +97,21 @@ def test_formats_of_a_later_release_are_refused_by_name(tmp_path, monkeypatch):
     for read in (lambda: checkpoints.decode(raw), lambda: Ledger(tmp_path), lambda: read_card(tmp_path)):
         with pytest.raises(MeshError, match="99, from a newer lockstep-mesh"):
             read()
+    (tmp_path / "model.json").write_text('{"version": 1, "numerics": 99}')
+    (tmp_path / "run1-losses.csv").write_text("step,loss,lr,norm\n0,1,2,3\n")
+    for read in (lambda: read_card(tmp_path), lambda: Chronicle.read([tmp_path], 1)):
+        with pytest.raises(MeshError, match="from a newer lockstep-mesh"):
+            read()
+
+
+def test_a_checkpoint_that_cannot_be_read_is_not_taken_for_damaged(tmp_path):
+    (unreadable := tmp_path / "run1-step9.ckpt").mkdir()
+    with (
+        contextlib.closing(StateFolder(tmp_path)) as folder,
+        pytest.raises(MeshError, match="cannot be read"),
+    ):
+        next(folder.checkpoints(1))
+    assert unreadable.exists()
 
 
 def test_a_run_stored_in_format_1_predicts_verifies_and_resumes(tmp_path):

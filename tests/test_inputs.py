@@ -74,6 +74,24 @@ def test_a_bad_table_is_refused_with_the_place(tmp_path, text, cause):
 
 
 @tables
+@pytest.mark.parametrize("swallowed", [0, 1, 50])
+def test_an_open_quote_is_refused_and_a_note_of_two_lines_is_not(tmp_path, swallowed):
+    rows = "x,note,kind\n1,,cat\n2,{},cat\n" + "3,,dog\n" * swallowed + "4,{},dog\n"
+    with pytest.raises(MeshError, match="row 2 below the header, column 'note': a quote is left open"):
+        load_table(tmp_path, rows.format('"bob', '12" pipe'), ignore=("note",))
+    data = load_table(tmp_path, rows.format('"bob,\nagain"', "pipe"), ignore=("note",))
+    assert len(data.train.x) == 3 + swallowed
+
+
+@tables
+def test_columns_with_like_names_are_not_mixed_up(tmp_path):
+    data = load_table(tmp_path, "x2,x\u00b2,t,T,kind\n1,2,3,4,cat\n5,6,7,8,dog\n")
+    assert data.train.x.tolist() == [[1, 2, 3, 4], [5, 6, 7, 8]]
+    with pytest.raises(MeshError, match="several columns that 'T' may mean"):
+        load_table(tmp_path, "t,p,T\n1,2,3\n", label="T")
+
+
+@tables
 def test_parquet_and_hostile_names(tmp_path):
     import duckdb
 

@@ -194,6 +194,12 @@ def test_peers_compare_the_source_the_threads_and_the_build(tmp_path, make_group
         ("def build(): return nn.Linear(6, 3)", {}, "a trial step failed: RuntimeError: mat1 and mat2"),
         ("def build(): return nn.Linear(7, 3).double()", {}, "weight is torch.float64"),
         ("def build(): return nn.LazyLinear(3)", {}, "lazy parameters"),
+        ("raise SystemExit(0)", {}, r"importing model.py failed at model.py, line \d+: SystemExit"),
+        (
+            PLAIN + "\ndef rows(n=7): return [(torch.ones(n), 1)] * 9\ndef narrow(): return rows(2)",
+            {"data": {"train": "model.py:rows", "test": "model.py:narrow"}},
+            "the evaluation failed",
+        ),
         ("build = nn.ReLU", {}, "no parameter that requires a gradient"),
         (PLAIN, {"loss": "mse"}, r"gives shape \(7, 3\), but the targets have \(7, 1\)"),
         (PLAIN + "\ndef loss(a, b): return a", {"loss": "model.py:loss"}, "must return one number"),

@@ -19,9 +19,9 @@ from tests.jobs import EXAMPLES, undisturbed, write_job
 
 
 @contextlib.contextmanager
-def launched(*arguments):
+def launched(*arguments, under=()):
     """A `mesh run` that is training, a client of its rank 0, and its daemons."""
-    command = [*MESH, "run", *map(str, arguments), "--json"]
+    command = [*under, *MESH, "run", *map(str, arguments), "--json"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": environment()}
     with subprocess.Popen(command, **pipes) as launcher:
         try:
@@ -41,7 +41,9 @@ def is_gone(process):
 
 
 def test_the_default_is_the_cubic_on_a_pair(tmp_path):
+    (not_ours := tmp_path / "out/state/0").mkdir(parents=True)
     result = run(None, "--steps", 500, "--out", tmp_path / "out")
+    assert not_ours.exists()
     assert (result["step"], result["digest"]) == (500, undisturbed(None, 500, 2))
     assert len({status["pid"] for status in result["peers"]}) == 2 and result["steps_per_s"] > 0
     page = np.fromfile(tmp_path / "out/view.bin", "<f4")
@@ -100,8 +102,9 @@ def test_an_interrupted_run_leaves_no_daemon_and_resumes_with_its_rate(tmp_path,
     )
 
 
-def test_a_crashed_peer_is_restarted_a_bounded_number_of_times():
-    with launched("--restarts", 1) as (launcher, client, daemons):
+def test_nohup_holds_and_a_crashed_peer_is_restarted_a_bounded_number_of_times():
+    with launched("--restarts", 1, under=["nohup"]) as (launcher, client, daemons):
+        launcher.send_signal(signal.SIGHUP)
         daemons[0].kill()
         assert re.search(
             r"rank \d crashed \(it was killed by SIGKILL\); restart 1 of 1", next(launcher.stderr)

@@ -88,7 +88,10 @@ def test_a_resumed_run_keeps_its_history_and_a_long_one_is_thinned(job, tmp_path
     rows = np.loadtxt(tmp_path / "out/losses.csv", delimiter=",", skiprows=1, dtype=np.float32)
     assert (rows[:, 0] == np.arange(90)).all() and (rows[:, 1] == train_alone(job, 90).page.losses[:90]).all()
     run(None, "--peers", 1, "--steps", 2**24, "--out", tmp_path / "long")
-    steps = [int(line.split(b",")[0]) for line in Chronicle.read([tmp_path / "long/state/1/0"], 1).losses]
+    steps = [
+        int(line.split(b",")[0])
+        for line in Chronicle.read([tmp_path / "long/state/generation-1/0"], 1).losses
+    ]
     assert steps[-1] == 2**24 - 256 and all(step % 256 == 0 for step in steps if step > 2**23 + 256)
 
 

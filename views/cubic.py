@@ -46,7 +46,7 @@ class Cubic:
         self.page.x[:], self.page.y[:] = self._x, self._y
         self.page.set_batch(LANES * shards)
         self.shards = shards
-        self.burst = max(1, 32768 // shards)
+        self.burst = max(1, 8192 // shards)
         rows, self._rows = tier.mailbox((shards, WIDTH), np.float32)
         self._rows[:] = -0.0
         self._sums = tier.bind([cubic.sums(page, self._samples, order, self._out_tensor, shards)])

@@ -8,6 +8,7 @@ import safetensors
 import safetensors.numpy
 
 from mesh.errors import BadValue
+from mesh.kernels import NUMERICS_VERSION
 from mesh.kernels.tier import Array, Tier
 from mesh.program import Floats
 from mesh.schema import parse, plain
@@ -29,8 +30,9 @@ def read_card(folder: Path) -> Card:
     path = folder / "model.json"
     try:
         fields = json.loads(path.read_bytes())
-        if isinstance(fields, dict) and fields.get("version", CARD_VERSION) != CARD_VERSION:
-            raise BadValue(f"its format is {fields['version']!r}, from a newer lockstep-mesh; upgrade")
+        for key, ours in (("version", CARD_VERSION), ("numerics", NUMERICS_VERSION)):
+            if isinstance(fields, dict) and fields.get(key, ours) != ours:
+                raise BadValue(f"it has {key} {fields[key]!r}, from a newer lockstep-mesh; upgrade")
         return parse(Card, fields)
     except FileNotFoundError as error:
         raise BadValue(f"{folder} has no model.json: it is not a finished `mesh run --out`") from error

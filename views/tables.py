@@ -30,10 +30,10 @@ class Table:
         if not path.stat().st_size:
             raise BadValue(f"{path} is empty")
         self._database = duckdb.connect(config=_NO_DOWNLOADS)
-        pattern = glob.escape(str(path.resolve()))
+        pattern, is_parquet = glob.escape(str(path.resolve())), path.suffix.lower() in (".parquet", ".pq")
         try:
             self._database.execute("SET enable_progress_bar = false")
-            if path.suffix.lower() in (".parquet", ".pq"):
+            if is_parquet:
                 source = self._database.read_parquet(pattern, hive_partitioning=False)
             else:
                 source = self._database.read_csv(
@@ -60,6 +60,8 @@ class Table:
         if header:
             self._skip_title()
         self.rows = len(self._database.table("cells"))
+        if not is_parquet:
+            self._check_quotes()
         if not self.rows:
             raise BadValue(f"{path} has no rows below its header")
 
@@ -71,10 +73,15 @@ class Table:
         )
 
     def find(self, name: str) -> int:
-        keys = [name_key(column) for column in self.columns]
-        if name_key(name) not in keys:
+        if name in self.columns:
+            return self.columns.index(name)
+        key, keys = name_key(name), [name_key(column) for column in self.columns]
+        if key not in keys:
             raise BadValue(f"{self._path} has no column {name!r}; {suggest(name, self.columns)}")
-        return keys.index(name_key(name))
+        # Of two names that differ only in case, DuckDB adds _1 to the second.
+        if keys.count(key) > 1 or f"{key}_1" in keys:
+            raise BadValue(f"{self._path} has several columns that {name!r} may mean; rename one")
+        return keys.index(key)
 
     def numbers(self, names: Sequence[str]) -> Floats:
         places = [self.find(name) for name in names]
@@ -115,6 +122,19 @@ class Table:
             self.columns = [name or f"column{place}" for place, name in enumerate(names)]
             self._database.execute("DELETE FROM cells WHERE rowid <= ?", [row])
 
+    def _check_quotes(self) -> None:
+        """A quote that is left open makes one cell of every row up to the next quote."""
+        gaps, places = len(self.columns) - 1, range(len(self.columns))
+        broken = " OR ".join(f"contains(c{place}, chr(10))" for place in places)
+        rows = self._database.sql(f"SELECT * FROM (SELECT row_number() OVER (), * FROM cells) WHERE {broken}")
+        for row, *cells in rows.fetchall():
+            for name, cell in zip(self.columns, cells, strict=True):
+                if cell and "\n" in cell and _is_like_rows(cell, gaps):
+                    raise BadValue(
+                        f"{self._path}, row {row} below the header, column {name!r}: "
+                        "a quote is left open, and the cell runs on into the rows below"
+                    )
+
     def _bad_cell(self, row: int, place: int) -> BadValue:
         (cell,) = self._database.table("cells").project(f"c{place}").limit(1, row).fetchall()[0]
         where = f"{self._path}, row {row + 1} below the header, column {self.columns[place]!r}"
@@ -130,3 +150,10 @@ class Table:
             "write numbers as 1234.5" if "," in cell else "if the column is no input, list it in data.ignore"
         )
         return BadValue(f"{where}: {cell[:60]!r} is not a finite number; {hint}")
+
+
+def _is_like_rows(cell: str, gaps: int) -> bool:
+    """Whether most of a cell's whole lines, or else its two ends together, have a row's separators."""
+    first, *inner, last = cell.split("\n")
+    lines = [line for line in inner if line.strip()] or [first + last]
+    return any(2 * sum(line.count(mark) == gaps for line in lines) > len(lines) for mark in ",;\t|" if gaps)

@@ -1,4 +1,4 @@
-"""Read a stream of tokens: the bytes of a UTF-8 file, or the ids in an .npy file. Both are memory-mapped."""
+"""Read a stream of tokens: the bytes of a UTF-8 file, or the ids in an .npy file, which is memory-mapped."""
 
 import codecs
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ def _bytes(path: Path) -> Array:
         raise BadValue(f"{path} is not text in UTF-8 ({error.reason}); save it in that encoding") from error
     if not path.stat().st_size:
         raise BadValue(f"{path} is empty")
-    tokens: Array = np.memmap(path, np.uint8, "r")
+    tokens: Array = np.fromfile(path, np.uint8)
     return tokens[3:] if tokens[:3].tobytes() == codecs.BOM_UTF8 else tokens
 
 

@@ -71,7 +71,9 @@ Timeout = Annotated[
 ]
 Loss = Annotated[OnLoss, Option(help="Wait for a lost peer, or compute its shards until it returns.")]
 Logs = Annotated[LogFormat, Option(help="One line an event, on standard error.")]
-CheckpointEvery = Annotated[float, Option(metavar="SECONDS", help="The time between checkpoints.")]
+CheckpointEvery = Annotated[
+    float, Option(metavar="SECONDS", help="The time between checkpoints, each of an audited state.")
+]
 AuditEvery = Annotated[float, Option(metavar="SECONDS", help="The time between comparisons of digests.")]
 Recheck = Annotated[
     float, Option(metavar="SHARE", help="Recompute other peers' sums in this share of rounds, 0 to 1.")

@@ -49,7 +49,7 @@ class Code:
             yield
         except MeshError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             frames = [
                 f for f in traceback.extract_tb(error.__traceback__) if self._is_users(Path(f.filename))
             ]

@@ -101,7 +101,10 @@ class TorchProgram(Trainer):
             return train.features(job.is_classifier), train, held_out, train.fingerprint()
 
     def _rehearse(self) -> None:
-        """Meet now, and not hours into a run, an epoch's short last batch and sums that do not repeat."""
+        """Meet now, and not hours into a run, an epoch's short last batch and sums that do not repeat.
+
+        The test set's first examples are tried too.
+        """
         first, (flat, _) = (0, 1), self._views(self._sums(0, (0, 1), 0))
         expected = raw_bytes(flat)
         self._sums((self._examples - 1) // self.job.batch, first, 0)
@@ -111,6 +114,9 @@ class TorchProgram(Trainer):
                 "the same step gives other gradients the second time. The model or the data set keeps state "
                 "outside parameters and buffers, or draws from a generator of its own"
             )
+        if self._test:
+            with self._user.evaluating("the evaluation"):
+                self._user.score(self._test.fetch(np.arange(min(self._test.count, 2))))
 
     def _initial(self) -> Floats:
         return self._tensors.initial
