@@ -30,7 +30,14 @@ def on_gpu(*values):
 
 @pytest.mark.parametrize(
     ("devices", "shards"),
-    [("cpu", 1), ("cpu", 2), ("cpu,cpu", 2), on_gpu("cuda", 1), on_gpu("cuda", 2), on_gpu("cuda,cpu", 2)],
+    [
+        ("cpu", 1),
+        ("cpu", 2),
+        pytest.param("cpu,cpu", 2, marks=pytest.mark.slow),
+        on_gpu("cuda", 1),
+        on_gpu("cuda", 2),
+        on_gpu("cuda,cpu", 2),
+    ],
 )
 def test_published_digests(make_group, devices, shards):
     group = make_group(len(devices.split(",")), start=False)

@@ -31,7 +31,13 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("name", DIGESTS)
 @pytest.mark.parametrize(
-    "devices", ["cpu", "cpu,cpu", "cpu,cpu,cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+    "devices",
+    [
+        "cpu",
+        pytest.param("cpu,cpu", marks=pytest.mark.slow),
+        "cpu,cpu,cpu",
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
 )
 def test_short_runs(folder, name, devices):
     result = run(
@@ -65,6 +71,7 @@ def test_the_classifier_reaches_91_percent(device):
     assert result["test_accuracy"] >= 0.91 and result["digest"][:16] == "c0c679d3a3752bea"
 
 
+@pytest.mark.slow
 @pytest.mark.needs("PIL")
 def test_the_denoiser_removes_noise_and_draws_it(folder, tmp_path):
     from PIL import Image

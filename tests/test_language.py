@@ -76,6 +76,9 @@ def test_the_example_follows_a_pytorch_twin(tmp_path, device):
     np.testing.assert_allclose(replica.page.losses[:20], losses, rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_the_example_beats_a_bigram_model_on_english(tmp_path, device):
     tokens = np.frombuffer(ENGLISH, np.uint8)
     train, test = np.split(tokens, [len(tokens) - len(tokens) // 10])

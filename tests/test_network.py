@@ -98,9 +98,8 @@ def test_digests_of_short_runs(device, example, steps, digest):
 @pytest.mark.parametrize(
     "devices",
     [
-        "cpu",
         "cpu,cpu",
-        "cpu,cpu,cpu",
+        *(pytest.param(d, marks=pytest.mark.slow) for d in ("cpu", "cpu,cpu,cpu")),
         *(pytest.param(d, marks=pytest.mark.gpu) for d in ("cuda", "cuda,cpu")),
     ],
 )
