@@ -47,6 +47,10 @@ ROWS = {
     "cpu cnn pair / DDP": versus("cnn", 250, "", 2),
     "cpu cnn pair / one process": versus("cnn", 250, "", 1),
     "cpu PyTorch mlp pair / DDP": lambda: (ours("torch", 1000), ranks("bench.rival", 2, "mlp", "cpu", 2)),
+    "cpu PyTorch mlp pair, 2 shards / DDP": lambda: (
+        ours("torch", 1000, "--shards", 2),
+        ranks("bench.rival", 2, "mlp", "cpu", 2),
+    ),
     "cpu gpt one peer / one process": versus("gpt", 60, "--peers 1", 1),
     **{f"cpu product {size} GFLOP/s": kernel("product", "cpu", *size) for size in SIZES},
     "cpu start-up s / torchrun": partial(service.start_up, 0),
