@@ -10,6 +10,7 @@ from mesh.errors import BadValue, Refused
 from mesh.limits import MAX_PEERS, MAX_STEP, Rank, Shards, Step
 from mesh.lockstep import Lockstep
 from mesh.log import Entry
+from mesh.messages import Phase
 from mesh.ops import UNKNOWN_OP_RESULT, Op
 from mesh.peers.keys import Role
 from mesh.schema import Range, plain
@@ -123,6 +124,10 @@ class Resume(Command):
     def run(self, scene: Scene) -> Result:
         if scene.machine.replica.fault:
             raise Refused(scene.machine.replica.fault)
+        if scene.machine.phase is Phase.FINISHED:
+            raise Refused(
+                f"the run has finished at step {scene.machine.replica.step}; `mesh init` begins another"
+            )
         scene.machine.pace.resume(scene.request, scene.now_s, self.until)
         return None
 
@@ -178,7 +183,8 @@ class Predict(Command):
     inputs: bytes
 
     def run(self, scene: Scene) -> Result:
-        shape = scene.program.card.features.shape
+        features = scene.program.card.features
+        shape = features.shape
         if len(self.inputs) != self.rows * math.prod(shape) * 4:
             raise BadValue(
                 f"an example has {len(self.inputs) / 4 / self.rows:g} values; the model takes {shape}"
@@ -186,8 +192,8 @@ class Predict(Command):
         inputs = np.frombuffer(self.inputs, np.float32).reshape(self.rows, -1)
         if not np.isfinite(inputs).all():
             raise BadValue("an input is not finite")
-        inputs = fit_shape(inputs, scene.program.card.features, "the request")
-        return {"outputs": scene.program.predict(inputs).tobytes()}
+        outputs = scene.program.predict(fit_shape(inputs, features, "the request"))
+        return {"outputs": features.in_target_units(outputs).tobytes()}
 
 
 COMMANDS: dict[str, type[Command]] = {

@@ -54,7 +54,10 @@ class StateFolder:
                     f"not rank {charter.rank} of {charter.peers}"
                 )
             if difference := first_difference(charter.facts, stored.facts):
-                raise StorageError(f"{self.path} holds a run of another job: {difference}")
+                raise StorageError(
+                    f"{self.path} holds a run of another job: {difference} (in the stored run). "
+                    "Choose another folder; model.weights can start from the earlier weights"
+                )
         if stored != charter:
             self._ledger.write(vows or Vows(new_identity()), (), charter)
 

@@ -34,14 +34,15 @@ def predict_finished(folder: Path, path: Path | None, device: str) -> tuple[Floa
     card = read_card(folder)
     features, inputs, tier = card.features, _inputs(path, card), open_tier(device)
     if not (card.model and card.model.torch):
-        return predict_saved(folder, card, inputs, tier), features
+        return features.in_target_units(predict_saved(folder, card, inputs, tier)), features
     from mesh.views.pytorch.saved import predict_module
 
     history = read_history(state_folders(folder))
     if history is None:
         raise BadValue(f"{folder} does not say where {card.model.torch} is; use load_state_dict, or --to")
     weights, code = read_weights(folder / "weights.safetensors"), Path(history.charter.job_folder)
-    return predict_module(card.model, features, code, weights, inputs, tier), features
+    outputs = predict_module(card.model, features, code, history.charter.facts, weights, inputs, tier)
+    return features.in_target_units(outputs), features
 
 
 def print_predictions(outputs: Floats, features: Features, as_json: bool) -> None:

@@ -54,6 +54,8 @@ def run_job(options: RunOptions) -> dict[str, Any]:
     """Return what `mesh run --json` prints."""
     with open_run(options) as run:
         run.begin()
+        if options.job and not options.out:
+            _log.info("without --out, the weights will not be kept")
         _log.info("watch with: %s", run.monitor_command)
         statuses = run.finish()
         if out := options.out:

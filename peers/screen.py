@@ -63,7 +63,7 @@ def render(sightings: Sequence[Sighting], history: LossHistory, width: int) -> R
         "steps/s",
         "rate",
         "loss",
-        "steps/\ntimeouts/inits",
+        "counters",
         "flags",
     ):
         table.add_column(

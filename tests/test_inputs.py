@@ -66,6 +66,8 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
         ("width,height,kind\n", "no rows"),
         (CLEAN.replace("-3", "#N/A"), "row 2 below the header, column 'width': '#N/A' is not a finite"),
         ("", "data.csv is empty"),
+        (CLEAN.replace("cat", "ch\u00e2t").encode("cp1252"), "save it as CSV UTF-8"),
+        (CLEAN.replace("kind", "pet"), "no column 'kind'; its header has height, pet, width"),
     ],
 )
 def test_a_bad_table_is_refused_with_the_place(tmp_path, text, cause):
@@ -89,6 +91,13 @@ def test_columns_with_like_names_are_not_mixed_up(tmp_path):
     assert data.train.x.tolist() == [[1, 2, 3, 4], [5, 6, 7, 8]]
     with pytest.raises(MeshError, match="several columns that 'T' may mean"):
         load_table(tmp_path, "t,p,T\n1,2,3\n", label="T")
+
+
+@tables
+def test_a_row_number_and_large_targets_get_a_warning(tmp_path, caplog):
+    (tmp_path / "data.csv").write_text("id,price\n" + "".join(f"{i},{i}000\n" for i in range(30)))
+    load_data(DataSpec("data.csv", label="price"), tmp_path, False)
+    assert "'id' only counts the rows" in caplog.text and "targets reach 29000" in caplog.text
 
 
 @tables

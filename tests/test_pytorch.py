@@ -225,6 +225,17 @@ def test_a_model_that_cannot_work_is_refused_with_the_cause(tmp_path, source, ke
         load_program(torch_job(tmp_path, source, **keys), "cpu")
 
 
+def test_predicting_with_edited_source_warns(tmp_path, cpu, caplog):
+    from mesh.views.pytorch.saved import predict_module
+
+    program = load_program(torch_job(tmp_path), "cpu")
+    saved = program.card.model, program.card.features, tmp_path, program.facts, program.weights()
+    for source in (PLAIN, PLAIN.replace("Tanh", "Sigmoid")):
+        torch_job(tmp_path, source)
+        predict_module(*saved, noise(1, 2, 7), cpu)
+        assert ("model.py has changed" in caplog.text) == (source != PLAIN)
+
+
 def test_a_buffer_that_moves_only_later_is_not_silently_lost(tmp_path):
     replica = train_alone(torch_job(tmp_path, PLAIN.replace("Tanh()", "BatchNorm1d(16).eval()")), 1)
     replica.program._user.module[1].running_mean += 1

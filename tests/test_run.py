@@ -11,11 +11,11 @@ import numpy as np
 import psutil
 import pytest
 
-from mesh.peers import Client, checkpoints
+from mesh.peers import Client, Refused, checkpoints
 from mesh.peers.ledger import Ledger, Mark
 from mesh.peers.outdir import state_folders
 from tests.daemons import MESH, environment, eventually, mesh, run
-from tests.jobs import EXAMPLES, undisturbed, write_job
+from tests.jobs import EXAMPLES, noise, undisturbed, write_job
 
 
 @contextlib.contextmanager
@@ -57,6 +57,24 @@ def test_a_table_with_word_labels_trains_and_predicts(tmp_path):
         truth = [row["colour"] for row in csv.DictReader(file)]
     guesses = mesh("predict", tmp_path, EXAMPLES / "spirals_test.csv").split()
     assert np.mean(np.array(guesses) == truth) == result["test_accuracy"] > 0.95
+
+
+def test_standardized_targets_come_back_in_their_own_units(tmp_path, make_group):
+    x = noise(1, 130, 7)
+    prices = 4e5 + 1e5 * x[:, :2]
+    data = {"train": "prices.npz", "standardize_targets": True}
+    model = {"loss": "mse", "layers": [{"type": "dense", "units": 2}]}
+    job = write_job(tmp_path, data=data, model=model, optimizer={"type": "sgd", "lr": 0.2}, steps=200)
+    np.savez(tmp_path / "prices.npz", x=x, y=prices)
+    group = make_group(1, job)
+    group[0].init()
+    group.agree("finished")
+    np.testing.assert_allclose(live := group[0].predict(x), prices, rtol=1e-4)
+    with pytest.raises(Refused, match="has finished at step 200"):
+        group[0].resume()
+    group[0].export(tmp_path / "out")
+    mesh("predict", tmp_path / "out", tmp_path / "prices.npz", "--out", tmp_path / "saved.npy")
+    assert np.load(tmp_path / "saved.npy").tobytes() == live.tobytes()
 
 
 def test_resuming_mid_epoch_on_other_numbers_of_peers(job, tmp_path):

@@ -1,6 +1,7 @@
 """Load a job's training and test sets, and work out their features."""
 
 import hashlib
+import logging
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +15,8 @@ from mesh.views.inputs import as_numbers, fit_shape, is_table, read_array_inputs
 from mesh.views.job import DataSpec
 from mesh.views.text import BYTE_VOCABULARY, Stream, holds_ids, read_tokens
 
+_log = logging.getLogger("mesh")
+_LARGE_TARGET, _TELLING_ROWS = 300, 20
 _INDEX = re.compile(r"\d{1,9}(\.0*)?", re.ASCII)
 _STATISTICS_ROWS = 1 << 14
 _HASHED_TOKENS = 1 << 22
@@ -45,6 +48,7 @@ class Data:
             return f"{size}, SHA-256 {digest.hexdigest()[:24]}"
         digest.update(self.train.x.data)
         digest.update(self.train.y.data)
+        digest.update(np.array(self.features.target_mean + self.features.target_deviation, "<f4").data)
         kinds = f" with {self.features.vocabulary} kinds of token" * bool(self.features.vocabulary)
         return f"{len(self.train.x)} examples{kinds}, SHA-256 {digest.hexdigest()[:24]}"
 
@@ -61,16 +65,19 @@ def load_data(spec: DataSpec, folder: Path, is_classifier: bool, takes_ids: bool
         features = replace(features, classes=_classes(y, path))
     vocabulary = spec.vocabulary or (int(np.clip(x.max(), 0, 2**24 - 1)) + 1 if takes_ids else 0)
     features = replace(_with_scaling(features, x, spec), vocabulary=vocabulary)
-    train = _examples(x, y, features, path)
-    if not spec.test:
-        return Data(features, train, None)
-    path = folder / Path(spec.test).expanduser()
-    x, y, _ = _read(path, spec.test_labels, spec, folder, is_classifier, features)
-    test = _examples(x, y, features, path)
-    if test.y.shape[1] != train.y.shape[1]:
-        raise BadValue(
-            f"{path} has {test.y.shape[1]} targets an example; the training set has {train.y.shape[1]}"
-        )
+    train, test = _examples(x, y, features, path), None
+    if spec.test:
+        path = folder / Path(spec.test).expanduser()
+        x, y, _ = _read(path, spec.test_labels, spec, folder, is_classifier, features)
+        test = _examples(x, y, features, path)
+        if test.y.shape[1] != train.y.shape[1]:
+            raise BadValue(
+                f"{path} has {test.y.shape[1]} targets an example; the training set has {train.y.shape[1]}"
+            )
+    if spec.standardize_targets:
+        return _with_standard_targets(features, train, test)
+    if not is_classifier and (most := max(train.y.max(), -train.y.min())) > _LARGE_TARGET:
+        _log.warning("targets reach %g, and so train slowly; consider data.standardize_targets = true", most)
     return Data(features, train, test)
 
 
@@ -124,7 +131,10 @@ def _read(
     if not columns:
         raise BadValue(f"{path} has no input columns beside {spec.label!r}")
     y = table.words(spec.label) if is_classifier else table.numbers([spec.label])
-    return table.numbers(columns), y, Features((len(columns),), columns, spec.label, (), is_classifier)
+    x = table.numbers(columns)
+    if not known and len(x) >= _TELLING_ROWS and (np.diff(x[:, 0]) == 1).all():
+        _log.warning("the input %r only counts the rows; consider listing it in data.ignore", columns[0])
+    return x, y, Features((len(columns),), columns, spec.label, (), is_classifier)
 
 
 def _words(y: Array, path: Path) -> tuple[list[str], Array]:
@@ -164,15 +174,30 @@ def _examples(x: Array, y: Array, features: Features, path: Path) -> Examples:
 def _with_scaling(features: Features, x: Array, spec: DataSpec) -> Features:
     if not spec.standardize:
         return replace(features, scale=(float(np.float32(spec.scale)),))
-    rows = x.reshape(-1, x.shape[-1])
-    mean = _column_sums(rows, np.zeros(rows.shape[1]), square=False) / len(rows)
-    deviation = np.sqrt(_column_sums(rows, mean, square=True) / len(rows))
-    scale = spec.scale / np.where(deviation > 1e-30, deviation, 1.0)
+    mean, deviation = _moments(x.reshape(-1, x.shape[-1]))
+    scale = spec.scale / deviation
     return replace(
         features,
         shift=tuple(mean.astype(np.float32).tolist()),
         scale=tuple(scale.astype(np.float32).tolist()),
     )
+
+
+def _with_standard_targets(features: Features, train: Examples, test: Examples | None) -> Data:
+    mean, deviation = (moment.astype(np.float32) for moment in _moments(train.y))
+
+    def scaled(examples: Examples) -> Examples:
+        return Examples(examples.x, (examples.y - mean) / deviation)
+
+    features = replace(features, target_mean=tuple(mean.tolist()), target_deviation=tuple(deviation.tolist()))
+    return Data(features, scaled(train), scaled(test) if test else None)
+
+
+def _moments(rows: Array) -> tuple[Array, Array]:
+    """Each column's mean and deviation. A constant column's deviation counts as 1."""
+    mean = _column_sums(rows, np.zeros(rows.shape[1]), square=False) / len(rows)
+    deviation = np.sqrt(_column_sums(rows, mean, square=True) / len(rows))
+    return mean, np.where(deviation > 1e-30, deviation, 1.0)
 
 
 def _column_sums(rows: Array, centre: Array, square: bool) -> Array:

@@ -33,6 +33,16 @@ class Features:
     tokens: Literal["none", "bytes", "ids"] = "none"
     #: For a PyTorch data set, whether an input is one tensor, which is passed on as it is, or several.
     inputs: Literal["file", "tensor", "compound"] = "file"
+    #: If targets were standardised, each one's mean and deviation.
+    target_mean: tuple[float, ...] = ()
+    target_deviation: tuple[float, ...] = ()
+
+    def in_target_units(self, outputs: Floats) -> Floats:
+        if not self.target_mean:
+            return outputs
+        deviation, mean = (np.array(v, np.float32) for v in (self.target_deviation, self.target_mean))
+        restored: Floats = outputs * deviation + mean
+        return restored
 
 
 def name_key(name: str) -> str:

@@ -37,6 +37,7 @@ class DataSpec:
     ignore: tuple[str, ...] = ()
     scale: Annotated[float, Range(-3e38, 3e38)] = 1.0
     standardize: bool = False
+    standardize_targets: bool = False
     #: Makes the files streams of tokens, of which this many predict the next one.
     context: Annotated[int, Range(1, 1 << 16)] | None = None
     vocabulary: Vocabulary = 0
@@ -128,6 +129,10 @@ class Job:
             raise BadValue("data.context makes a language model, whose loss is cross_entropy")
         if self.data.classes and self.model.loss in _LOSSES[1:]:
             raise BadValue(f"data.classes does not go with {self.model.loss}, which compares numbers")
+        if self.data.standardize_targets and (
+            self.is_classifier or self.data.context or self.model.loss in ("bce", "bce_with_logits")
+        ):
+            raise BadValue("data.standardize_targets is for regression, not for classes or probabilities")
         if names_function(self.data.train) and not self.model.torch:
             raise BadValue("a data set from a function needs model.torch")
 

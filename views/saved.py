@@ -35,7 +35,9 @@ def read_card(folder: Path) -> Card:
                 raise BadValue(f"it has {key} {fields[key]!r}, from a newer lockstep-mesh; upgrade")
         return parse(Card, fields)
     except FileNotFoundError as error:
-        raise BadValue(f"{folder} has no model.json: it is not a finished `mesh run --out`") from error
+        raise BadValue(
+            f"{folder} has no model.json: give the --out of `mesh run` or `mesh export`"
+        ) from error
     except (OSError, ValueError, RecursionError, BadValue) as error:
         raise BadValue(f"cannot read {path}: {error}") from error
 

@@ -56,6 +56,7 @@ class Table:
             source.project(cells).filter(filled).create("cells")
         except duckdb.Error as error:
             cause = " ".join(str(error).split("Possible")[0].split())[:400]
+            cause = "it is not in UTF-8; save it as CSV UTF-8" if "utf-8 encoded" in cause else cause
             raise BadValue(f"cannot read {path} as a table: {cause}") from error
         if header:
             self._skip_title()
@@ -77,7 +78,8 @@ class Table:
             return self.columns.index(name)
         key, keys = name_key(name), [name_key(column) for column in self.columns]
         if key not in keys:
-            raise BadValue(f"{self._path} has no column {name!r}; {suggest(name, self.columns)}")
+            hint = suggest(name, self.columns).replace("expected one of", "its header has")
+            raise BadValue(f"{self._path} has no column {name!r}; {hint}")
         # Of two names that differ only in case, DuckDB adds _1 to the second.
         if keys.count(key) > 1 or f"{key}_1" in keys:
             raise BadValue(f"{self._path} has several columns that {name!r} may mean; rename one")
@@ -147,7 +149,9 @@ class Table:
         if cell is None:
             return BadValue(f"{where}: the cell is empty")
         hint = (
-            "write numbers as 1234.5" if "," in cell else "if the column is no input, list it in data.ignore"
+            "write numbers as 1234.5"
+            if "," in cell
+            else "write it as a number, true or false, or list the column in data.ignore"
         )
         return BadValue(f"{where}: {cell[:60]!r} is not a finite number; {hint}")
 

@@ -39,6 +39,8 @@ def predict(
     from mesh.peers.predict import predict_finished, predict_live, print_predictions
 
     given = paths or []
+    if out and out.suffix != ".npy":
+        raise BadValue("--out writes a .npy file, and must be named so; for CSV, redirect the output")
     if to and len(given) <= 1:
         outputs, features = predict_live(Client(to, keys=keys), next(iter(given), None))
     elif not to and 1 <= len(given) <= 2:
@@ -62,7 +64,7 @@ def verify(
     from mesh.peers.verify import verify as replay
 
     result = replay(folder, job, device.value)
-    sentence = "{confirmed} recorded digests confirmed on {device}; step {step} has {digest}"
+    sentence = "recorded digests: {confirmed} confirmed on {device}; step {step} has {digest}"
     print(json.dumps(result) if as_json else sentence.format(**result))
 
 

@@ -12,7 +12,7 @@ from mesh.schema import Range, parse
 
 app = typer.Typer(
     help="The same weights, bit for bit, on any number of peers, on CPU or GPU, through any crash.",
-    epilog="Example: mesh run --steps 10000",
+    epilog="Example: mesh run examples/spirals.toml --out runs/spirals",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -1,5 +1,7 @@
 """Predict from the saved weights of a PyTorch model."""
 
+import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 from mesh.kernels.tier import Array, Tier
@@ -15,10 +17,15 @@ def predict_module(
     spec: ModelSpec,
     features: Features,
     job_folder: Path,
+    trained_facts: Mapping[str, str],
     weights: dict[str, Floats],
     inputs: Array,
     tier: Tier,
 ) -> Floats:
-    user = UserModule(spec, 0, Code(job_folder), Runtime(tier, 1))
+    code = Code(job_folder)
+    user = UserModule(spec, 0, code, Runtime(tier, 1))
+    for source, digest in code.facts().items():
+        if trained_facts.get(source, digest) != digest:
+            logging.getLogger("mesh").warning("%s has changed since the model was trained", source)
     user.adopt(weights, strict=True)
     return user.predict(inputs, features)
