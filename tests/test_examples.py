@@ -46,7 +46,7 @@ def test_short_runs(folder, name, devices):
     assert result["digest"][:16] == DIGESTS[name]
 
 
-@pytest.mark.parametrize("name", DIGESTS)
+@pytest.mark.parametrize("name", ["denoiser", pytest.param("fashion_cnn", marks=pytest.mark.slow)])
 def test_a_kill_and_a_rejoin(folder, name, make_group, device):
     group = make_group(2, folder / f"{name}.toml", on_loss="cover", timeout=1, device=device)
     group[0].init(steps=STEPS, paused=True)

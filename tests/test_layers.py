@@ -66,7 +66,10 @@ def test_every_tier_gives_the_recorded_bytes_and_jvp_agrees_with_grad(name, devi
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("cpu_name", "features"), [("haswell", "+avx,+avx2,+fma"), ("generic", "")])
+@pytest.mark.parametrize(
+    ("cpu_name", "features"),
+    [("haswell", "+avx,+avx2,+fma"), pytest.param("generic", "", marks=pytest.mark.slow)],
+)
 def test_the_bytes_hold_on_older_instruction_sets(cpu_name, features):
     limits = environment(NUMBA_CPU_NAME=cpu_name, NUMBA_CPU_FEATURES=features)
     probe = "import mesh.kernels.tile as tile, tests.cases as cases; print(tile.LANES); cases.main()"

@@ -39,6 +39,7 @@ def hosts():
             subprocess.run(["ip", "netns", "delete", name])
 
 
+@pytest.mark.parametrize("any_job", ["cubic", pytest.param("network", marks=pytest.mark.slow)], indirect=True)
 def test_both_sides_of_a_partition_reach_the_same_bits(hosts, make_group, any_job, tmp_path):
     def command(rank, *arguments):
         where = "--to", group.endpoints[rank], "--keys", keys
