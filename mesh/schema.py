@@ -61,11 +61,11 @@ def choose(word: object, choices: Collection[str], where: str) -> str:
     return word.lower()
 
 
-def suggest(word: object, choices: Iterable[str]) -> str:
+def suggest(word: object, choices: Iterable[str], lead: str = "expected one of") -> str:
     """The end of a message about an unknown word."""
     known = sorted(choices)
     nearest = difflib.get_close_matches(str(word)[:100].lower(), known, n=1)
-    return f"did you mean {nearest[0]!r}?" if nearest else f"expected one of {', '.join(known[:30])}"
+    return f"did you mean {nearest[0]!r}?" if nearest else f"{lead} {', '.join(known[:30])}"
 
 
 def _parse(kind: Any, value: object, where: str, bounds: Range | None) -> Any:

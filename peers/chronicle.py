@@ -44,8 +44,7 @@ def path_of(folder: Path, run: int | None, name: str) -> Path:
 
 def _lines(folder: Path, run: int, name: str) -> list[bytes]:
     with suppress(FileNotFoundError), (path := path_of(folder, run, name)).open("rb") as file:
-        header = file.readline()
-        if header != HEADERS[name] and header.startswith(HEADERS[name].rstrip() + b","):
+        if file.readline().startswith(HEADERS[name].rstrip() + b","):
             raise StorageError(f"{path} has more columns, from a newer lockstep-mesh; upgrade")
         return [line for line in file if line.endswith(b"\n")]
     return []

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -130,9 +131,7 @@ class Run:
         first_step = out.seed(len(options.devices), self._steps, options.shards) if out.history else 0
         launcher.start()
         for rank in launcher.ranks:
-            # The pid tells our daemon from a stranger that already had the port.
-            while (s := self.status(rank))["state"] == "starting" or s["pid"] != launcher.pids[rank]:
-                time.sleep(_FIRST_POLL_S)
+            self.until(partial(self._is_up, rank), rank)
         out.accept()
         self._started = True
         if out.history:
@@ -182,6 +181,10 @@ class Run:
             if time.monotonic() >= warning_s:
                 _log.warning("rank %d does not answer; waiting for it", rank)
                 warning_s = math.inf
+
+    def _is_up(self, rank: int, status: Status) -> bool:
+        """The pid tells our daemon from a stranger that already had the port."""
+        return bool(status["state"] != "starting" and status["pid"] == self._launcher.pids[rank])
 
     def _how_to_resume(self) -> str:
         return f"; the same command resumes it from {self._out.path}" if self._options.out else ""

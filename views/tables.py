@@ -78,7 +78,7 @@ class Table:
             return self.columns.index(name)
         key, keys = name_key(name), [name_key(column) for column in self.columns]
         if key not in keys:
-            hint = suggest(name, self.columns).replace("expected one of", "its header has")
+            hint = suggest(name, self.columns, "its header has")
             raise BadValue(f"{self._path} has no column {name!r}; {hint}")
         # Of two names that differ only in case, DuckDB adds _1 to the second.
         if keys.count(key) > 1 or f"{key}_1" in keys:

@@ -10,7 +10,7 @@ from mesh.errors import BadValue
 from mesh.views.arrays import Array, reading
 
 BYTE_VOCABULARY = 256
-_READ_CHARACTERS = 1 << 22
+_CHECKED_BYTES = 1 << 22
 # Ids are never negative, so each of these has the same bits as a type that kernels read.
 _AS_READ = {"int8": "uint8", "int16": "uint16", "uint32": "int32", "uint64": "int64"}
 
@@ -32,15 +32,15 @@ def read_tokens(path: Path, vocabulary: int) -> Array:
 
 
 def _bytes(path: Path) -> Array:
+    tokens: Array = np.fromfile(path, np.uint8)
+    chunks = (tokens[at : at + _CHECKED_BYTES].tobytes() for at in range(0, tokens.size, _CHECKED_BYTES))
     try:
-        with path.open(encoding="utf-8") as file:
-            while file.read(_READ_CHARACTERS):
-                pass
+        for _ in codecs.iterdecode(chunks, "utf-8"):
+            pass
     except UnicodeDecodeError as error:
         raise BadValue(f"{path} is not text in UTF-8 ({error.reason}); save it in that encoding") from error
-    if not path.stat().st_size:
+    if not tokens.size:
         raise BadValue(f"{path} is empty")
-    tokens: Array = np.fromfile(path, np.uint8)
     return tokens[3:] if tokens[:3].tobytes() == codecs.BOM_UTF8 else tokens
 
 
