@@ -31,7 +31,8 @@ def launches_of(program, shards):
     return seen
 
 
-def microseconds(tier, launches, turns=21):
+def microseconds(tier, launches, turns=101):
+    """The least of the turns, since a shared machine only adds to them."""
     repeats = 20 if tier.name == "cuda" else 1
     runs, times = [tier.bind([launch] * repeats) for launch in launches], []
     for run in runs * turns:
@@ -39,7 +40,7 @@ def microseconds(tier, launches, turns=21):
         run()
         tier.wait()
         times.append(time.perf_counter() - started)
-    return np.median(np.reshape(times, (turns, -1)), axis=0) * 1e6 / repeats
+    return np.reshape(times, (turns, -1)).min(axis=0) * 1e6 / repeats
 
 
 def main(work, device="cpu", shards=None):

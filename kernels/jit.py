@@ -118,6 +118,17 @@ def is_same(_typing: Any, one: Any, other: Any) -> Any:
 
 
 @intrinsic
+def distance(_typing: Any, start: Any, end: Any) -> Any:
+    """The floats from one pointer to another."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        first, last = (builder.ptrtoint(pointer, ir.IntType(64)) for pointer in arguments)
+        return builder.ashr(builder.sub(last, first), first.type(2))
+
+    return types.int64(start, end), emit
+
+
+@intrinsic
 def _move(_typing: Any, pointer: Any, elements: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         return builder.gep(arguments[0], [arguments[1]])

@@ -1,17 +1,14 @@
 // Twin: matmul.py, which states the order.
-#include "common.cuh"
-
-enum Fetch { QUADS, TABLES, SINGLES };
+#include "share.cuh"
 
 // One operand's SIDE x DEPTH tile, on its way from global to shared memory. Threads run along the axis
 // that is contiguous in global memory.
-template <int SIDE, int DEPTH, int TEAM, bool ALONG_K, int FETCH>
+template <int SIDE, int DEPTH, int TEAM, bool ALONG_K, bool QUADS>
 struct Stage {
-  static constexpr int WIDTH = FETCH == SINGLES ? 1 : 4;
+  static constexpr int WIDTH = QUADS ? 4 : 1;
   static constexpr int FAST = (ALONG_K ? DEPTH : SIDE) / WIDTH, RUNS = SIDE * DEPTH / WIDTH;
   static constexpr int COUNT = (RUNS + TEAM - 1) / TEAM;
   const float* starts[COUNT];
-  const int* terms;
   i64 step;
   Run<WIDTH> held[COUNT];
 
@@ -21,35 +18,24 @@ struct Stage {
   __device__ static int term(int i) { return ALONG_K ? place(i) % FAST * WIDTH : place(i) / FAST; }
 
   // Sides past the matrix's end read its last ones again. Their results are never stored.
-  __device__ Stage(const float* matrix, const int* sides, i64 stride, i64 first, i64 end, const int* table,
-                   i64 step, i64 first_term)
-      : terms(FETCH != QUADS && table ? table + first_term : nullptr), step(step) {
-    auto start = [&](auto offset_of) {
+  __device__ Stage(const float* matrix, i64 stride, i64 first, i64 end, i64 step, i64 first_term) : step(step) {
 #pragma unroll
-      for (int i = 0; i < COUNT; i++)
-        starts[i] = matrix + offset_of(min(first + side(i), end - (ALONG_K ? 1 : WIDTH))) + (first_term + term(i)) * step;
-    };
-    FETCH != QUADS && sides ? start([&](i64 at) { return sides[at]; }) : start([&](i64 at) { return at * stride; });
+    for (int i = 0; i < COUNT; i++)
+      starts[i] = matrix + min(first + side(i), end - (ALONG_K ? 1 : WIDTH)) * stride + (first_term + term(i)) * step;
   }
 
   template <bool WHOLE>
   __device__ void fetch(int remaining, float pad) {
-    // All offsets come first, so that no load waits for another's.
-    int offsets[COUNT];
-    auto is_real = [&](int i) { return is_used(i) && (WHOLE || term(i) < remaining); };
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) offsets[i] = FETCH != QUADS && terms && is_real(i) ? terms[term(i)] : 0;
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
-      if (is_real(i)) {
-        held[i] = Run<WIDTH>::of(starts[i] + offsets[i]);
+      if (is_used(i) && (WHOLE || term(i) < remaining)) {
+        held[i] = Run<WIDTH>::of(starts[i]);
       } else {
 #pragma unroll
         for (int j = 0; j < WIDTH; j++) held[i].at[j] = pad;
       }
       starts[i] += DEPTH * step;
     }
-    if (FETCH != QUADS && terms) terms += DEPTH;
   }
 
   __device__ void store(float (*tile)[SIDE + 4]) const {
@@ -66,31 +52,14 @@ struct Stage {
   }
 };
 
-// A thread's rows or columns come in runs of up to four, so that it reads each run with one load.
-template <int SIDE, int EACH>
-struct Share {
-  static constexpr int RUN = EACH < 4 ? EACH : 4, RUNS = EACH / RUN;
-  Run<RUN> runs[RUNS];
-
-  __device__ static int place(int thread, int i) { return i / RUN * (SIDE / RUNS) + thread * RUN + i % RUN; }
-  __device__ float operator[](int i) const { return runs[i / RUN].at[i % RUN]; }
-
-  __device__ void load(const float* line, int thread) {
-#pragma unroll
-    for (int i = 0; i < RUNS; i++) runs[i] = Run<RUN>::of(line + place(thread, i * RUN));
-  }
-};
-
 namespace twin {
 
 template <int TILE_M, int TILE_N, int DEPTH, int EACH_M, int EACH_N, int RESIDENT, int A_ALONG_K, int B_ALONG_K,
-          int FETCH>
+          int QUADS>
 TWIN product(const float* __restrict__ a, const float* __restrict__ b, float* __restrict__ c, const float* bias,
-             const float* gate, const int* a_rows, const int* a_terms, const int* b_terms, const int* c_rows,
-             i64 outer, i64 inner, i64 pieces, i64 m, i64 n, i64 k, i64 length, i64 rectify,
-             i64 a_outer, i64 a_inner, i64 a_row, i64 a_step, i64 a_reach,
-             i64 b_outer, i64 b_inner, i64 b_step, i64 b_column, i64 b_reach,
-             i64 c_outer, i64 c_inner, i64 c_row, i64 c_piece, i64 c_reach) {
+             const float* gate, i64 outer, i64 inner, i64 pieces, i64 m, i64 n, i64 k, i64 length, i64 rectify,
+             i64 a_outer, i64 a_inner, i64 a_row, i64 a_step, i64 b_outer, i64 b_inner, i64 b_step, i64 b_column,
+             i64 c_outer, i64 c_inner, i64 c_piece, i64 c_row) {
   constexpr int ACROSS = TILE_N / EACH_N, TEAM = TILE_M / EACH_M * ACROSS;
   __shared__ __align__(16) float left[2][DEPTH][TILE_M + 4], right[2][DEPTH][TILE_N + 4];
   unsigned index = blockIdx.x;
@@ -101,10 +70,8 @@ TWIN product(const float* __restrict__ a, const float* __restrict__ b, float* __
   };
   i64 j0 = take((n + TILE_N - 1) / TILE_N) * TILE_N, i0 = take((m + TILE_M - 1) / TILE_M) * TILE_M;
   i64 piece = take(pieces), second = take(inner), first = index, k0 = piece * length;
-  Stage<TILE_M, DEPTH, TEAM, A_ALONG_K, FETCH> next_a(a + first * a_outer + second * a_inner, a_rows, a_row, i0, m,
-                                                      a_terms, a_step, k0);
-  Stage<TILE_N, DEPTH, TEAM, B_ALONG_K, FETCH> next_b(b + first * b_outer + second * b_inner, nullptr, b_column, j0, n,
-                                                      b_terms, b_step, k0);
+  Stage<TILE_M, DEPTH, TEAM, A_ALONG_K, QUADS> next_a(a + first * a_outer + second * a_inner, a_row, i0, m, a_step, k0);
+  Stage<TILE_N, DEPTH, TEAM, B_ALONG_K, QUADS> next_b(b + first * b_outer + second * b_inner, b_column, j0, n, b_step, k0);
   // A warp covers a patch of 4 x 8 threads, which shared memory serves in few turns.
   constexpr int PATCH = ACROSS < 8 ? ACROSS : 8, PATCHES = ACROSS / PATCH;
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -156,10 +123,7 @@ TWIN product(const float* __restrict__ a, const float* __restrict__ b, float* __
   for (int top = 0; top < EACH_M; top += ROWS) {
     i64 row = i0 + Rows::place(ty, top), starts[ROWS], misfit = n | u64(c) / 4 | u64(gate) / 4 | u64(bias) / 4;
 #pragma unroll
-    for (int i = 0; i < ROWS; i++) {
-      i64 near = min(row + i, m - 1);
-      misfit |= starts[i] = origin + (FETCH != QUADS && c_rows ? c_rows[near] : near * c_row);
-    }
+    for (int i = 0; i < ROWS; i++) misfit |= starts[i] = origin + min(row + i, m - 1) * c_row;
     auto finish = [&](auto whole) {
       using Part = decltype(whole);
       constexpr int WIDTH = sizeof(Part) / 4;

@@ -4,14 +4,13 @@
 namespace twin {
 
 TWIN pad(const float* x, float* framed, i64 images, i64 height, i64 width, i64 channels, i64 outer_height,
-         i64 outer_width, i64 top, i64 left, i64 clamp) {
+         i64 outer_width, i64 top, i64 left) {
   i64 pixel = thread_index(), j = 4 * peel(pixel, (channels + 3) / 4), image = pixel;
   i64 column = peel(image, outer_width) - left, row = peel(image, outer_height) - top;
   if (image >= images) return;
   i64 near_row = min(max(row, 0ll), height - 1), near_column = min(max(column, 0ll), width - 1);
-  bool has_source = clamp || (near_row == row && near_column == column);
   const float* source = x + ((image * height + near_row) * width + near_column) * channels + j;
-  store_quad(framed + pixel * channels + j, channels - j, load_quad(source, has_source ? channels - j : 0));
+  store_quad(framed + pixel * channels + j, channels - j, load_quad(source, channels - j));
 }
 
 TWIN unpad(const float* framed, float* x, i64 images, i64 height, i64 width, i64 channels, i64 outer_height,

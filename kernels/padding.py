@@ -1,4 +1,4 @@
-"""Put images, as (images, height, width, channels), into a frame of zeros or of their own edges."""
+"""Put images, as (images, height, width, channels), into a frame of their own edges."""
 
 from mesh.kernels.jit import F32, F, Team, share
 from mesh.kernels.manifest import Launch, kernel
@@ -7,13 +7,13 @@ from mesh.kernels.tensor import Tensor
 _INNER, _OUTER = "images * height * width * channels", "images * outer_height * outer_width * channels"
 
 
-def pad(x: Tensor, framed: Tensor, top: int, left: int, clamp: bool) -> Launch:
+def pad(x: Tensor, framed: Tensor, top: int, left: int) -> Launch:
     _check(x, framed, top, left)
-    return _pad(x, framed, *x.shape, *framed.shape[1:3], top, left, clamp)
+    return _pad(x, framed, *x.shape, *framed.shape[1:3], top, left)
 
 
 def unpad(framed: Tensor, x: Tensor, top: int, left: int) -> Launch:
-    """The transpose of clamping: each pixel sums its copies from zero, row by row."""
+    """The transpose: each pixel sums its copies from zero, row by row."""
     _check(x, framed, top, left)
     return _unpad(framed, x, *x.shape, *framed.shape[1:3], top, left)
 
@@ -29,32 +29,19 @@ def _check(x: Tensor, framed: Tensor, top: int, left: int) -> None:
 )
 def _pad(
     team: Team, x: F32, framed: F32, images: int, height: int, width: int, channels: int,
-    outer_height: int, outer_width: int, top: int, left: int, clamp: int,
+    outer_height: int, outer_width: int, top: int, left: int,
 ) -> None:  # fmt: skip
     line, before, outer_line = width * channels, left * channels, outer_width * channels
     for image in share(team, images):
         for row in range(outer_height):
-            target, nearest = (
-                framed + (image * outer_height + row) * outer_line,
-                min(max(row - top, 0), height - 1),
-            )
-            if nearest != row - top and not clamp:
-                for j in range(outer_line):
-                    target[j] = F(0)
-                continue
-            source = x + (image * height + nearest) * line
+            source = x + (image * height + min(max(row - top, 0), height - 1)) * line
+            target = framed + (image * outer_height + row) * outer_line
+            for j in range(before):
+                target[j] = source[j % channels]
             for j in range(line):
                 target[before + j] = source[j]
-            if clamp:
-                for j in range(before):
-                    target[j] = source[j % channels]
-                for j in range(before + line, outer_line):
-                    target[j] = source[line - channels + j % channels]
-            else:
-                for j in range(before):
-                    target[j] = F(0)
-                for j in range(before + line, outer_line):
-                    target[j] = F(0)
+            for j in range(before + line, outer_line):
+                target[j] = source[line - channels + j % channels]
 
 
 @kernel(f"blocks({_INNER})", reads={"framed": _OUTER}, writes={"x": _INNER})

@@ -25,7 +25,7 @@ TILE_ROWS = (0, 10, 8, 0, 6) if MOST_VECTORS == 4 else (0, 10, 6)
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _VECTOR, _INDICES = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_I32, LANES)
-_ZERO = ir.Constant(_VECTOR, None)
+_ZERO, _FMA = ir.Constant(_VECTOR, None), f"llvm.fma.v{LANES}f32"
 
 
 class _Emitter:
@@ -64,14 +64,20 @@ class _Emitter:
         else:
             self.call(f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, address, _I32(4), mask)
 
-    def tile(self, vectors: int, arguments: Any, is_whole: bool) -> None:
-        a, a_rows, a_terms, b, depth, c, c_rows, columns, resume, bias, rectify, gate = arguments
+    def prefetch(self, pointer: Any, vector: int) -> None:
+        self.call("llvm.prefetch.p0", ir.VoidType(), self.vector_at(pointer, vector), *map(_I32, (0, 3, 1)))
+
+    def tile(self, vectors: int, factors: Any, finish: Any, is_whole: bool) -> None:
+        (
+            (a, a_rows, row_gap, run_gap, a_terms, b, runs, depth),
+            (c, c_rows, columns, resume, bias, rectify, gate),
+        ) = factors, finish
         builder, rows, across = self.builder, range(TILE_ROWS[vectors]), range(vectors)
         # Without AVX-512, a masked store takes as long as dozens of products.
         masks = [None if is_whole else self.mask(columns, j) for j in across]
         sums = {(i, j): cgutils.alloca_once_value(builder, _ZERO) for i in rows for j in across}
 
-        def row_of(matrix: Any, offsets: Any, i: int) -> Any:
+        def row_of(matrix: Any, offsets: Any, i: Any) -> Any:
             return self.at(matrix, builder.load(self.at(offsets, i)))
 
         def each(change: Any) -> None:
@@ -81,20 +87,27 @@ class _Emitter:
         def unless_positive(test: Any, value: Any) -> Any:
             return builder.select(builder.fcmp_ordered("<=", test, _ZERO), _ZERO, value)
 
+        # The tile's end finds its lines in the cache.
+        for i, j in sums:
+            self.prefetch(row_of(c, c_rows, i), j)
+        with builder.if_then(cgutils.is_not_null(builder, gate)):
+            for i, j in sums:
+                self.prefetch(row_of(gate, c_rows, i), j)
         with builder.if_then(resume):
             each(lambda _, i, j: self.load(row_of(c, c_rows, i), j, masks[j]))
-        starts = [row_of(a, a_rows, i) for i in rows]
-        with cgutils.for_range(builder, depth) as loop:
-            term = self.at(b, builder.mul(loop.index, _I64(vectors * LANES)))
-            right = [builder.load(self.vector_at(term, j), align=4) for j in across]
-            along = builder.load(self.at(a_terms, loop.index))
-            for i in rows:
-                left = self.splat(builder.load(self.at(starts[i], along)))
-                for j in across:
-                    grown = self.call(
-                        f"llvm.fma.v{LANES}f32", _VECTOR, left, right[j], builder.load(sums[i, j])
-                    )
-                    builder.store(grown, sums[i, j])
+        with cgutils.for_range(builder, runs) as run:
+            offsets = self.at(a_rows, builder.mul(run.index, run_gap))
+            starts = [row_of(a, offsets, builder.mul(_I64(i), row_gap)) for i in rows]
+            first = builder.mul(run.index, depth)
+            with cgutils.for_range(builder, depth) as loop:
+                term = self.at(b, builder.mul(builder.add(first, loop.index), _I64(vectors * LANES)))
+                right = [builder.load(self.vector_at(term, j), align=4) for j in across]
+                along = builder.load(self.at(a_terms, loop.index))
+                for i in rows:
+                    left = self.splat(builder.load(self.at(starts[i], along)))
+                    for j in across:
+                        grown = self.call(_FMA, _VECTOR, left, right[j], builder.load(sums[i, j]))
+                        builder.store(grown, sums[i, j])
         with builder.if_then(cgutils.is_not_null(builder, bias)):
             each(lambda value, _, j: builder.fadd(value, self.load(bias, j, masks[j])))
         with builder.if_then(rectify):
@@ -108,25 +121,26 @@ class _Emitter:
 
 
 @intrinsic
-def multiply_tile(_typing: Any, vectors: Any, arguments: Any) -> Any:
-    """Extend the fma chains of a tile of C by `depth` terms, from zero unless `resume`, and finish them.
+def multiply_tile(_typing: Any, vectors: Any, factors: Any, finish: Any) -> Any:
+    """Extend the fma chains of a tile of C by `runs` x `depth` terms, from zero unless `resume`; finish them.
 
-    `arguments` are (a, a_rows, a_terms, b, depth, c, c_rows, columns, resume, bias, rectify, gate). The
-    rows and terms are tables of offsets. B is packed, `vectors` vectors a term.
+    `factors` are (a, a_rows, row_gap, run_gap, a_terms, b, runs, depth), and `finish` is (c, c_rows, columns,
+    resume, bias, rectify, gate). Rows and terms are tables of offsets. A has one for each row and run, which
+    lie the gaps apart. B is packed, `vectors` vectors a term.
     """
 
     def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
-        tile = cgutils.unpack_tuple(builder, values[1])
+        factors, finish = (cgutils.unpack_tuple(builder, value) for value in values[1:])
         for count in (count for count, rows in enumerate(TILE_ROWS) if rows):
             with (
                 builder.if_then(builder.icmp_signed("==", values[0], _I64(count))),
-                builder.if_else(builder.icmp_signed("==", tile[7], _I64(count * LANES))) as branches,
+                builder.if_else(builder.icmp_signed("==", finish[2], _I64(count * LANES))) as branches,
             ):
                 for branch, is_whole in zip(branches, (True, False), strict=True):
                     with branch:
-                        _Emitter(builder).tile(count, tile, is_whole)
+                        _Emitter(builder).tile(count, factors, finish, is_whole)
 
-    return types.void(types.int64, arguments), emit
+    return types.void(types.int64, factors, finish), emit
 
 
 @intrinsic

@@ -1,6 +1,5 @@
 """The shapes in which CUDA kernels are compiled, and the choice among them. None changes any bits."""
 
-from enum import IntEnum
 from typing import NamedTuple
 
 from mesh.kernels.manifest import blocks
@@ -20,14 +19,6 @@ ROW_CROWDS = (Crowd(32), Crowd(256))
 
 def crowd_for_row(width: int) -> Crowd:
     return Crowd(32 if width <= 1024 else 256)
-
-
-class Fetch(IntEnum):
-    """How the operands are read: four at a time by strides, four at a time by tables, or one at a time."""
-
-    QUADS = 0
-    TABLES = 1
-    SINGLES = 2
 
 
 class Tile(NamedTuple):
@@ -50,7 +41,8 @@ class Tiling(NamedTuple):
     resident: int
     a_along_k: bool
     b_along_k: bool
-    fetch: Fetch
+    #: Whether the factors are read four aligned neighbours at a time.
+    quads: bool
 
 
 TILES = (
@@ -64,16 +56,16 @@ TILES = (
     Tile(16, 16, 64, 1, 2, 2),
 )
 TILINGS = [
-    Tiling(*tile, a_along_k, b_along_k, fetch)
+    Tiling(*tile, a_along_k, b_along_k, quads)
     for tile in TILES
     for a_along_k in (False, True)
     for b_along_k in (False, True)
-    for fetch in Fetch
+    for quads in (False, True)
 ]
 
 
 def choose_tiling(
-    stack: int, m: int, n: int, k: int, a_along_k: bool, b_along_k: bool, fetch: Fetch
+    stack: int, m: int, n: int, k: int, a_along_k: bool, b_along_k: bool, quads: bool
 ) -> Tiling:
     def cost(tile: Tile) -> float:
         """The busiest multiprocessor's products and loads. The constants are fitted to timings on an H100."""
@@ -82,4 +74,44 @@ def choose_tiling(
         loads = 1 / tile.each_m + 1 / tile.each_n + 64 / tile.tile_m + 64 / tile.tile_n
         return results * blocks(k, tile.depth) * tile.depth * (1 + loads)
 
-    return Tiling(*min(TILES, key=cost), a_along_k, b_along_k, fetch)
+    return Tiling(*min(TILES, key=cost), a_along_k, b_along_k, quads)
+
+
+class Windowing(NamedTuple):
+    tile_m: int
+    tile_n: int
+    depth: int
+    each_m: int
+    each_n: int
+    resident: int
+    quads: bool
+
+
+SLIDE_TILES = (
+    Tile(128, 64, 16, 8, 8, 3),
+    Tile(128, 32, 16, 8, 4, 4),
+    Tile(128, 16, 16, 4, 4, 5),
+    Tile(32, 32, 32, 4, 4, 6),
+)
+CORRELATION_TILES = (Tile(96, 64, 24, 8, 8, 3), Tile(48, 32, 32, 4, 4, 4), Tile(16, 16, 32, 2, 2, 8))
+SLIDES, CORRELATIONS = (
+    [Windowing(*tile, quads) for tile in tiles for quads in (False, True)]
+    for tiles in (SLIDE_TILES, CORRELATION_TILES)
+)
+
+
+def choose_slide(m: int, n: int, quads: bool) -> Windowing:
+    return Windowing(*_quickest(SLIDE_TILES, 1, m, n), quads)
+
+
+def choose_correlation(stack: int, m: int, n: int, quads: bool) -> Windowing:
+    return Windowing(*_quickest(CORRELATION_TILES, stack, m, n), quads)
+
+
+def _quickest(tiles: tuple[Tile, ...], stack: int, m: int, n: int) -> Tile:
+    def cost(tile: Tile) -> float:
+        count = stack * blocks(m, tile.tile_m) * blocks(n, tile.tile_n)
+        results = blocks(count, _MULTIPROCESSORS) * tile.tile_m * tile.tile_n + 64 * tile.each_m * tile.each_n
+        return results * (1 + 1 / tile.each_m + 1 / tile.each_n + 8 / tile.tile_m + 8 / tile.tile_n)
+
+    return min(tiles, key=cost)

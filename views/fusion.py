@@ -56,9 +56,7 @@ def _as_finish(launch: Launch) -> tuple[Tensor | None, Any, dict[str, Any]]:
 
 
 def _is_bare_product(launch: Launch) -> bool:
-    return launch.kernel.name == "matmul.product" and not (
-        launch.arguments["gate"] or launch.arguments["rectify"]
-    )
+    return "gate" in launch.arguments and not (launch.arguments["gate"] or launch.arguments["rectify"])
 
 
 def _moved(view: Any, base: Any) -> Any:

@@ -3,14 +3,43 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from mesh.kernels.convolution import Window, correlate, gather, spread
+from mesh.kernels.matmul import pieces_for
 from mesh.kernels.padding import pad, unpad
 from mesh.kernels.tensor import Shape, Tensor
 from mesh.schema import Range
 from mesh.views.features import Size
 from mesh.views.layers.base import Site, shift_edge
 from mesh.views.layers.weighted import Weighted
-from mesh.views.layers.windows import Windows
 from mesh.views.tape import Edge, Tape, Value
+
+
+@dataclass(frozen=True)
+class _Windows:
+    """Plans the three products between a large and a small image of these shapes."""
+
+    tape: Tape
+    large: Shape
+    small: Shape
+    window: Window
+
+    def gather(self, large: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        small = self.tape.plan.buffer(self.tape.examples, *self.small)
+        self.tape.plan.add(gather(self.window, large, weight, small, bias))
+        return small
+
+    def spread(self, small: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        large = self.tape.plan.buffer(self.tape.examples, *self.large)
+        self.tape.plan.add(spread(self.window, small, weight, large, bias))
+        return large
+
+    def correlate(self, large: Tensor, small: Tensor) -> Tensor:
+        """One image is the layer's input, and the other its output's gradient."""
+        shards, terms, filters = self.tape.batch.shards, self.window.size**2 * self.large[2], self.small[2]
+        pieces = pieces_for(small.size // (shards * filters), terms * filters)
+        out = self.tape.plan.buffer(shards, pieces, terms, filters)
+        self.tape.plan.add(correlate(self.window, large, small, out))
+        return out
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +57,7 @@ class _Windowed(Weighted):
 
         def extend(images: Tensor) -> Tensor:
             framed = plan.buffer(examples, height + 2 * margin, width + 2 * margin, channels)
-            plan.add(pad(images, framed, margin, margin, clamp=True))
+            plan.add(pad(images, framed, margin, margin))
             return framed
 
         edge = Edge(x, extend, lambda g: plan.make(x.data, lambda out: unpad(g, out, margin, margin)))
@@ -46,7 +75,7 @@ class Conv(_Windowed):
     def forward(self, tape: Tape, x: Value) -> Value:
         small, padding = self._output(x.data.shape[1:]), self.kernel // 2
         (x, margin), (weight, bias) = self._extended(tape, x, padding), self.weight_and_bias(tape)
-        windows = Windows(tape, x.data.shape[1:], small, self.kernel, self.stride, padding - margin)
+        windows = _Windows(tape, x.data.shape[1:], small, Window(self.kernel, self.stride, padding - margin))
         y = windows.gather(x.data, weight.data, bias.data if bias else None)
         return tape.result(
             y,
@@ -72,7 +101,7 @@ class ConvTranspose(_Windowed):
         reach = max(self.kernel - 1 - padding, self.stride - 1 + padding) // self.stride
         (x, margin), (weight, bias) = self._extended(tape, x, reach), self.weight_and_bias(tape)
         offset = padding + margin * self.stride
-        windows = Windows(tape, large, x.data.shape[1:], self.kernel, self.stride, offset)
+        windows = _Windows(tape, large, x.data.shape[1:], Window(self.kernel, self.stride, offset))
         y = windows.spread(x.data, weight.data, bias.data if bias else None)
         return tape.result(
             y,

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 
 from mesh.errors import BadValue
-from mesh.kernels.matmul import matmul
+from mesh.kernels.matmul import matmul, matmul_in_pieces, pieces_for
 from mesh.kernels.tensor import Shape, Tensor
 from mesh.views.features import Size
 from mesh.views.layers.base import Site, shift_edge
-from mesh.views.layers.weighted import Weighted, weight_gradient
+from mesh.views.layers.weighted import Weighted
 from mesh.views.tape import Edge, Tape, Value
 
 
@@ -40,7 +40,10 @@ def project(tape: Tape, x: Value, weight: Value, bias: Value | None) -> Value:
         return out
 
     def pull_weight(g: Tensor) -> Tensor:
-        return weight_gradient(tape, x.data.reshape(shards, -1, inputs), g.reshape(shards, -1, units))
+        rows = x.data.reshape(shards, -1, inputs)
+        out = tape.plan.buffer(shards, pieces_for(rows.shape[1], inputs * units), inputs, units)
+        tape.plan.add(matmul_in_pieces(rows.transpose(), g.reshape(shards, -1, units), out))
+        return out
 
     y = times(x.data, weight.data, bias.data if bias else None)
     return tape.result(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mesh.kernels.boxes import Blend, blend, copy
-from mesh.kernels.matmul import Matrix, matmul, matmul_in_pieces, pieces_for
+from mesh.kernels.matmul import matmul
 from mesh.kernels.reductions import Reduce, reduce
 from mesh.kernels.spectral import rescale, to_unit
 from mesh.kernels.tensor import Shape, Tensor
@@ -18,14 +18,6 @@ _BSSN_GAIN = 1.2
 
 def xavier_bound(fan_in: float, fan_out: float) -> float:
     return math.sqrt(6 / (fan_in + fan_out))
-
-
-def weight_gradient(tape: Tape, x: Tensor | Matrix, g: Tensor) -> Tensor:
-    """Each shard's x' g, in pieces. Both have a matrix for each shard."""
-    (shards, rows, n), m = g.shape, x.shape[-1]
-    out = tape.plan.buffer(shards, pieces_for(rows, m * n), m, n)
-    tape.plan.add(matmul_in_pieces(x.transpose(), g, out))
-    return out
 
 
 @dataclass(frozen=True, kw_only=True)
