@@ -11,14 +11,23 @@ struct Post {
   i64 first, count, salt, is_own;
 };
 
+// Samples in shared memory, laid out so that a shard's 32 lie in 32 different banks.
+struct NearSamples {
+  const float* values;
+
+  __device__ static unsigned place(unsigned i) { return i / SAMPLES * SAMPLES + i % 8 * 32 + i % SAMPLES / 8; }
+  __device__ float operator[](unsigned i) const { return values[place(i)]; }
+};
+
 struct Model {
   float p[4], lr, inv_batch;
 
   __device__ Model(const float* page) : p{page[0], page[1], page[2], page[3]}, lr(page[LR]), inv_batch(page[INV_BATCH]) {}
 
   // Every lane gets all five sums: the halves that a butterfly pairs are those of the stated order.
-  __device__ void shard_sums(const float* samples, int start, float (&v)[WIDTH]) const {
-    int i = (8 * threadIdx.x + start) % SAMPLES;
+  template <typename Samples>
+  __device__ void shard_sums(Samples samples, int start, float (&v)[WIDTH]) const {
+    unsigned i = (8 * threadIdx.x + start) % SAMPLES;
     float x = samples[i], x2 = x * x, x3 = x2 * x;
     float e = (((p[0] + p[1] * x) + p[2] * x2) + p[3] * x3) - samples[SAMPLES + i];
     float g = 2.0f * e;
@@ -29,7 +38,8 @@ struct Model {
       for (int j = 0; j < WIDTH; j++) v[j] += __shfl_xor_sync(WARP, v[j], half);
   }
 
-  __device__ void fold_shards(const float* samples, i64 step, int shards, int first, int count, float (&v)[WIDTH]) const {
+  template <typename Samples>
+  __device__ void fold_shards(Samples samples, i64 step, int shards, int first, int count, float (&v)[WIDTH]) const {
     __shared__ float rows[MAX_SHARDS * WIDTH];
     int start = int(step % SAMPLES) * shards + first;
     if (count == 1) return shard_sums(samples, start, v);
@@ -76,12 +86,12 @@ struct Model {
 template <typename Sums>
 __device__ void take_steps(Model& model, float* page, const float* samples, i64* order, Sums sums_of) {
   __shared__ float near[2 * SAMPLES], losses[SAMPLES];
-  for (int i = threadIdx.x; i < 2 * SAMPLES; i += 32) near[i] = samples[i];
+  for (int i = threadIdx.x; i < 2 * SAMPLES; i += 32) near[NearSamples::place(i)] = samples[i];
   __syncwarp();
   unsigned first = order[STEP];
   int count = order[COUNT], done = 0;
   for (float v[WIDTH]; done < count; done++)
-    if (!sums_of(near, first + done, v) || !model.update(v, losses + (first + done) % SAMPLES)) break;
+    if (!sums_of(NearSamples{near}, first + done, v) || !model.update(v, losses + (first + done) % SAMPLES)) break;
   __syncwarp();
   for (int i = threadIdx.x; i < min(done, SAMPLES); i += 32)
     page[LOSSES + (first + i) % SAMPLES] = losses[(first + i) % SAMPLES];
@@ -111,28 +121,38 @@ TWIN apply(float* page, float* rows, i64* order, i64 shards) {
 
 TWIN run(float* page, const float* samples, i64* order, i64 shards) {
   Model model(page);
-  take_steps(model, page, samples, order, [&](const float* near, unsigned step, float (&v)[WIDTH]) {
-    model.fold_shards(near, step, shards, 0, shards, v);
-    return true;
-  });
+  auto run_with = [&](int shards) {
+    take_steps(model, page, samples, order, [&](NearSamples near, unsigned step, float (&v)[WIDTH]) {
+      model.fold_shards(near, step, shards, 0, shards, v);
+      return true;
+    });
+  };
+  // One shard gets a loop of its own, with no branch but the last.
+  shards == 1 ? run_with(1) : run_with(shards);
 }
 
 TWIN trade(float* page, const float* samples, i64* order, const i64* table, i64 subtrees, i64 shards, i64 patience_ns) {
   __shared__ float rows[MAX_SHARDS * WIDTH];
   __shared__ Post posts[MAX_POSTS];
   for (int i = threadIdx.x; i < subtrees; i += 32) posts[i] = reinterpret_cast<const Post*>(table)[i];
+  __syncwarp();
   Model model(page);
   bool carries = threadIdx.x < WIDTH;
-  take_steps(model, page, samples, order, [&](const float* near, unsigned step, float (&v)[WIDTH]) {
+  take_steps(model, page, samples, order, [&](NearSamples near, unsigned step, float (&v)[WIDTH]) {
+    auto place_of = [&](int subtree) { return reinterpret_cast<volatile u64*>(posts[subtree].words[step & 1]) + threadIdx.x; };
+    // A read takes longer than all the arithmetic, so the last one is first tried before that.
+    u64 early = carries ? *place_of(subtrees - 1) : 0;
     for (int shard = 0; carries && shard < shards; shard++) rows[shard * WIDTH + threadIdx.x] = -0.0f;
     for (int subtree = 0; subtree < subtrees; subtree++) {
       const Post& post = posts[subtree];
-      volatile u64* place = reinterpret_cast<volatile u64*>(post.words[step & 1]) + threadIdx.x;
+      volatile u64* place = place_of(subtree);
       u64 stamp = u64(step + unsigned(post.salt)) << 32, word = stamp;
       if (post.is_own) {
         model.fold_shards(near, step, shards, post.first, post.count, v);
         word |= unsigned(__float_as_int(Model::own(v)));
         if (carries) *place = word;
+      } else if (subtree == subtrees - 1 && !__any_sync(WARP, carries && (early ^ stamp) >> 32)) {
+        word = early;
       } else {
         // A cycle stands for half a nanosecond, since the timer that counts those ticks too seldom.
         i64 deadline = clock64() + 2 * patience_ns;
