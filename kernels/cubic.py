@@ -10,7 +10,7 @@ import numpy as np
 from mesh.kernels.fold import fold_in_place
 from mesh.kernels.jit import F32, FLOAT_MAX, I64, F, Team, from_bits, inline, pointer_to, to_bits
 from mesh.kernels.manifest import kernel
-from mesh.kernels.system import clock_gettime, load_acquire, sched_yield, store_release
+from mesh.kernels.system import load_acquire, now_ns, sched_yield, store_release
 
 STEP, FIRST, COUNT, DONE = range(4)
 LANES, SAMPLES, WIDTH = 32, 256, 5
@@ -19,12 +19,12 @@ LANES, SAMPLES, WIDTH = 32, 256, 5
 EVEN, ODD, POST_FIRST, POST_COUNT, SALT, IS_OWN = range(6)
 POST_WORDS, MAX_POSTS = 6, 64
 _LR, _INV_BATCH, _LOSSES = 4, 6, 0x900 // 4
-_CLOCK_MONOTONIC, _SPINS_A_YIELD = 1, 512
+_SPINS_A_YIELD = 512
 _ONE_WARP = {"grid": "1", "block": "32"}
 
 
 @inline
-def _fold_shards(page: F32, samples: F32, step: int, shards: int, first: int, count: int, work: F32) -> None:
+def fold_shards(page: F32, samples: F32, step: int, shards: int, first: int, count: int, work: F32) -> None:
     """Leave the folded sums at the start of `work`, whose end holds the lanes."""
     a, b, c, d = page[0], page[1], page[2], page[3]
     lanes = work + count * WIDTH
@@ -49,7 +49,7 @@ def _fold_shards(page: F32, samples: F32, step: int, shards: int, first: int, co
 
 
 @inline
-def _update(page: F32, sums: F32, step: int) -> bool:
+def update(page: F32, sums: F32, step: int) -> bool:
     finite = abs(sums[0]) <= FLOAT_MAX
     for j in range(4):
         sums[j + 1] = page[j] - (page[_LR] * sums[j + 1]) * page[_INV_BATCH]
@@ -65,7 +65,7 @@ def _update(page: F32, sums: F32, step: int) -> bool:
 def sums(team: Team, page: F32, samples: F32, order: I64, out: F32, shards: int) -> None:
     """out = the folded sums of COUNT shards from FIRST on."""
     if team.part == 0:
-        _fold_shards(page, samples, order[STEP], shards, order[FIRST], order[COUNT], team.scratch)
+        fold_shards(page, samples, order[STEP], shards, order[FIRST], order[COUNT], team.scratch)
         for value in range(WIDTH):
             out[value] = team.scratch[value]
 
@@ -75,7 +75,7 @@ def apply(team: Team, page: F32, rows: F32, order: I64, shards: int) -> None:
     """Fold the rows and update. Every row is left at -0."""
     if team.part == 0:
         fold_in_place(rows, shards, WIDTH)
-        order[DONE] = _update(page, rows, order[STEP])
+        order[DONE] = update(page, rows, order[STEP])
         for i in range(shards * WIDTH):
             rows[i] = F(-0.0)
 
@@ -86,8 +86,8 @@ def run(team: Team, page: F32, samples: F32, order: I64, shards: int) -> None:
     if team.part == 0:
         done = 0
         while done < order[COUNT]:
-            _fold_shards(page, samples, order[STEP] + done, shards, 0, shards, team.scratch)
-            if not _update(page, team.scratch, order[STEP] + done):
+            fold_shards(page, samples, order[STEP] + done, shards, 0, shards, team.scratch)
+            if not update(page, team.scratch, order[STEP] + done):
                 break
             done += 1
         order[DONE] = done
@@ -118,14 +118,14 @@ def trade(
             words, row = pointer_to(np.int64, post[step & 1]), rows + post[POST_FIRST] * WIDTH
             stamp = (step + post[SALT]) << 32
             if post[IS_OWN]:
-                _fold_shards(page, samples, step, shards, post[POST_FIRST], post[POST_COUNT], work)
+                fold_shards(page, samples, step, shards, post[POST_FIRST], post[POST_COUNT], work)
                 for value in range(WIDTH):
                     row[value] = work[value]
                     store_release(words + value, stamp | to_bits(work[value]) & 0xFFFFFFFF)
             elif not _await(words, stamp, row, clock, patience_ns):
                 return
         fold_in_place(rows, shards, WIDTH)
-        if not _update(page, rows, step):
+        if not update(page, rows, step):
             return
         order[DONE] += 1
 
@@ -140,10 +140,8 @@ def _await(words: I64, stamp: int, row: F32, clock: I64, patience_ns: int) -> bo
                 break
             spins += 1
             if spins % _SPINS_A_YIELD == 0:
-                clock_gettime((np.int32(_CLOCK_MONOTONIC), clock))
-                now_ns = clock[0] * 1_000_000_000 + clock[1]
-                deadline_ns = deadline_ns or now_ns + patience_ns
-                if now_ns > deadline_ns:
+                deadline_ns = deadline_ns or now_ns(clock) + patience_ns
+                if now_ns(clock) > deadline_ns:
                     return False
                 sched_yield(())
         row[value] = from_bits(np.int32(word))

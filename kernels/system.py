@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from mesh.kernels.jit import intrinsic
+from mesh.kernels.jit import I64, inline, intrinsic
+
+_CLOCK_MONOTONIC = 1
 
 
 @intrinsic
@@ -50,9 +53,28 @@ def _c_library(name: str) -> Callable[..., Any]:
     return intrinsic(call)
 
 
+@intrinsic
+def call_address(_typing: Any, address: Any, arguments: Any) -> Any:
+    """The same, for the function at an address. Its pointers may be given as int64."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, packed: Any) -> Any:
+        values = cgutils.unpack_tuple(builder, packed[1])
+        kind = ir.FunctionType(ir.IntType(32), [value.type for value in values])
+        return builder.call(builder.inttoptr(packed[0], kind.as_pointer()), values)
+
+    return types.int32(types.int64, arguments), emit
+
+
 sched_yield = _c_library("sched_yield")
-clock_gettime = _c_library("clock_gettime")
+_clock_gettime = _c_library("clock_gettime")
 sem_init = _c_library("sem_init")
 sem_post = _c_library("sem_post")
 sem_wait = _c_library("sem_wait")
 sem_trywait = _c_library("sem_trywait")
+
+
+@inline
+def now_ns(clock: I64) -> int:
+    """The monotonic time. `clock` is room for two words."""
+    _clock_gettime((np.int32(_CLOCK_MONOTONIC), clock))
+    return int(clock[0] * 1_000_000_000 + clock[1])

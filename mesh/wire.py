@@ -45,11 +45,6 @@ def sums_header(sums: Sums) -> bytes:
     return _SUMS.pack(_SUMS_PREFIX, sums.epoch, sums.step, sums.tag, *sums.span, flags, piece, sums.digest)
 
 
-def is_sums_before(frame: Frame, step: int) -> bool:
-    is_sums = len(frame) >= SUMS_HEADER_BYTES and frame[:4] == _SUMS_PREFIX
-    return is_sums and _SUMS.unpack_from(frame)[2] < step
-
-
 def decode(frame: Frame, payload: Frame = b"") -> Message:
     """Read a frame, or raise BadMessage. The payload of sums stays in its frame's memory."""
     if len(frame) >= SUMS_HEADER_BYTES:

@@ -52,11 +52,12 @@ class Chronicler:
         origin, initial = machine.log.init.step, replica.program.initial_rate
         first = max(self._step, end - LOSS_RING, origin)
         gap = 1 << max(0, (first - origin).bit_length() - _DENSE_BITS)
-        losses, rate_at = replica.page.losses, machine.log.rate_at
-        self._rows += (
-            b"%d,%.9g,%.7g\n" % (step, losses[step % LOSS_RING], rate_at(step, initial)[0])
-            for step in range(first + (origin - first) % gap, end, gap)
-        )
+        losses, row, rate_until = replica.page.losses.data, b"", 0
+        for step in range(first + (origin - first) % gap, end, gap):
+            if step >= rate_until:
+                rate, rate_until = machine.log.rate_at(step, initial)
+                row = b"%%d,%%.9g,%.7g\n" % rate
+            self._rows.append(row % (step, losses[step % LOSS_RING]))
         self._era, self._step = era, end
 
     def flush(self) -> None:

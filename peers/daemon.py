@@ -28,7 +28,6 @@ from mesh.peers.desk import Desk
 from mesh.peers.folder import StateFolder
 from mesh.peers.handshake import Handshake
 from mesh.peers.keys import Keys
-from mesh.peers.lane import SocketLane
 from mesh.peers.ledger import Charter
 from mesh.peers.link import LARGE_FRAME_BYTES, Link
 from mesh.peers.shared import PageLane, SharedPages
@@ -87,6 +86,7 @@ def run_daemon(options: Options) -> None:
 
             serve_metrics(*options.metrics, lambda: reporter.status(desk.machine, False, False, busy=True))
         # The desk answers from here on, so the slow imports come only now.
+        from mesh.peers.lane import SocketLane
         from mesh.views.cubic import Cubic
         from mesh.views.programs import load_program
 
@@ -102,16 +102,21 @@ def run_daemon(options: Options) -> None:
         )
         if settings.shares_memory:
             handshake.shared = SharedPages(rank, handshake.boot, slot_bytes)
+        held: list[tuple[int, wire.Frame]] = []
         if isinstance(program, Cubic) and not settings.recheck:
-            machine.rounds.express = (
-                PageLane(rank, handshake.shared, program)
-                if handshake.shared
-                else SocketLane(rank, link, handshake, program, machine.auditor.record)
-            )
+            if handshake.shared:
+                machine.rounds.express = PageLane(rank, handshake.shared, program)
+            elif program.tier.name == "cpu" and settings.peers > 1:
+                machine.rounds.express = lane = SocketLane(
+                    rank, link, handshake, program, machine.auditor.record
+                )
+                held = lane.held
         link_kind = "shm" if settings.shares_memory else "zmq"
         handshake.facts = {"the number of peers": str(settings.peers), "--link": link_kind, **facts}
         _log.info("listening on %s, with %s", address, program.tier.description)
-        Daemon(machine, program, link, handshake, desk, reporter, Chronicler(folder.path, machine)).run()
+        Daemon(
+            machine, program, link, handshake, desk, reporter, Chronicler(folder.path, machine), held
+        ).run()
 
 
 def _terminate_at_end_of_input() -> None:
@@ -140,13 +145,13 @@ class Daemon:
         desk: Desk,
         reporter: Reporter,
         chronicler: Chronicler,
+        held: list[tuple[int, wire.Frame]],
     ) -> None:
+        """An express may leave frames in `held`, by rank."""
         self._machine, self._program, self._link = machine, program, link
         self._handshake, self._desk, self._reporter = handshake, desk, reporter
         self._context, self._shared, self._chronicler = machine.context, handshake.shared, chronicler
-        self._context.flush = self._send
-        lane = machine.rounds.express
-        self._held = lane.held if isinstance(lane, SocketLane) else []
+        self._context.flush, self._held = self._send, held
         self._tick_interval_s = min(_TICK_INTERVAL_S, machine.beacon_interval_s)
         self._tick_due_s = self._flush_due_s = 0.0
         self._running = True

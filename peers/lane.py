@@ -1,90 +1,100 @@
-"""The express over ZeroMQ: small routine rounds in one tight loop, with the ordinary frames."""
+"""The express over ZeroMQ: the cubic's routine rounds in one compiled loop, with the ordinary frames."""
 
-import time
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mesh import wire
 from mesh.express import Era
+from mesh.kernels.cubic import LANES, WIDTH
+from mesh.kernels.relay import Seat, Setup, compile_relay
+from mesh.kernels.tier import Array
 from mesh.messages import Sums
+from mesh.page import LOSS_RING
 from mesh.peers.handshake import Handshake
-from mesh.peers.link import Link
-from mesh.program import Program
+from mesh.peers.link import Link, libzmq_address
 from mesh.tree import Span, subtrees
 
-# The daemon's other sockets wait this long at most.
-_RUN_S = 0.004
+if TYPE_CHECKING:
+    from mesh.views.cubic import Cubic
+
+# Runs end at multiples of this, so that all peers look at their other sockets at once, and every loss is
+# still in the ring.
+_RUN_STEPS = LOSS_RING // 2
+# A run's length at most, and a wait's. That is longer than a partner's look.
+_RUN_NS, _PATIENCE_NS = 20_000_000, 1_000_000
 
 
 class SocketLane:
-    """It knows each header that it expects, byte for byte, and leaves at any other."""
+    """For a CPU peer. It knows each header that it expects, byte for byte, and leaves at any other."""
 
     def __init__(
         self,
         rank: int,
         link: Link,
         handshake: Handshake,
-        program: Program,
+        program: "Cubic",
         record: Callable[[int, Span, memoryview], None],
     ) -> None:
         self._rank, self._link, self._handshake = rank, link, handshake
-        self._program, self._record = program, record
-        self._own: Sums | None = None
+        self._program, self._record, self._relay = program, record, compile_relay()
+        self._laid_out: object = None
+        self._last: tuple[int, Span, Era, bytes] | None = None
         #: Frames of the step at which a run ended early, by rank. The daemon must take them.
         self.held: list[tuple[int, wire.Frame]] = []
 
     def run(self, step: int, count: int, spans: Mapping[int, Span], era: Era) -> tuple[int, bool]:
-        link, program, held, clock = self._link, self._program, self.held, time.monotonic
-        partners = [rank for rank in spans if rank != self._rank]
-        if not all(rank in self._handshake.routes for rank in partners):
+        routes = {rank: self._handshake.routes.get(rank, b"") for rank in spans if rank != self._rank}
+        if not all(routes.values()):
             return 0, True
-        routes, shards = [self._handshake.routes[rank] for rank in partners], max(spans.values())[1]
-        nodes = {rank: subtrees(shards, span) for rank, span in spans.items()}
-        rows = {rank: np.empty((len(own), program.width), np.float32) for rank, own in nodes.items()}
-        tiling, parts = sum(nodes.values(), ()), [part for own in rows.values() for part in own]
-        slots = {
-            rank: Sums(step, *era, span, False, b"", rows[rank].reshape(-1).view(np.uint8).data)
-            for rank, span in spans.items()
-        }
-        own, until_s = slots[self._rank], clock() + _RUN_S
-        self._own = own
-        work = list(zip(nodes[self._rank], rows[self._rank], strict=True))
-        for own.step in range(step, step + count):
-            for node, out in work:
-                program.compute(own.step, node, out)
-            frame = wire.sums_header(own) + own.payload
-            for route in routes:
-                link.send(route, frame)
-            self._record(own.step, own.span, memoryview(own.payload))
-            now_s = clock()
-            for rank in partners:
-                slots[rank].step = own.step
-                if not self._await(rank, slots[rank], now_s):
-                    return own.step - step, True
-            if not program.apply(own.step, tiling, parts):
-                return own.step - step, True
-            held.clear()
-            if now_s > until_s:
-                break
-        return own.step + 1 - step, False
+        if self._laid_out != (spans, era, routes):
+            self._lay_out(spans, era, routes)
+        with self._link.router_lock:
+            outcome = self._relay(self._address, step, min(count, _RUN_STEPS - step % _RUN_STEPS))
+        done, is_begun, span = max(outcome, ~outcome), outcome < 0, spans[self._rank]
+        for place, payload in enumerate(self._payloads[: done + is_begun], step):
+            self._record(place, span, payload)
+        if is_begun:
+            self._last = step + done, span, era, bytes(self._payloads[done])
+            for rank, size, inbox in self._inboxes:
+                if size[0] >= 0:
+                    self.held.append((rank, inbox[: size[0]].tobytes()))
+                    size[0] = -1
+        return done, is_begun
 
     def peek(self, rank: int, step: int, span: Span, era: Era) -> bytes | None:
         """Only our own: the others' have come as frames."""
-        own = self._own
-        is_it = own and (rank, step, span, era) == (self._rank, own.step, own.span, (own.tag, own.epoch))
-        return bytes(own.payload) if own and is_it else None
+        last = self._last
+        return last[3] if last and rank == self._rank and last[:3] == (step, span, era) else None
 
-    def _await(self, rank: int, slot: Sums, now_s: float) -> bool:
-        header, payload = wire.sums_header(slot), memoryview(slot.payload)
-        while self._link.spin((rank,), now_s) is not None:
-            frame, _ = self._link.receive(rank)
-            if frame[: len(header)] == header and len(frame) == len(header) + len(payload):
-                payload[:] = frame[len(header) :]
-                self.held.append((rank, frame))
-                return True
-            # A partner that leaves its lane sends its slot again. That must not drive us out of ours.
-            if not wire.is_sums_before(frame, slot.step):
-                self.held.append((rank, frame))
-                break
-        return False
+    def _lay_out(self, spans: Mapping[int, Span], era: Era, routes: Mapping[int, bytes]) -> None:
+        link, shards, seats, inboxes = self._link, self._program.shards, list[int](), []
+        self._laid_out, self._kept_alive = (spans, era, routes), list[Array]()
+
+        def address(array: Array) -> int:
+            self._kept_alive.append(array)
+            return array.ctypes.data
+
+        for rank in (self._rank, *routes):
+            nodes, route = subtrees(shards, spans[rank]), routes.get(rank, b"")
+            size = wire.SUMS_HEADER_BYTES + 4 * WIDTH * len(nodes)
+            inboxes.append(np.empty(link.frame_limit if route else (_RUN_STEPS, size), np.uint8))
+            header = bytearray(wire.sums_header(Sums(0, *era, spans[rank], False, b"", b"")))
+            bounds = np.array([*(node[0] for node in nodes), spans[rank][1]], np.int64)
+            seats += Seat(
+                *(-1, address(inboxes[-1]), size, address(np.frombuffer(header, np.int64))),
+                *(len(nodes), address(bounds), link.handle(rank) if route else 0),
+                *(address(np.frombuffer(route, np.uint8)), len(route)),
+            )
+        work = np.empty(4 + (2 * shards + LANES) * WIDTH, np.float32)
+        setup = Setup(
+            *(libzmq_address("zmq_send"), libzmq_address("zmq_recv"), link.handle(None)),
+            *(*self._program.addresses, shards, address(work), len(routes)),
+            *(link.frame_limit, _PATIENCE_NS, _RUN_NS),
+        )
+        words = np.array([*setup, *seats], np.int64)
+        self._address = address(words)
+        self._payloads = [frame[wire.SUMS_HEADER_BYTES :].data for frame in inboxes[0]]
+        rows = words[len(setup) :].reshape(-1, len(Seat._fields))
+        self._inboxes = list(zip(routes, rows[1:], inboxes[1:], strict=True))

@@ -5,8 +5,10 @@ ROUTER, and hears each on that rank's DEALER. So whatever arrives as rank k's ca
 rank k's address: a stray peer cannot speak for it, and nothing queued for a dead process reaches its heir.
 """
 
+import ctypes
 import logging
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -66,6 +68,12 @@ def route_of(boot: int) -> bytes:
     return b"peer" + boot.to_bytes(8, "little")
 
 
+def libzmq_address(function: str) -> int:
+    """In the very library that pyzmq uses."""
+    library = ctypes.CDLL(sys.modules[_backend.__module__].__file__)
+    return ctypes.cast(library[function], ctypes.c_void_p).value or 0
+
+
 class Link:
     """Only `calls` and `send` may be used from a second thread."""
 
@@ -84,10 +92,12 @@ class Link:
         self._router = self._socket(zmq.ROUTER, address)
         self._router.maxmsgsize, self._router.rcvhwm = _HARD_REQUEST_BYTES, _QUEUED_REQUESTS
         self._router.router_handover = True
-        self._router_lock = threading.Lock()
+        self.router_lock = threading.Lock()
         self._dealers: dict[int, zmq.Socket[bytes]] = {}
         self._lines: dict[int, _Line] = {}
         self._large = False
+        #: The most bytes in a frame from another rank.
+        self.frame_limit = 0
         self._poller = zmq.Poller()
         self._poller.register(self._router, zmq.POLLIN)
         try:
@@ -108,10 +118,11 @@ class Link:
 
     def dial(self, endpoints: dict[int, str], boot: int, slot_bytes: int) -> None:
         self._large = slot_bytes >= LARGE_FRAME_BYTES
+        self.frame_limit = max(slot_bytes, CHUNK_BYTES) + 4096
         for rank, endpoint in endpoints.items():
             dealer = self._dealers[rank] = self._socket(zmq.DEALER, endpoint)
             dealer.routing_id, dealer.immediate, dealer.reconnect_ivl = route_of(boot), True, 50
-            dealer.maxmsgsize, dealer.rcvhwm = max(slot_bytes, CHUNK_BYTES) + 4096, _QUEUED_FRAMES
+            dealer.maxmsgsize, dealer.rcvhwm = self.frame_limit, _QUEUED_FRAMES
             if self._keys:
                 self._keys.dial(dealer)
             self._lines[rank] = _Line(endpoint, dealer.get_monitor_socket(_HANDSHAKE_EVENTS))
@@ -121,9 +132,13 @@ class Link:
                 raise BadValue(f"cannot dial rank {rank} at {endpoint}: {error}") from error
             self._poller.register(dealer, zmq.POLLIN)
 
+    def handle(self, rank: int | None) -> int:
+        """libzmq's own, of the socket that hears a rank, or of the one that sends under `router_lock`."""
+        return int((self._router if rank is None else self._dealers[rank]).underlying)
+
     def send(self, route: bytes, frame: Frame, payload: Frame | None = None) -> None:
         """Never blocks. A frame for somebody who is gone, or too far behind, is dropped."""
-        with self._router_lock:
+        with self.router_lock:
             _send(self._router, route, _MORE)
             if payload is None:
                 _send(self._router, frame, _NOBLOCK, len(frame) < LARGE_FRAME_BYTES)
@@ -155,7 +170,7 @@ class Link:
 
     def calls(self) -> Iterator[Call]:
         for _ in range(_FRAMES_A_TURN):
-            with self._router_lock:
+            with self.router_lock:
                 if not _get(self._router, _EVENTS) & _POLLIN:
                     return
                 route, first, *extra = self._router.recv_multipart(copy=False)
@@ -186,7 +201,7 @@ class Link:
 
     def ready(self, wait_s: float) -> tuple[bool, list[int]]:
         """Sleep until something arrives. Return whether a call has, and which ranks' frames."""
-        with self._router_lock:
+        with self.router_lock:
             sockets = dict(self._poller.poll(int(wait_s * 1000)))
         return self._router in sockets, [rank for rank, dealer in self._dealers.items() if dealer in sockets]
 

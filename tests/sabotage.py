@@ -9,6 +9,7 @@ import numpy as np
 
 from mesh import wire
 from mesh.peers import checkpoints, cli
+from mesh.peers.lane import SocketLane
 from mesh.replica import Replica
 from mesh.transfer import Transfer
 from mesh.views.cubic import Cubic
@@ -30,6 +31,12 @@ def after_compute(at_step, harm):
                 harm(out)
 
         program.compute = compute
+
+    def run(self, step, count, *rest, compiled=SocketLane.run):
+        count = min(count, at_step - step) if armed and step <= at_step else count
+        return compiled(self, step, count, *rest) if count else (0, True)
+
+    SocketLane.run = run
 
 
 def raises(at_step):

@@ -39,6 +39,8 @@ class Cubic:
         self._x = spread(SAMPLES)
         self._y = np.array([_sine(x) for x in self._x.tolist()], np.float32)
         self._samples = tier.upload(np.concatenate([self._x, self._y]))
+        #: Of the page and the samples, on the device.
+        self.addresses = self._page.address, self._samples.address
         self.reset(1, 0)
 
     def reset(self, shards: int, first_step: int) -> None:
