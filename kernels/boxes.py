@@ -6,6 +6,7 @@ from typing import Any
 from mesh.kernels.jit import F32, Const, F, Team, inline, is_same, share
 from mesh.kernels.manifest import Launch, kernel
 from mesh.kernels.tensor import Tensor
+from mesh.kernels.tile import transpose_four
 
 
 class Blend(IntEnum):
@@ -65,6 +66,19 @@ def _result(kind: int, a: F32, a_at: int, b: F32, b_at: int, s: Any) -> Any:
     return s * a[a_at] if kind == Blend.SCALE else s * a[a_at] + b[b_at]
 
 
+@inline
+def _transpose(
+    source: F32, source_stride: int, target: F32, target_stride: int, rows: int, columns: int
+) -> None:
+    """In squares of four. The last ones overlap their neighbours."""
+    for top in range(0, rows, 4):
+        for left in range(0, columns, 4):
+            i, j = min(top, rows - 4), min(left, columns - 4)
+            transpose_four(
+                source + j * source_stride + i, source_stride, target + i * target_stride + j, target_stride
+            )
+
+
 @kernel(
     "blocks(n0 * n1 * n2 * blocks(n3, 4))",
     reads={"a": _extent("a"), "b": _extent("b")},
@@ -79,6 +93,17 @@ def _blend(
     out0: int, out1: int, out2: int, out3: int, a0: int, a1: int, a2: int, a3: int,
     b0: int, b1: int, b2: int, b3: int,
 ) -> None:  # fmt: skip
+    if (
+        kind == Blend.COPY
+        and out3 == a2 == 1
+        and min(n2, n3) >= 4
+        and n0 * n1 >= team.parts
+        and not is_same(out, a)
+    ):
+        for matrix in share(team, n0 * n1):
+            i0, i1 = matrix // n1, matrix % n1
+            _transpose(a + i0 * a0 + i1 * a1, a3, out + i0 * out0 + i1 * out1, out2, n2, n3)
+        return
     lines, along = share(team, n0 * n1 * n2), range(n3)
     if n0 * n1 * n2 == 1:
         lines, along = range(1), share(team, n3)

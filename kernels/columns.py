@@ -11,6 +11,7 @@ from mesh.kernels.jit import F32, I64, Const, F, Team, fma, inline, share
 from mesh.kernels.manifest import Launch, blocks, kernel
 from mesh.kernels.matmul import MAX_PIECES
 from mesh.kernels.tensor import Tensor
+from mesh.kernels.tile import LANES, sum_lanes
 
 _SHORTEST_PIECE = 64
 
@@ -86,11 +87,18 @@ def _column_sums(
         shard, first, sums = item // pieces, item % pieces * length, out + item * width
         real = real_examples(cursor, shard, examples) * each
         inverse = F(1) / F(max(real, 1))
-        for j in range(width):
+        # A narrow row's sums would wait for their own stores, so they stay in registers.
+        end, done = (
+            min(first + length, real),
+            width - width % LANES if term == Term.PLAIN and width <= 64 else 0,
+        )
+        for j in range(0, done, LANES):
+            sum_lanes(x + (shard * rows + first) * width + j, width, end - first, sums + j)
+        for j in range(done, width):
             sums[j] = F(0)
-        for row in range(first, min(first + length, real)):
+        for row in range(first, end if done < width else first):
             at = (shard * rows + row) * width
-            for j in range(width):
+            for j in range(done, width):
                 if term == Term.PLAIN:
                     sums[j] += x[at + j]
                 elif term == Term.PRODUCT:

@@ -156,6 +156,20 @@ def copy_lanes(_typing: Any, source: Any, target: Any, count: Any) -> Any:
 
 
 @intrinsic
+def sum_lanes(_typing: Any, source: Any, stride: Any, rows: Any, target: Any) -> Any:
+    """Add one vector of each row, in order and from zero."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        emitter, total = _Emitter(builder), cgutils.alloca_once_value(builder, _ZERO)
+        with cgutils.for_range(builder, values[2]) as row:
+            term = emitter.load(emitter.at(values[0], builder.mul(row.index, values[1])), 0, None)
+            builder.store(builder.fadd(builder.load(total), term), total)
+        emitter.store(builder.load(total), values[3], 0, None)
+
+    return types.void(source, types.int64, types.int64, target), emit
+
+
+@intrinsic
 def transpose_four(_typing: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> Any:
     """Copy four rows of four floats, as columns."""
 
