@@ -60,6 +60,9 @@ class CpuTier:
     def share(self, array: Array) -> Tensor:
         return Memory(self.name, array.ctypes.data, array.nbytes, array).tensor(array.shape, array.dtype)
 
+    def staging(self, size: int) -> memoryview:
+        return np.empty(size, np.uint8).data
+
     def port(self, size: int) -> Tensor:
         return _Port(self.name, 0, 4 * size).tensor((size,))
 

@@ -16,6 +16,8 @@ from mesh.kernels.order import prerequisites
 from mesh.kernels.tensor import Memory, Shape, Tensor
 from mesh.kernels.tier import Array, Floats
 
+_PINNED_BUFFERS = 4
+
 
 def call(function: Callable[..., Any], *arguments: object) -> Any:
     """Call the driver, and return its result or raise DeviceError."""
@@ -59,6 +61,8 @@ class CudaTier:
         self.pass_bytes = self.capacity // 8
         self.stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self._functions: dict[Variant, object] = {}
+        self._pinned: dict[int, Array] = {}
+        self._lent: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
     def zeros(self, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor:
         size = math.prod(shape) * np.dtype(dtype).itemsize
@@ -90,6 +94,16 @@ class CudaTier:
         memory = self._memory(address, array.nbytes, lambda _: driver.cuMemHostUnregister(array.ctypes.data))
         return memory.tensor(array.shape, array.dtype)
 
+    def staging(self, size: int) -> memoryview:
+        """Pinned, unless a slow partner keeps all of those buffers in ZeroMQ's queue."""
+        free = [place for place in range(_PINNED_BUFFERS) if place not in self._lent]
+        if not free or not size:
+            return np.empty(size, np.uint8).data
+        if free[0] not in self._pinned or self._pinned[free[0]].size < size:
+            self._pinned[free[0]] = self.mailbox((size,), np.uint8)[1]
+        self._lent[free[0]] = loan = self._pinned[free[0]][:size]
+        return loan.data
+
     def port(self, size: int) -> Tensor:
         return self.zeros((size,))
 
@@ -106,6 +120,7 @@ class CudaTier:
         array = np.ascontiguousarray(array, tensor.dtype)
         assert array.size == tensor.size and tensor.is_dense
         # From pageable memory this returns once the bytes are staged, so the array is free again.
+        # Only `feed` is given pinned memory.
         call(driver.cuMemcpyHtoDAsync, tensor.address, array.ctypes.data, array.nbytes, self.stream)
 
     def read(self, tensor: Tensor, out: Array) -> None:

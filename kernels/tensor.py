@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ class Tensor:
     strides: Shape
     offset: int = 0
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -50,7 +51,7 @@ class Tensor:
         """Elements from the first to the last that the view touches."""
         return 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
 
-    @property
+    @cached_property
     def is_dense(self) -> bool:
         wanted = dense_strides(self.shape)
         return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True))

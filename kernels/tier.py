@@ -39,6 +39,9 @@ class Tier(Protocol):
     def share(self, array: Array) -> Tensor:
         """Let kernels reach the array's own memory."""
 
+    def staging(self, size: int) -> memoryview:
+        """Host memory that ports reach quickest. It is used again once nobody holds it."""
+
     def port(self, size: int) -> Tensor:
         """A vector of floats for `feed`, `aim` and `drain`, which copy only if the device has own memory."""
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from mesh.errors import StorageError
+from mesh.exchange import Room, fresh_room
 from mesh.log import VACANT, ControlLog, Entry
 from mesh.messages import Gate, PeerMessage, Proposal, Reply
 from mesh.replica import Snapshot
@@ -63,6 +64,8 @@ class Context:
         self.notes: list[str] = []
         #: The caller may set this to send the messages so far, while a long step goes on.
         self.flush: Callable[[], None] = lambda: None
+        #: The caller may set this to have sums computed where they travel from.
+        self.room: Room = fresh_room
         #: Whether the others should hear from us before the next regular beacon.
         self.news = True
         self.storage_trouble = ""

@@ -1,5 +1,6 @@
 """Hold each peer's sums for a round."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,14 @@ from mesh.messages import Sums
 from mesh.page import PAGE_BYTES
 from mesh.program import Floats
 from mesh.tree import Span, most_subtrees, subtrees
+
+#: Gives the memory for a slot of our own, from the step and the number of bytes. It is ours until the step
+#: after the next, and for as long as a message that is on its way holds it.
+Room = Callable[[int, int], memoryview]
+
+
+def fresh_room(_step: int, size: int) -> memoryview:
+    return np.empty(size, np.uint8).data
 
 
 class Slot(NamedTuple):
@@ -35,13 +44,12 @@ class ExchangePage:
         self._parts: dict[int, dict[Span, Floats]] = {}
         self._views: dict[int, tuple[Span, Slot]] = {}
 
-    def claim(self, rank: int, step: int, span: Span) -> Slot:
+    def claim(self, rank: int, step: int, span: Span, room: Room = fresh_room) -> Slot:
         """Empty a slot, and return its memory. `seal` completes it."""
         place = 2 * rank + (step + 1) % 2
         self._rounds[place] = 0
         if not self.inline:
-            # ZeroMQ sends this without a copy and may hold it for long, so it is never written again.
-            payload = np.empty(self._size(span), np.uint8).data
+            payload = room(step, self._size(span))
             slot = Slot(payload, self._split(payload, span))
         elif place in self._views and self._views[place][0] == span:
             slot = self._views[place][1]

@@ -173,7 +173,7 @@ class Rounds:
     def _publish(self, now_s: float) -> None:
         replica, auditor, step = self._replica, self._auditor, self._replica.step
         digest = replica.snapshot().digest if self._audit_now or not auditor.settled else b""
-        payload, parts = self.exchange.claim(self._rank, step, self.span)
+        payload, parts = self.exchange.claim(self._rank, step, self.span, self._context.room)
         audit_next = not digest and now_s >= auditor.due_s
         own = Sums(step, replica.tag, auditor.alarm.epoch, self.span, audit_next, digest, payload)
         if self._slices and step > self._whole_until:

@@ -151,7 +151,7 @@ class Daemon:
         self._machine, self._program, self._link = machine, program, link
         self._handshake, self._desk, self._reporter = handshake, desk, reporter
         self._context, self._shared, self._chronicler = machine.context, handshake.shared, chronicler
-        self._context.flush, self._held = self._send, held
+        self._context.flush, self._context.room, self._held = self._send, self._room, held
         self._tick_interval_s = min(_TICK_INTERVAL_S, machine.beacon_interval_s)
         self._tick_due_s = self._flush_due_s = 0.0
         self._running = True
@@ -248,6 +248,13 @@ class Daemon:
         context.replies.clear()
         if machine.pace.stopped or machine.evicted:
             self._running = False
+
+    def _room(self, step: int, size: int) -> memoryview:
+        if not self._shared:
+            return self._program.tier.staging(size)
+        # A message that is still queued may lie in this very slot.
+        self._send()
+        return self._shared.room(step, size)
 
     def _send(self) -> None:
         routes, send = self._handshake.routes, self._link.send

@@ -59,11 +59,20 @@ class SharedPages:
             return "--link shm needs all peers on one host, under one user and in one process namespace"
         return ""
 
+    def room(self, step: int, size: int) -> memoryview:
+        """Sums that are computed here need no copy."""
+        return self._slot(self._rank, step, size).data
+
     def deposit(self, sums: Sums) -> Sums:
         """The message to send in place of large sums."""
         if len(sums.payload) < _SMALLEST_SHARED_BYTES:
             return sums
-        self._slot(self._rank, sums.step, len(sums.payload))[:] = np.frombuffer(sums.payload, np.uint8)
+        slot, payload = (
+            self._slot(self._rank, sums.step, len(sums.payload)),
+            np.frombuffer(sums.payload, np.uint8),
+        )
+        if not np.may_share_memory(slot, payload):
+            slot[:] = payload
         reference = _REFERENCE.pack(len(sums.payload), xxh3_64_intdigest(sums.payload))
         return replace(sums, payload=reference, is_shared=True)
 

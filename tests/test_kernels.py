@@ -11,6 +11,7 @@ from numba import njit
 from mesh.kernels import matmul as products
 from mesh.kernels.activations import Curve, activate
 from mesh.kernels.batches import gather
+from mesh.kernels.boxes import add
 from mesh.kernels.counter import _draw, draw_once, shuffled_range
 from mesh.kernels.cpu import CpuTier
 from mesh.kernels.fold import fold
@@ -169,3 +170,15 @@ def test_elementary_functions_keep_their_stated_error(tier, cpu, curve):
 
 def test_the_sine_of_tables_and_schedules():
     assert max(abs(sin_pi(x) - np.sin(np.pi * x)) for x in np.linspace(-4, 4, 1001).tolist()) < 3e-15
+
+
+def test_staging_memory_is_never_lent_twice_and_passes_through_a_port(tier):
+    port, held = tier.port(1000), []
+    for number in range(12):
+        sums, out = np.frombuffer(tier.staging(4000), np.float32), tier.zeros((1000,))
+        sums[:] = number
+        tier.feed(port, sums)
+        tier.bind([add(port, port, out)])()
+        assert (download(tier, out) == 2 * number).all()
+        held += [sums[5:]] * (number % 2)
+    assert [set(sums.tolist()) for sums in held] == [{number} for number in range(1, 12, 2)]

@@ -87,3 +87,6 @@ def test_a_slot_that_was_used_again_is_dropped_and_a_strange_file_is_not_mapped(
     assert len(reference.payload) == 16 and receiver.collect(0, reference) == sums
     sender.deposit(replace(sums, step=6, payload=bytes(8192)))
     assert receiver.collect(0, reference) is None
+    in_place = replace(sums, step=7, payload=sender.room(7, 8192))
+    in_place.payload[:] = sums.payload
+    assert receiver.collect(0, sender.deposit(in_place)) == replace(sums, step=7)
