@@ -9,17 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from mesh.kernels import OutOfMemory
-from mesh.kernels.jit import F32, I64, Const, Team, inline, pointer_to, share
+from mesh.kernels.jit import F32, I64, Const, Team, blocks, inline, pointer_to, share
 from mesh.kernels.manifest import Launch, kernel
 from mesh.kernels.matmul import piece_length
 from mesh.kernels.panels import DEPTH_BLOCK, PACKED_FLOATS, count_off, pack, tile_shape
 from mesh.kernels.tensor import Tensor
 from mesh.kernels.tile import multiply_tile
 from mesh.kernels.tilings import CORRELATIONS, SLIDES, choose_correlation, choose_slide
-from mesh.kernels.walks import MOST_TAPS, TABLE, Walk, aim, locate, workspace
+from mesh.kernels.walks import GROUP, MOST_TAPS, TABLE, Walk, Workspace, aim, begin, stretch, workspace
 
-# The phases of a transpose take turns after this many places, while their lines are still in the cache.
-_GROUP = 480
 # What a weight gradient's tiles read at a time stays in the first cache.
 _TERM_BLOCK, _PLACE_BLOCK = 256, 96
 
@@ -102,78 +100,80 @@ def _slide(
     """`rectify` and `gate` are as in the product. A phase is the places that meet the same taps."""
     period, n = (stride, channels) if spreads else (1, filters)
     out_height, out_width = (height, width) if spreads else (places_down, places_across)
-    (vectors, rows, columns), nothing = tile_shape(n), pointer_to(np.float32, 0)
-    space = workspace(team)
-    own = share(team, images * -(-out_height // period) * -(-out_width // period))
-    for first in range(own.start, own.stop, _GROUP):
+    space, rows = workspace(team), tile_shape(n)[1]
+    own = share(team, images * blocks(out_height, period) * blocks(out_width, period))
+    for first in range(own.start, own.stop, GROUP):
         for phase in range(period * period):
             top, left = phase // period, phase % period
-            down, across = (
-                (out_height - top + period - 1) // period,
-                (out_width - left + period - 1) // period,
-            )
-            count = min(first + _GROUP, own.stop, images * down * across) - first
+            down, across = blocks(out_height - top, period), blocks(out_width - left, period)
+            count = min(first + GROUP, own.stop, images * down * across) - first
             if count <= 0:
                 continue
-            tap_y, tap_x = (top + offset) % period, (left + offset) % period
-            taps_y, taps_x = (size - tap_y + period - 1) // period, (size - tap_x + period - 1) // period
-            if spreads:
-                corner_y, corner_x = (top + offset) // stride, (left + offset) // stride
-                walk = Walk(
-                    places_down, places_across, filters, down, across, 1, corner_y, corner_x, taps_x, -1
-                )
-            else:
-                walk = Walk(height, width, channels, down, across, stride, -offset, -offset, size, 1)
-            locate(space, walk, first, count)
-            image, row, column = first // across // down, first // across % down, first % across
-            for i in range(count):
-                space.c_rows[i] = (
-                    (image * out_height + row * period + top) * out_width + column * period + left
-                ) * n
-                column += 1
-                if column == across:
-                    image, row, column = (image + 1, 0, 0) if row + 1 == down else (image, row + 1, 0)
+            corner_y, tap_y = divmod(top + offset, period)
+            corner_x, tap_x = divmod(left + offset, period)
+            taps_y, taps_x = blocks(size - tap_y, period), blocks(size - tap_x, period)
+            walk = (
+                Walk(places_down, places_across, filters, down, across, 1, corner_y, corner_x, taps_x, -1)
+                if spreads
+                else Walk(height, width, channels, down, across, stride, -offset, -offset, size, 1)
+            )
+            taps, length = begin(space, walk, x, taps_y * taps_x, first, count)
+            _place_results(space.c_rows, walk, first, count, out_height, out_width, period, top, left, n)
             _repeat_last(space.c_rows, count, rows)
             # A turn takes some whole taps, or a part of one.
-            taps, parts = taps_y * taps_x, -(-walk.channels // DEPTH_BLOCK)
-            most_depth = -(-walk.channels // parts)
-            most_runs = max(1, min(DEPTH_BLOCK // walk.channels, MOST_TAPS))
-            turns = max(1, -(-taps // most_runs) * parts)
-            most_width = PACKED_FLOATS // (most_runs * most_depth) // columns * columns
+            parts, most_runs = blocks(length, DEPTH_BLOCK), max(1, min(DEPTH_BLOCK // length, MOST_TAPS))
+            most_depth, turns = blocks(length, parts), max(1, blocks(taps, most_runs) * parts)
             for turn in range(turns):
-                tap0, channel0, is_last = (
-                    turn // parts * most_runs,
-                    turn % parts * most_depth,
-                    turn == turns - 1,
-                )
-                runs, depth = min(most_runs, taps - tap0), min(most_depth, walk.channels - channel0)
+                tap0, channel = turn // parts * most_runs, turn % parts * most_depth
+                runs, depth = min(most_runs, taps - tap0), min(most_depth, length - channel)
                 for run in range(runs):
                     tap, table = tap0 + run, space.taps + run * TABLE
-                    aim(space, walk, x, tap, channel0, count, table)
+                    aim(space, walk, x, tap, channel, count, table)
                     _repeat_last(table, count, rows)
                     if spreads:
                         tap = (tap_y + tap // taps_x * stride) * size + tap_x + tap % taps_x * stride
                     for term in range(depth):
-                        at = (channel0 + term) * (1 if spreads else filters)
+                        at = (channel + term) * (1 if spreads else filters)
                         space.b_terms[run * depth + term] = tap * channels * filters + at
-                for j0 in range(0, n, most_width):
-                    j_end, gap = min(n, j0 + most_width), filters if spreads else 1
-                    pack(
-                        weight + j0 * gap, space.b_terms, gap, runs * depth, j_end - j0, columns, space.packed
-                    )
-                    for i in range(0, count, rows):
-                        for j in range(j0, j_end, columns):
-                            panel = space.packed + (j - j0) * runs * depth
-                            finish = (
-                                y + j, space.c_rows + i, min(columns, n - j), turn > 0,
-                                bias + j if is_last and bias else nothing, is_last and rectify != 0,
-                                gate + j if is_last and gate else nothing,
-                            )  # fmt: skip
-                            multiply_tile(
-                                vectors,
-                                (x, space.taps + i, 1, TABLE, space.counting, panel, runs, depth),
-                                finish,
-                            )
+                factors = x, weight, filters if spreads else 1, runs, depth
+                _extend(space, factors, count, n, y, turn > 0, turn == turns - 1, bias, rectify != 0, gate)
+
+
+@inline
+def _place_results(
+    out: I64, walk: Walk, first: int, count: int,
+    height: int, width: int, period: int, top: int, left: int, n: int,
+) -> None:  # fmt: skip
+    done = 0
+    while done < count:
+        image, row, column, run = stretch(walk, first + done, count - done)
+        start = ((image * height + row * period + top) * width + column * period + left) * n
+        for i in range(run):
+            out[done + i] = start + i * period * n
+        done += run
+
+
+@inline
+def _extend(
+    space: Workspace, factors: tuple[F32, F32, int, int, int], count: int, n: int, y: F32,
+    resume: bool, is_last: bool, bias: F32, rectify: bool, gate: F32,
+) -> None:  # fmt: skip
+    """Extend the chains of `count` places by the terms to which the tables now point."""
+    (x, weight, gap, runs, depth), (vectors, rows, columns) = factors, tile_shape(n)
+    most_width = PACKED_FLOATS // max(1, runs * depth) // columns * columns
+    nothing = pointer_to(np.float32, 0)
+    for j0 in range(0, n, most_width):
+        j_end = min(n, j0 + most_width)
+        pack(weight + j0 * gap, space.b_terms, gap, runs * depth, j_end - j0, columns, space.packed)
+        for i in range(0, count, rows):
+            for j in range(j0, j_end, columns):
+                panel = space.packed + (j - j0) * runs * depth
+                finish = (
+                    y + j, space.c_rows + i, min(columns, n - j), resume,
+                    bias + j if is_last and bias else nothing, is_last and rectify,
+                    gate + j if is_last and gate else nothing,
+                )  # fmt: skip
+                multiply_tile(vectors, (x, space.taps + i, 1, TABLE, space.terms, panel, runs, depth), finish)
 
 
 @kernel(
@@ -189,67 +189,49 @@ def _correlate(
     images: int, height: int, width: int, channels: int, places_down: int, places_across: int, filters: int,
     size: int, stride: int, offset: int,
 ) -> None:  # fmt: skip
+    """Here a tile's rows are the window's terms, and its terms are places."""
     walk = Walk(height, width, channels, places_down, places_across, stride, -offset, -offset, size, 1)
     (vectors, rows, columns), nothing = tile_shape(filters), pointer_to(np.float32, 0)
     space, m, k = workspace(team), size * size * channels, images * places_down * places_across
-    # Here a tile's rows are the window's terms, and its terms are places. With enough channels, a band of
-    # rows lies within one tap, and one table serves them all. Otherwise each row has its own.
-    is_wide = channels >= 2 * rows
+    taps, tap_terms = begin(space, walk, large, size * size, 0, 0)
+    # If taps are long enough, a band of rows lies within one, and has one table. Else each row has its own.
+    is_wide = taps == 1 or tap_terms >= 2 * rows
     band = rows * (_TERM_BLOCK // rows) if is_wide else rows
-    each = -(-channels // band)
-    bands = size * size * each if is_wide else -(-m // band)
+    each = blocks(tap_terms, band)
+    bands = taps * each if is_wide else blocks(m, band)
     count_off(space.b_terms, _PLACE_BLOCK, filters, 0, _PLACE_BLOCK)
     own, a_rows = share(team, shards * pieces * bands), space.taps + (MOST_TAPS - 1) * TABLE
-    for matrix in range(own.start // bands, -(-own.stop // bands)):
-        shard, piece = matrix // pieces, matrix % pieces
+    for matrix in range(own.start // bands, blocks(own.stop, bands)):
+        (shard, piece), results = divmod(matrix, pieces), out + matrix * m * filters
         start, end = shard * k + piece * length, shard * k + min(k, (piece + 1) * length)
-        most_depth = -(-(end - start) // -(-(end - start) // _PLACE_BLOCK))
+        most_depth = blocks(end - start, blocks(end - start, _PLACE_BLOCK))
         most_width = PACKED_FLOATS // most_depth // columns * columns
         for first in range(start, end, most_depth):
-            depth = min(most_depth, end - first)
-            locate(space, walk, first, depth)
+            depth, resume = min(most_depth, end - first), first > start
+            begin(space, walk, large, size * size, first, depth)
             for j0 in range(0, filters, most_width):
                 j_end, packed = min(filters, j0 + most_width), small + first * filters + j0
                 if filters != columns:
                     pack(packed, space.b_terms, 1, depth, j_end - j0, columns, space.packed)
                     packed = space.packed
                 for item in range(max(own.start - matrix * bands, 0), min(own.stop - matrix * bands, bands)):
-                    if is_wide:
-                        tap, channel = item // each, item % each * band
-                        top, terms = tap * channels + channel, min(band, channels - channel)
-                        aim(space, walk, large, tap, channel, depth, space.taps)
-                    else:
-                        top, terms = item * band, min(band, m - item * band)
-                        for i in range(rows):
-                            term = top + min(i, terms - 1)
-                            aim(
-                                space,
-                                walk,
-                                large,
-                                term // channels,
-                                term % channels,
-                                depth,
-                                space.taps + i * TABLE,
-                            )
+                    top = item // each * tap_terms + item % each * band if is_wide else item * band
+                    terms = min(band, tap_terms - top % tap_terms if is_wide else m - top)
+                    for i in range(1 if is_wide else rows):
+                        tap, channel = divmod(top + min(i, terms - 1), tap_terms)
+                        aim(space, walk, large, tap, channel, depth, space.taps + i * TABLE)
                     for i in range(0, terms, rows):
-                        count_off(a_rows, rows, 1, i, terms)
+                        for row in range(rows):
+                            a_rows[row] = space.terms[min(i + row, terms - 1)]
                         count_off(space.c_rows, rows, filters, top + i, top + terms)
                         for j in range(j0, j_end, columns):
-                            panel, target = packed + (j - j0) * depth, out + matrix * m * filters + j
+                            panel, real = packed + (j - j0) * depth, min(columns, filters - j)
                             factors = (
                                 (large, a_rows, 1, 0, space.taps, panel, 1, depth)
                                 if is_wide
-                                else (large, space.taps, TABLE, 1, space.counting, panel, depth, 1)
+                                else (large, space.taps, TABLE, 1, space.terms, panel, depth, 1)
                             )
-                            finish = (
-                                target,
-                                space.c_rows,
-                                min(columns, filters - j),
-                                first > start,
-                                nothing,
-                                False,
-                                nothing,
-                            )
+                            finish = results + j, space.c_rows, real, resume, nothing, False, nothing
                             multiply_tile(vectors, factors, finish)
 
 

@@ -71,6 +71,11 @@ def share(team: Team, count: int) -> range:
     return range(count * team.part // team.parts, count * (team.part + 1) // team.parts)
 
 
+@inline
+def blocks(items: int, each: int) -> int:
+    return -(-items // each)
+
+
 @intrinsic
 def fma(_typing: Any, a: Any, b: Any, c: Any) -> Any:
     """a b + c, rounded once."""

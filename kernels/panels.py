@@ -31,7 +31,7 @@ def pack(b: F32, steps: I64, column: int, depth: int, width: int, columns: int, 
         if column == 1:
             for term in range(depth):
                 for j in range(0, columns, LANES):
-                    copy_lanes(b + steps[term] + j0 + j, panel + term * columns + j, real - j)
+                    copy_lanes(b + steps[term] + j0 + j, panel + term * columns + j, 0, real - j)
             continue
         for term in range(0, depth, 4):
             is_run = term + 4 <= depth

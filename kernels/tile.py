@@ -144,15 +144,16 @@ def multiply_tile(_typing: Any, vectors: Any, factors: Any, finish: Any) -> Any:
 
 
 @intrinsic
-def copy_lanes(_typing: Any, source: Any, target: Any, count: Any) -> Any:
-    """Fill one vector with the first `count` floats of `source`, then zeros."""
+def copy_lanes(_typing: Any, source: Any, target: Any, first: Any, end: Any) -> Any:
+    """Fill one vector from `source`, but with zeros before lane `first` and from lane `end` on."""
 
     def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
         emitter = _Emitter(builder)
-        value = emitter.load(values[0], 0, emitter.mask(values[2], 0))
+        mask = builder.and_(builder.not_(emitter.mask(values[2], 0)), emitter.mask(values[3], 0))
+        value = emitter.load(values[0], 0, mask)
         builder.store(value, emitter.vector_at(values[1], 0), align=4)
 
-    return types.void(source, target, types.int64), emit
+    return types.void(source, target, types.int64, types.int64), emit
 
 
 @intrinsic

@@ -5,6 +5,8 @@ from typing import NamedTuple
 from mesh.kernels.manifest import blocks
 
 _MULTIPROCESSORS = 132
+# Every tile's depth divides this. A convolution spends no time on terms past its last.
+_ANY_DEPTH = 96
 
 
 class Crowd(NamedTuple):
@@ -67,14 +69,7 @@ TILINGS = [
 def choose_tiling(
     stack: int, m: int, n: int, k: int, a_along_k: bool, b_along_k: bool, quads: bool
 ) -> Tiling:
-    def cost(tile: Tile) -> float:
-        """The busiest multiprocessor's products and loads. The constants are fitted to timings on an H100."""
-        count = stack * blocks(m, tile.tile_m) * blocks(n, tile.tile_n)
-        results = blocks(count, _MULTIPROCESSORS) * tile.tile_m * tile.tile_n + 64 * tile.each_m * tile.each_n
-        loads = 1 / tile.each_m + 1 / tile.each_n + 64 / tile.tile_m + 64 / tile.tile_n
-        return results * blocks(k, tile.depth) * tile.depth * (1 + loads)
-
-    return Tiling(*min(TILES, key=cost), a_along_k, b_along_k, quads)
+    return Tiling(*_quickest(TILES, stack, m, n, k, 64), a_along_k, b_along_k, quads)
 
 
 class Windowing(NamedTuple):
@@ -93,7 +88,7 @@ SLIDE_TILES = (
     Tile(128, 16, 16, 4, 4, 5),
     Tile(32, 32, 32, 4, 4, 6),
 )
-CORRELATION_TILES = (Tile(96, 64, 24, 8, 8, 3), Tile(48, 32, 32, 4, 4, 4), Tile(16, 16, 32, 2, 2, 8))
+CORRELATION_TILES = (Tile(96, 64, 24, 8, 8, 3), Tile(32, 32, 32, 2, 4, 6), Tile(16, 16, 32, 2, 2, 8))
 SLIDES, CORRELATIONS = (
     [Windowing(*tile, quads) for tile in tiles for quads in (False, True)]
     for tiles in (SLIDE_TILES, CORRELATION_TILES)
@@ -101,17 +96,19 @@ SLIDES, CORRELATIONS = (
 
 
 def choose_slide(m: int, n: int, quads: bool) -> Windowing:
-    return Windowing(*_quickest(SLIDE_TILES, 1, m, n), quads)
+    return Windowing(*_quickest(SLIDE_TILES, 1, m, n, _ANY_DEPTH, 8), quads)
 
 
 def choose_correlation(stack: int, m: int, n: int, quads: bool) -> Windowing:
-    return Windowing(*_quickest(CORRELATION_TILES, stack, m, n), quads)
+    return Windowing(*_quickest(CORRELATION_TILES, stack, m, n, _ANY_DEPTH, 8), quads)
 
 
-def _quickest(tiles: tuple[Tile, ...], stack: int, m: int, n: int) -> Tile:
+def _quickest(tiles: tuple[Tile, ...], stack: int, m: int, n: int, k: int, fetch_cost: int) -> Tile:
     def cost(tile: Tile) -> float:
+        """The busiest multiprocessor's products and loads. The constants are fitted to timings on an H100."""
         count = stack * blocks(m, tile.tile_m) * blocks(n, tile.tile_n)
         results = blocks(count, _MULTIPROCESSORS) * tile.tile_m * tile.tile_n + 64 * tile.each_m * tile.each_n
-        return results * (1 + 1 / tile.each_m + 1 / tile.each_n + 8 / tile.tile_m + 8 / tile.tile_n)
+        loads = 1 / tile.each_m + 1 / tile.each_n + fetch_cost / tile.tile_m + fetch_cost / tile.tile_n
+        return results * blocks(k, tile.depth) * tile.depth * (1 + loads)
 
     return min(tiles, key=cost)

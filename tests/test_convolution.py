@@ -110,7 +110,9 @@ def test_each_tile_gives_the_same_convolution(cuda, index, channels, filters, mo
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("sizes", [(2, 3, 3, 531, 300), (2, 3, 3, 270, 1400), (4, 29, 31, 2, 5)])
+@pytest.mark.parametrize(
+    "sizes", [(2, 3, 3, 531, 300), (2, 3, 3, 270, 1400), (4, 29, 31, 2, 5), (500, 3, 1, 4, 5)]
+)
 def test_blocks_and_threads_keep_a_convolution(threads, sizes):
     check_convolution(CpuTier(threads), Window(3, 2, 1), *sizes, 2, 2)
 
