@@ -58,10 +58,10 @@ __device__ inline int take(int& index, int count) {
   return rest;
 }
 
-template <int TEAM, int ROWS, int COLUMNS>
-__device__ inline void copy_rows(float (&tile)[ROWS][COLUMNS], const float* matrix, int stride, int rows, int columns) {
-  stride % 4 == 0 && is_aligned(matrix) ? copy_tile<TEAM, 4>(tile, matrix, stride, rows, columns)
-                                        : copy_tile<TEAM, 1>(tile, matrix, stride, rows, columns);
+template <int TEAM, int COLUMNS, typename Tile>
+__device__ inline void copy_rows(Tile& tile, const float* matrix, int stride, int rows, int columns) {
+  stride % 4 == 0 && is_aligned(matrix) ? copy_tile<TEAM, 4, COLUMNS>(tile, matrix, stride, rows, columns)
+                                        : copy_tile<TEAM, 1, COLUMNS>(tile, matrix, stride, rows, columns);
 }
 
 namespace twin {
@@ -111,7 +111,7 @@ TWIN slide(const float* x, const float* weight, float* y, const float* bias, con
         copy_soon<1>(&stage.right[at][j], source + j * filters, first + at < k && j0 + j < n);
       }
     } else {
-      copy_rows<TEAM>(stage.right, weight + i64(first) * n + j0, n, k - first, n - j0);
+      copy_rows<TEAM, TILE_N>(stage.right, weight + i64(first) * n + j0, n, k - first, n - j0);
     }
   });
   product.store(y + j0, bias ? bias + j0 : bias, gate ? gate + j0 : gate, rectify, rows, n - j0, n, [&](int i) {
@@ -145,7 +145,7 @@ TWIN correlate(const float* large, const float* small, float* out, int shards, i
     Walk::Place place = walk.place(start + first + line, first + line < k);
 #pragma unroll
     for (int i = 0; i < TERMS; i++) walk.copy<WIDTH>(&stage.left[line][own + i * SHARERS * WIDTH], place, terms[i]);
-    copy_rows<TEAM>(stage.right, small + i64(start + first) * filters + j0, filters, k - first, filters - j0);
+    copy_rows<TEAM, TILE_N>(stage.right, small + i64(start + first) * filters + j0, filters, k - first, filters - j0);
   });
   product.store(out + (i64(matrix) * m + i0) * filters + j0, nullptr, nullptr, false, m - i0, filters - j0, filters,
                 [&](int i) { return i64(i) * filters; });

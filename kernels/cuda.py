@@ -42,7 +42,7 @@ class CudaTier:
     """Uses the first visible device, from the thread that made it."""
 
     name = "cuda"
-    queue_depth = 32
+    queue_depth = 128
 
     def __init__(self) -> None:
         try:

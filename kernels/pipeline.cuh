@@ -22,8 +22,8 @@ __device__ inline void close_copies() {
 }
 
 // Start to copy the first `rows` x `columns` of a matrix into a tile, whose rest becomes zeros.
-template <int TEAM, int WIDTH, int ROWS, int COLUMNS>
-__device__ inline void copy_tile(float (&tile)[ROWS][COLUMNS], const float* matrix, int stride, int rows, int columns) {
+template <int TEAM, int WIDTH, int COLUMNS, int ROWS, int PITCH>
+__device__ inline void copy_tile(float (&tile)[ROWS][PITCH], const float* matrix, int stride, int rows, int columns) {
   constexpr int ACROSS = COLUMNS / WIDTH;
 #pragma unroll
   for (int first = 0; first < ROWS * ACROSS; first += TEAM) {
@@ -34,13 +34,14 @@ __device__ inline void copy_tile(float (&tile)[ROWS][COLUMNS], const float* matr
 }
 
 // The left tile has a line for each row if ALONG_K, and otherwise for each term, as the right one has.
+// Four spare floats a line keep the threads that fill a column in different banks.
 template <int TILE_M, int TILE_N, int DEPTH, int EACH_M, int EACH_N, bool ALONG_K>
 struct Pipeline {
   static constexpr int ACROSS = TILE_N / EACH_N, DOWN = TILE_M / EACH_M, TEAM = ACROSS * DOWN, STAGES = 3;
   using Rows = Share<TILE_M, EACH_M>;
   using Columns = Share<TILE_N, EACH_N>;
   struct alignas(16) Stage {
-    float left[ALONG_K ? TILE_M : DEPTH][ALONG_K ? DEPTH + 4 : TILE_M], right[DEPTH][TILE_N];
+    float left[ALONG_K ? TILE_M : DEPTH][ALONG_K ? DEPTH + 4 : TILE_M], right[DEPTH][TILE_N + 4 * ALONG_K];
   };
   float sums[EACH_M][EACH_N] = {};
   // Neighbouring threads read the same floats of one tile or the other, which shared memory serves at once.

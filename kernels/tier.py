@@ -25,7 +25,7 @@ class Tier(Protocol):
     capacity: int
     #: Shards share one pass while its buffers take less than this.
     pass_bytes: int
-    #: How many steps are worth queueing before a wait.
+    #: The most steps that are worth queueing before a wait.
     queue_depth: int
 
     def zeros(self, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor: ...

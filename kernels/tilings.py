@@ -88,7 +88,12 @@ SLIDE_TILES = (
     Tile(128, 16, 16, 4, 4, 5),
     Tile(32, 32, 32, 4, 4, 6),
 )
-CORRELATION_TILES = (Tile(96, 64, 24, 8, 8, 3), Tile(32, 32, 32, 2, 4, 6), Tile(16, 16, 32, 2, 2, 8))
+CORRELATION_TILES = (
+    Tile(96, 64, 24, 8, 8, 3),
+    Tile(32, 32, 32, 2, 4, 6),
+    Tile(16, 32, 32, 2, 4, 8),
+    Tile(16, 16, 32, 2, 2, 8),
+)
 SLIDES, CORRELATIONS = (
     [Windowing(*tile, quads) for tile in tiles for quads in (False, True)]
     for tiles in (SLIDE_TILES, CORRELATION_TILES)

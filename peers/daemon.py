@@ -250,7 +250,7 @@ class Daemon:
             self._running = False
 
     def _room(self, step: int, size: int) -> memoryview:
-        if not self._shared:
+        if not self._shared or self._program.tier.name == "cuda":
             return self._program.tier.staging(size)
         # A message that is still queued may lie in this very slot.
         self._send()

@@ -15,6 +15,8 @@ from mesh.views.plan import Arena, Plan
 from mesh.views.sampler import Draws, Sampling
 from mesh.views.tape import Tape
 
+_TOKENS_A_YIELD = 32
+
 
 def generate(
     tier: Tier, model: Model, weights: Tensor, prompt: Sequence[int], settings: Sampling
@@ -41,7 +43,7 @@ def generate(
     plan.add(*draws.launches(rows, context, lambda size: plan.buffer(size, dtype=np.int64)))
     step, left = plan.bind(), settings.budget
     while draws.stop in (Stop.NONE, Stop.NAN):
-        for _ in range(min(tier.queue_depth, left)):
+        for _ in range(min(tier.queue_depth, _TOKENS_A_YIELD, left)):
             step()
         tokens = draws.take()
         left -= len(tokens)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 
@@ -26,6 +27,9 @@ from mesh.views.passes import plan_pass, stages
 from mesh.views.plan import Plan
 from mesh.views.sources import place
 from mesh.views.trainer import ORDER, Trainer
+
+# A device idles between two bursts of steps, and a peer is deaf during one.
+_BURST_S = 0.04
 
 
 class Network(Trainer):
@@ -78,16 +82,14 @@ class Network(Trainer):
         self._sums(step, node, port, (), 0, hand_on, ready is not None)
 
     def run_alone(self, step: int, count: int) -> int:
-        if not self._fits(self._shards):
-            return super().run_alone(step, count)
-        script = self._orders(step, count, self.page.lr)
-        self.tier.write(self._script.narrow(0, 0, script.size), script)
-        for _ in range(count):
-            self._whole_step(self._current)()
-            self._current ^= 1
-        # While the device works, write out the steps that are likely to come next.
-        self._orders(step + count, count, self.page.lr)
-        return self._conclude(step, count)
+        started_s = time.monotonic()
+        done = (self._run_whole_steps if self._fits(self._shards) else super().run_alone)(step, count)
+        burst_s = (time.monotonic() - started_s) / count * self.burst
+        if burst_s > 2 * _BURST_S:
+            self.burst = max(self.burst // 2, 1)
+        elif burst_s < _BURST_S / 2:
+            self.burst = min(2 * self.burst, self.tier.queue_depth)
+        return done
 
     def predict(self, inputs: Floats) -> Floats:
         return self._inference.predict(self._weights, inputs)
@@ -100,7 +102,7 @@ class Network(Trainer):
         return self._parameters.export(download(self.tier, self._weights))
 
     def _prepare(self) -> None:
-        self._script = self.tier.zeros((1 + self.burst * self._order.size,), np.int64)
+        self._script = self.tier.zeros((1 + self.tier.queue_depth * self._order.size,), np.int64)
         self._cursor = self._order.narrow(0, 0, CURSOR_WORDS)
         self.reset(self.job.shards, 0)
         # Compile now, so that no round's wait has to cover it. Each number of shards may need other kernels.
@@ -108,6 +110,16 @@ class Network(Trainer):
             self._pass(shards, self._vector(0), (), 0, False)
         if self._fits(self._shards):
             self._whole_step(0)
+
+    def _run_whole_steps(self, step: int, count: int) -> int:
+        script = self._orders(step, count, self.page.lr)
+        self.tier.write(self._script.narrow(0, 0, script.size), script)
+        for _ in range(count):
+            self._whole_step(self._current)()
+            self._current ^= 1
+        # While the device works, write out the steps that are likely to come next.
+        self._orders(step + count, count, self.page.lr)
+        return self._conclude(step, count)
 
     def _write_orders(self, step: int, count: int, _rate: float) -> Array:
         """The script of `next_order`."""

@@ -37,7 +37,7 @@ class Trainer:
         self._parameters, self._examples, self._terms = parameters, examples, terms
         self._optimizer, self._arena = Optimizer(job, parameters), Arena(tier)
         self.width = parameters.trained_size + parameters.tracked_size + 1
-        self.initial_rate, self.burst = job.optimizer.lr, tier.queue_depth
+        self.initial_rate, self.burst = job.optimizer.lr, 1
         self.default_shards, self.default_steps = job.shards, job.steps
         self._shards, self._first_step = job.shards, 0
         # All of these are made on first use. Vectors stay on the device, and ports lead to the host.
@@ -49,10 +49,8 @@ class Trainer:
         self._states, self._current = [tier.zeros((self._optimizer.state_size,)) for _ in range(2)], 0
         self._order = tier.zeros((ORDER.itemsize // 8,), np.int64)
         self._scalars = self._order.narrow(0, CURSOR_WORDS, SCALARS // 2).view(np.float32)
-        self._journal, self._journal_copy = (
-            tier.zeros((1 + self.burst,)),
-            np.zeros(1 + self.burst, np.float32),
-        )
+        self._journal_copy = np.zeros(1 + tier.queue_depth, np.float32)
+        self._journal = tier.zeros(self._journal_copy.shape)
         # Compile now, so that no round's wait has to cover it.
         total = self._vector(0)
         self._addition(total, total, total)
