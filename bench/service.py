@@ -202,5 +202,5 @@ ROWS = {
         for in_memory in (False, True)
     },
     **{f"peers {count} cnn": partial(crowd, "cnn", 200, count, "cpu") for count in (1, 2, 4, 8)},
-    **{f"gpu peers {count} cnn": partial(crowd, "cnn", 500, count, "cuda") for count in (1, 2, 4, 8)},
+    **{f"gpu peers {count} cnn": partial(crowd, "cnn", 1000, count, "cuda") for count in (1, 2, 4, 8)},
 }
