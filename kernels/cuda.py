@@ -95,12 +95,15 @@ class CudaTier:
         return memory.tensor(array.shape, array.dtype)
 
     def staging(self, size: int) -> memoryview:
-        """Pinned, unless a slow partner keeps all of those buffers in ZeroMQ's queue."""
+        """Pinned, unless the host refuses, or a slow partner keeps all such buffers in ZeroMQ's queue."""
         free = [place for place in range(_PINNED_BUFFERS) if place not in self._lent]
         if not free or not size:
             return np.empty(size, np.uint8).data
         if free[0] not in self._pinned or self._pinned[free[0]].size < size:
-            self._pinned[free[0]] = self.mailbox((size,), np.uint8)[1]
+            try:
+                self._pinned[free[0]] = self.mailbox((size,), np.uint8)[1]
+            except DeviceError:
+                self._pinned[free[0]] = np.empty(size, np.uint8)
         self._lent[free[0]] = loan = self._pinned[free[0]][:size]
         return loan.data
 

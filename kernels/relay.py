@@ -121,12 +121,19 @@ def _deal(seat: Seat, frame: int, rows: F32) -> None:
 
 @inline
 def _send(setup: Setup, seat: Seat, frame: int, size: int) -> None:
-    """A ROUTER drops what it cannot deliver, so only a signal fails a call. A route must get its frame."""
-    more, last = np.int32(_SEND_MORE | _DONT_WAIT), np.int32(_DONT_WAIT)
-    if call_address(setup.zmq_send, (setup.router, seat.route, seat.route_bytes, more)) >= 0:
-        for _ in range(1000):
-            if call_address(setup.zmq_send, (setup.router, frame, size, last)) >= 0:
-                break
+    if _send_part(setup, seat.route, seat.route_bytes, _SEND_MORE):
+        _send_part(setup, frame, size, 0)
+
+
+@inline
+def _send_part(setup: Setup, part: int, size: int, flags: int) -> bool:
+    """A ROUTER drops what it cannot deliver, so only a signal fails a call."""
+    tries = 1000
+    while (
+        tries and call_address(setup.zmq_send, (setup.router, part, size, np.int32(flags | _DONT_WAIT))) < 0
+    ):
+        tries -= 1
+    return tries > 0
 
 
 @inline

@@ -29,7 +29,7 @@ from mesh.peers.folder import StateFolder
 from mesh.peers.handshake import Handshake
 from mesh.peers.keys import Keys
 from mesh.peers.ledger import Charter
-from mesh.peers.link import LARGE_FRAME_BYTES, Link
+from mesh.peers.link import LARGE_FRAME_BYTES, Link, libzmq_addresses
 from mesh.peers.shared import PageLane, SharedPages
 from mesh.peers.status import Reporter
 from mesh.schema import plain
@@ -106,7 +106,7 @@ def run_daemon(options: Options) -> None:
         if isinstance(program, Cubic) and not settings.recheck:
             if handshake.shared:
                 machine.rounds.express = PageLane(rank, handshake.shared, program)
-            elif program.tier.name == "cpu" and settings.peers > 1:
+            elif program.tier.name == "cpu" and settings.peers > 1 and libzmq_addresses():
                 machine.rounds.express = lane = SocketLane(
                     rank, link, handshake, program, machine.auditor.record
                 )
@@ -201,6 +201,8 @@ class Daemon:
         moved = self._machine.work(now_s)
         if self._context.messages:
             self._send()
+        if self._chronicler.is_due:
+            self._chronicler.follow()
         if self._held:
             must_tick = [self._receive(rank, frame, b"") for rank, frame in self._held]
             self._held.clear()
@@ -212,8 +214,6 @@ class Daemon:
         """Take what has arrived on any socket."""
         desk, link = self._desk, self._link
         desk.attended_s = time.monotonic()
-        if self._chronicler.is_due:
-            self._chronicler.follow()
         called, ranks = link.ready(0.0 if desk.has_work else wait_s)
         must_tick = called or desk.has_work
         if must_tick:

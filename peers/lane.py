@@ -13,7 +13,7 @@ from mesh.kernels.tier import Array
 from mesh.messages import Sums
 from mesh.page import LOSS_RING
 from mesh.peers.handshake import Handshake
-from mesh.peers.link import Link, libzmq_address
+from mesh.peers.link import Link, libzmq_addresses
 from mesh.tree import Span, subtrees
 
 if TYPE_CHECKING:
@@ -88,8 +88,9 @@ class SocketLane:
                 *(address(np.frombuffer(route, np.uint8)), len(route)),
             )
         work = np.empty(4 + (2 * shards + LANES) * WIDTH, np.float32)
+        send, receive = libzmq_addresses()
         setup = Setup(
-            *(libzmq_address("zmq_send"), libzmq_address("zmq_recv"), link.handle(None)),
+            *(send, receive, link.handle(None)),
             *(*self._program.addresses, shards, address(work), len(routes)),
             *(link.frame_limit, _PATIENCE_NS, _RUN_NS),
         )

@@ -68,10 +68,15 @@ def route_of(boot: int) -> bytes:
     return b"peer" + boot.to_bytes(8, "little")
 
 
-def libzmq_address(function: str) -> int:
-    """In the very library that pyzmq uses."""
-    library = ctypes.CDLL(sys.modules[_backend.__module__].__file__)
-    return ctypes.cast(library[function], ctypes.c_void_p).value or 0
+def libzmq_addresses() -> list[int]:
+    """Of zmq_send and zmq_recv, in the very library that pyzmq uses. Empty, if its build hides them."""
+    try:
+        library = ctypes.CDLL(sys.modules[_backend.__module__].__file__)
+        return [
+            ctypes.cast(call, ctypes.c_void_p).value or 0 for call in (library.zmq_send, library.zmq_recv)
+        ]
+    except (OSError, AttributeError):
+        return []
 
 
 class Link:

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 
 from mesh import wire
-from mesh.peers import checkpoints, cli
+from mesh.peers import checkpoints, cli, daemon, link
 from mesh.peers.lane import SocketLane
 from mesh.replica import Replica
 from mesh.transfer import Transfer
@@ -88,9 +88,17 @@ def die_donating():
     Transfer.serve = lambda self, rank, want, epoch: (die if want.offset else honest)(self, rank, want, epoch)
 
 
-def numerics(version):
-    from mesh.peers import daemon
+def seldom_looks():
+    """Many steps pass between two looks at the sockets, as on a very quick machine."""
+    daemon._LOOK_INTERVAL_S = 0.1
 
+
+def hidden_libzmq():
+    """pyzmq's backend seems to be no shared library."""
+    link._backend = json.JSONDecoder
+
+
+def numerics(version):
     daemon.NUMERICS_VERSION = version
 
 

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numba import njit
 
+from mesh.kernels import DeviceError
 from mesh.kernels import matmul as products
 from mesh.kernels.activations import Curve, activate
 from mesh.kernels.batches import gather
@@ -172,10 +173,17 @@ def test_the_sine_of_tables_and_schedules():
     assert max(abs(sin_pi(x) - np.sin(np.pi * x)) for x in np.linspace(-4, 4, 1001).tolist()) < 3e-15
 
 
-def test_staging_memory_is_never_lent_twice_and_passes_through_a_port(tier):
-    port, held = tier.port(1000), []
+@pytest.mark.parametrize("can_pin", [True, False])
+def test_staging_memory_is_never_lent_twice_and_passes_through_a_port(tier, can_pin, monkeypatch):
+    def refuse(*_):
+        raise DeviceError("no pinned memory")
+
+    port, out, held = tier.port(1000), tier.zeros((1000,)), []
+    if not can_pin:
+        monkeypatch.setattr(tier, "mailbox", refuse)
+        monkeypatch.setattr(tier, "_pinned", {}, raising=False)
     for number in range(12):
-        sums, out = np.frombuffer(tier.staging(4000), np.float32), tier.zeros((1000,))
+        sums = np.frombuffer(tier.staging(4000), np.float32)
         sums[:] = number
         tier.feed(port, sums)
         tier.bind([add(port, port, out)])()

@@ -182,6 +182,17 @@ def test_too_large_a_model_or_batch_is_a_clear_error(tmp_path, units, batch, dev
         load_program(job, device)
 
 
+def test_a_convolutions_limit_on_pixels_counts_one_shard(tmp_path):
+    def load(shards):
+        layers = [layer("conv", filters=1, kernel=63), layer("flatten"), layer("dense", units=3)]
+        job = write_job(tmp_path, layers, x=noise(1, 37, 1, 1, 1), y=LABELS, batch=600_000, shards=shards)
+        return load_program(job, "cpu")
+
+    assert load(2).job.shards == 2
+    with pytest.raises(DeviceError, match=r"over 2\^31 pixels.*more shards"):
+        load(1)
+
+
 def test_a_step_allocates_no_buffer(tmp_path, monkeypatch):
     job = write_job(tmp_path, MIXED, x=noise(1, 37, 40, 40, 3), y=LABELS)
     replica = train_alone(job, 2)

@@ -95,6 +95,20 @@ def test_a_resumed_run_keeps_its_history_and_a_long_one_is_thinned(job, tmp_path
     assert steps[-1] == 2**24 - 256 and all(step % 256 == 0 for step in steps if step > 2**23 + 256)
 
 
+@pytest.mark.parametrize("fault", ["seldom_looks", "hidden_libzmq"])
+def test_a_quick_pair_keeps_every_loss(make_group, fault):
+    group = make_group(2, start=False, checkpoint_every=10**6)
+    group.start(0, sabotage=[fault])
+    group.start(1)
+    group.ready()
+    group[0].init(steps=5000)
+    group.agree("finished")
+    for rank in group.ranks:
+        eventually(lambda rank=rank: "\n4999," in (group.state(rank) / "run1-losses.csv").read_text())
+        rows = Chronicle.read([group.state(rank)], 1).losses
+        assert [int(row.split(b",")[0]) for row in rows] == list(range(5000))
+
+
 def test_selftest_shows_equal_digests(device):
     *rows, verdict = mesh("selftest").splitlines()[2:]
     assert (

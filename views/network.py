@@ -171,7 +171,11 @@ class Network(Trainer):
             return True
         if not self._fits((shards + 1) // 2):
             return False
-        return self._plan_pass(Plan(self._arena), shards, self._vector(0), (), 0).size <= self.tier.pass_bytes
+        try:
+            plan = self._plan_pass(Plan(self._arena), shards, self._vector(0), (), 0)
+        except OutOfMemory:
+            return False
+        return plan.size <= self.tier.pass_bytes
 
     def _bind_pass(
         self, shards: int, out: Tensor, addends: tuple[Tensor, ...], current: int, staged: bool
