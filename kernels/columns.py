@@ -7,8 +7,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from mesh.kernels.batches import real_examples
-from mesh.kernels.jit import F32, I64, Const, F, Team, fma, inline, share
-from mesh.kernels.manifest import Launch, blocks, kernel
+from mesh.kernels.jit import F32, I64, Const, F, Team, blocks, fma, inline, share
+from mesh.kernels.manifest import Launch, kernel
 from mesh.kernels.matmul import MAX_PIECES
 from mesh.kernels.tensor import Tensor
 from mesh.kernels.tile import LANES, sum_lanes
@@ -82,16 +82,14 @@ def _column_sums(
     shards: int, examples: int, each: int, pieces: int, width: int,
 ) -> None:  # fmt: skip
     rows = examples * each
-    length = -(-rows // pieces)
+    length = blocks(rows, pieces)
     for item in share(team, shards * pieces):
         shard, first, sums = item // pieces, item % pieces * length, out + item * width
         real = real_examples(cursor, shard, examples) * each
         inverse = F(1) / F(max(real, 1))
+        end = min(first + length, real)
         # A narrow row's sums would wait for their own stores, so they stay in registers.
-        end, done = (
-            min(first + length, real),
-            width - width % LANES if term == Term.PLAIN and width <= 64 else 0,
-        )
+        done = width - width % LANES if term == Term.PLAIN and width <= 64 else 0
         for j in range(0, done, LANES):
             sum_lanes(x + (shard * rows + first) * width + j, width, end - first, sums + j)
         for j in range(done, width):

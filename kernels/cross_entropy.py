@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from mesh.kernels.batches import VALID
 from mesh.kernels.elementary import exp, log
-from mesh.kernels.jit import F32, I32, I64, NAN, F, Team, share
-from mesh.kernels.manifest import Launch, blocks, kernel
+from mesh.kernels.jit import F32, I32, I64, NAN, F, Team, blocks, share
+from mesh.kernels.manifest import Launch, kernel
 from mesh.kernels.reductions import Reduce, reduce
 from mesh.kernels.rows import SLOTS, SUM_SCRATCH, row_extreme, row_sum
 from mesh.kernels.tensor import Tensor

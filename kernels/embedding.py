@@ -1,6 +1,6 @@
 """Look rows up by token id. Ids come as float32, and one outside the vocabulary gives a row of NaN."""
 
-from mesh.kernels.jit import F32, NAN, F, Team, share
+from mesh.kernels.jit import F32, NAN, F, Team, blocks, share
 from mesh.kernels.manifest import kernel
 
 
@@ -30,7 +30,7 @@ def collect(
     team: Team, ids: F32, g: F32, out: F32, shards: int, count: int, pieces: int, vocabulary: int, width: int
 ) -> None:
     """For each piece of each shard, an id's row sums the gradients at its places, from zero and in order."""
-    length = -(-count // pieces)
+    length = blocks(count, pieces)
     for item in share(team, shards * pieces):
         table, shard, first = out + item * vocabulary * width, item // pieces, item % pieces * length
         for j in range(vocabulary * width):

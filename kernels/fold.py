@@ -1,6 +1,6 @@
 """Add vectors by the fixed tree: neighbours in pairs, an odd one carried up, and again."""
 
-from mesh.kernels.jit import F32, Team, inline, share
+from mesh.kernels.jit import F32, Team, blocks, inline, share
 from mesh.kernels.manifest import Launch, kernel
 from mesh.kernels.tensor import Tensor
 from mesh.kernels.tilings import CROWDS, Crowd
@@ -34,7 +34,7 @@ def fold_in_place(parts: F32, count: int, width: int) -> None:
     tunings=CROWDS,
 )
 def _fold(team: Team, parts: F32, out: F32, groups: int, outer: int, inner: int, width: int) -> None:
-    stretches, count = -(-width // _STRETCH), outer * inner
+    stretches, count = blocks(width, _STRETCH), outer * inner
     for item in share(team, groups * stretches):
         group, start = item // stretches, item % stretches * _STRETCH
         x, y, size = parts + group * count * width + start, out + group * width + start, width - start

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic as numba_intrinsic
-from numba.extending import overload
+from numba.extending import overload, register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -71,8 +71,8 @@ def share(team: Team, count: int) -> range:
     return range(count * team.part // team.parts, count * (team.part + 1) // team.parts)
 
 
-@inline
 def blocks(items: int, each: int) -> int:
+    """How many blocks hold the items. Both kernels and the host call it."""
     return -(-items // each)
 
 
@@ -160,4 +160,5 @@ def _pointer_truth(pointer: Any) -> Any:
 
 _NAKED = {"forceinline": True, "_nrt": False}
 overload(operator.add, jit_options=_NAKED, strict=False)(_pointer_sum)
+register_jitable(error_model="numpy", **_NAKED)(blocks)
 overload(bool, jit_options=_NAKED, strict=False)(_pointer_truth)

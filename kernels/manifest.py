@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mesh.kernels import LaunchError, Refusal
-from mesh.kernels.jit import F32, I32, I64, Bytes, Const
+from mesh.kernels.jit import F32, I32, I64, Bytes, Const, blocks
 from mesh.kernels.tensor import Tensor
 
 Argument = Tensor | int | float | None
@@ -25,8 +25,8 @@ _C_TYPES = {F32: "float*", I32: "int*", I64: "i64*", Bytes: "unsigned char*", in
 KERNELS: dict[str, "Kernel"] = {}
 
 
-def blocks(items: int, per_block: int = THREADS) -> int:
-    return -(-items // per_block)
+def _blocks_of_threads(items: int, each: int = THREADS) -> int:
+    return blocks(items, each)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +115,7 @@ class Variant:
 
     def evaluate(self, formula: str, scalars: Mapping[str, object] | None = None) -> int:
         names = {**self.settings, **(scalars or {})}
-        return int(eval(_compiled(formula), {"__builtins__": {"blocks": blocks}}, names))
+        return int(eval(_compiled(formula), {"__builtins__": {"blocks": _blocks_of_threads}}, names))
 
 
 @cache

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from mesh.kernels.jit import F32, Team, pointer_to, share
-from mesh.kernels.manifest import Launch, blocks, kernel
+from mesh.kernels.jit import F32, Team, blocks, pointer_to, share
+from mesh.kernels.manifest import Launch, kernel
 from mesh.kernels.panels import DEPTH_BLOCK, PACKED_FLOATS, count_off, pack, tile_shape
 from mesh.kernels.tensor import Tensor
 from mesh.kernels.tile import multiply_tile
@@ -95,19 +95,19 @@ def product(
     packed, a_offsets = team.scratch, pointer_to(np.int64, team.scratch + PACKED_FLOATS)
     c_offsets, a_steps, b_steps = a_offsets + 16, a_offsets + 32, a_offsets + 32 + DEPTH_BLOCK
     # Threads divide the stack and the rows, unless packing B is the larger part of the work.
-    tiles, stack = -(-m // rows), outer * inner * pieces
-    own_tiles, own_panels = share(team, stack * tiles), range(-(-n // columns))
+    tiles, stack = blocks(m, rows), outer * inner * pieces
+    own_tiles, own_panels = share(team, stack * tiles), range(blocks(n, columns))
     if stack == 1 and n >= m and len(own_panels) % team.parts == 0:
         own_tiles, own_panels = range(tiles), share(team, len(own_panels))
-    for matrix in range(own_tiles.start // tiles, -(-own_tiles.stop // tiles)):
+    for matrix in range(own_tiles.start // tiles, blocks(own_tiles.stop, tiles)):
         piece, second, first = matrix % pieces, matrix // pieces % inner, matrix // pieces // inner
         left, right = a + first * a_outer + second * a_inner, b + first * b_outer + second * b_inner
         c_at = first * c_outer + second * c_inner + piece * c_piece
         top = max(own_tiles.start - matrix * tiles, 0) * rows
         bottom = min((own_tiles.stop - matrix * tiles) * rows, m)
         k_start, k_end = piece * length, min(k, (piece + 1) * length)
-        turns = max(1, -(-(k_end - k_start) // DEPTH_BLOCK))
-        most_depth = max(1, -(-(k_end - k_start) // turns))
+        turns = max(1, blocks(k_end - k_start, DEPTH_BLOCK))
+        most_depth = max(1, blocks(k_end - k_start, turns))
         most_width, j_end = (
             PACKED_FLOATS // most_depth // columns * columns,
             min(n, own_panels.stop * columns),

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from mesh.kernels.jit import F32, Const, F, Team, share
+from mesh.kernels.jit import F32, Const, F, Team, blocks, share
 from mesh.kernels.manifest import Launch, kernel
 from mesh.kernels.rows import PLAIN, PRODUCTS, SQUARES, row_extreme, sum_terms
 from mesh.kernels.tensor import Tensor
@@ -36,7 +36,7 @@ def reduce(
 def _reduce(
     team: Team, kind: Const, x: F32, other: F32, out: F32, size: int, chunk: int, scale: float
 ) -> None:
-    for item in share(team, -(-size // chunk)):
+    for item in share(team, blocks(size, chunk)):
         row, length = x + item * chunk, min(chunk, size - item * chunk)
         if kind >= Reduce.MIN:
             result = row_extreme(row, length, kind == Reduce.MAX)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from mesh.kernels.jit import F32, I64, F, Team, inline, pointer_to, share, to_bits
-from mesh.kernels.manifest import Launch, blocks, kernel
+from mesh.kernels.jit import F32, I64, F, Team, blocks, inline, pointer_to, share, to_bits
+from mesh.kernels.manifest import Launch, kernel
 from mesh.kernels.rows import ordered
 from mesh.kernels.tensor import Tensor
 
@@ -54,7 +54,7 @@ def _rank(value: Any) -> Any:
 )
 def _narrow(team: Team, logits: F32, row: I64, keys: I64, out: I64, rows: int, size: int, best: int) -> None:
     """The best of each chunk of logits or keys: first every chunk's first, and EMPTY where it has too few."""
-    chunks, held = -(-size // _CHUNK), pointer_to(np.int64, team.scratch)
+    chunks, held = blocks(size, _CHUNK), pointer_to(np.int64, team.scratch)
     x = logits + (min(row[0], rows - 1) * size if row else 0)
     for chunk in share(team, chunks):
         for place in range(best):

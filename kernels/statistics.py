@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from mesh.kernels.manifest import Launch, blocks
+from mesh.kernels.jit import blocks
+from mesh.kernels.manifest import Launch
 from mesh.kernels.reductions import Reduce, reduce
 from mesh.kernels.tensor import Tensor
 from mesh.kernels.tier import Tier, download

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mesh.kernels.manifest import blocks
+from mesh.kernels.jit import blocks
 
 _MULTIPROCESSORS = 132
 # Every tile's depth divides this. A convolution spends no time on terms past its last.

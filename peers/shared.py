@@ -67,10 +67,8 @@ class SharedPages:
         """The message to send in place of large sums."""
         if len(sums.payload) < _SMALLEST_SHARED_BYTES:
             return sums
-        slot, payload = (
-            self._slot(self._rank, sums.step, len(sums.payload)),
-            np.frombuffer(sums.payload, np.uint8),
-        )
+        payload = np.frombuffer(sums.payload, np.uint8)
+        slot = self._slot(self._rank, sums.step, len(payload))
         if not np.may_share_memory(slot, payload):
             slot[:] = payload
         reference = _REFERENCE.pack(len(sums.payload), xxh3_64_intdigest(sums.payload))

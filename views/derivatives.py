@@ -9,7 +9,7 @@ import numpy as np
 from mesh.errors import BadValue
 from mesh.kernels.columns import Batch
 from mesh.kernels.cross_entropy import PARTIAL_ROWS, mean_of_rows
-from mesh.kernels.manifest import blocks
+from mesh.kernels.jit import blocks
 from mesh.kernels.reductions import Reduce, reduce
 from mesh.kernels.tensor import Tensor
 from mesh.kernels.tier import Array, Tier, download

@@ -10,7 +10,8 @@ from mesh.errors import BadValue
 from mesh.kernels.boxes import Blend, blend
 from mesh.kernels.cross_entropy import PARTIAL_ROWS, cross_entropy, mean_of_rows
 from mesh.kernels.devices import open_tier
-from mesh.kernels.manifest import Launch, blocks
+from mesh.kernels.jit import blocks
+from mesh.kernels.manifest import Launch
 from mesh.kernels.selection import MAX_BEST, select
 from mesh.kernels.statistics import statistics
 from mesh.kernels.tensor import Tensor

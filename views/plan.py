@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mesh.kernels import OutOfMemory
-from mesh.kernels.manifest import Launch, blocks
+from mesh.kernels.jit import blocks
+from mesh.kernels.manifest import Launch
 from mesh.kernels.tensor import Memory, Tensor
 from mesh.kernels.tier import Tier
 from mesh.views.fusion import fuse

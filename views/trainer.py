@@ -37,6 +37,7 @@ class Trainer:
         self._parameters, self._examples, self._terms = parameters, examples, terms
         self._optimizer, self._arena = Optimizer(job, parameters), Arena(tier)
         self.width = parameters.trained_size + parameters.tracked_size + 1
+        # A step may be long, and a peer must look at its sockets between two bursts.
         self.initial_rate, self.burst = job.optimizer.lr, 1
         self.default_shards, self.default_steps = job.shards, job.steps
         self._shards, self._first_step = job.shards, 0

@@ -43,8 +43,6 @@ class TorchProgram(Trainer):
         first = np.arange(min(self._train.count, -(-job.batch // job.shards)))
         self._tensors = tensors = ModuleTensors(user.module, lambda: self._backward(first, 0, "a trial step"))
         super().__init__(job, tier, tensors.layout, self._train.count, terms=1)
-        # PyTorch's steps may be long, and a peer must look at its sockets between them.
-        self.burst = 1
         self._views = cache(lambda vector: (flat := runtime.view(vector), tensors.split(flat)))
         self.reset(job.shards, 0)
         self._rehearse()
