@@ -21,7 +21,7 @@ from mesh.errors import BadMessage, MeshError, WrongVersion
 from mesh.kernels import NUMERICS_VERSION
 from mesh.limits import MAX_SHARDS
 from mesh.lockstep import Lockstep
-from mesh.messages import Hello, Phase, Rebuff, Reply, Request, Sums
+from mesh.messages import Beacon, Hello, Phase, Rebuff, Reply, Request, Sums
 from mesh.peers.child import EXIT_WAIT_S
 from mesh.peers.chronicler import Chronicler
 from mesh.peers.desk import Desk
@@ -214,10 +214,13 @@ class Daemon:
         """Take what has arrived on any socket."""
         desk, link = self._desk, self._link
         desk.attended_s = time.monotonic()
-        called, ranks = link.ready(0.0 if desk.has_work else wait_s)
+        with desk.lock:
+            called, control, ranks = link.ready(0.0 if desk.has_work else wait_s, True)
         must_tick = called or desk.has_work
         if must_tick:
             desk.serve(self._machine, self._program)
+        for rank, frame in link.control_frames(control):
+            must_tick |= self._receive(rank, frame, b"")
         for rank in ranks:
             for _ in range(_FRAMES_A_TURN):
                 must_tick |= self._receive(rank, *link.receive(rank))
@@ -268,7 +271,8 @@ class Daemon:
                 frame, payload = wire.encode(message), None
             for rank in ranks:
                 if rank in routes:
-                    send(routes[rank], frame, payload)
+                    with self._desk.lock:
+                        send(routes[rank][type(message) is not Beacon], frame, payload)
         self._context.messages.clear()
 
     def _receive(self, rank: int, frame: wire.Frame, payload: wire.Frame) -> bool:

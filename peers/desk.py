@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import deque
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from mesh import wire
@@ -33,7 +34,7 @@ class Desk:
         self.machine: Lockstep | None = None
         #: When the main thread last looked for calls.
         self.attended_s = 0.0
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._queue: deque[tuple[str, Command]] = deque()
         self._pending: dict[str, bytes] = {}
         self._answered: dict[str, Reply] = {}
@@ -61,7 +62,7 @@ class Desk:
                 self.reply(Reply(request, error=str(error)))
 
     def reply(self, reply: Reply, remember: bool = True) -> None:
-        with self._lock:
+        with self.lock:
             if remember:
                 self._answered[reply.id] = reply
                 if len(self._answered) > _REMEMBERED_REPLIES:
@@ -81,8 +82,8 @@ class Desk:
                 self._take_calls(busy=True)
 
     def _take_calls(self, busy: bool) -> None:
-        with self._lock:
-            for call in self._link.calls():
+        with self.lock:
+            for call in islice(iter(self._link.next_call, None), 64):
                 try:
                     answer: Reply | Rebuff | None = self._take(call, busy)
                 except MeshError as error:

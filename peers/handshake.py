@@ -12,13 +12,13 @@ from mesh import wire
 from mesh.errors import MeshError
 from mesh.messages import Hello, Rebuff
 from mesh.peers.facts import first_difference
-from mesh.peers.link import Link, route_of
+from mesh.peers.link import Link, Routes, routes_of
 from mesh.peers.shared import SharedPages
 
 _log = logging.getLogger("mesh")
 _SEEKING_INTERVAL_S = 0.1
 _LINKED_INTERVAL_S = 1.0
-_REMEMBERED_CALLERS = 256
+_REMEMBERED_CALLERS = 512
 
 
 @dataclass
@@ -41,11 +41,11 @@ class Handshake:
         self.has_run = False
         self.shared: SharedPages | None = None
         #: Where to send to each rank that we know and that knows us.
-        self.routes: dict[int, bytes] = {}
+        self.routes: dict[int, Routes] = {}
         self.seats = {other: _Seat(endpoint) for other, endpoint in enumerate(endpoints) if other != rank}
         self._started_s = time.monotonic()
-        # When each process first dialled us and was told our facts.
-        self._callers: dict[int, float] = {}
+        # When each connection first reached us while we had our facts, by its route.
+        self._callers: dict[bytes, float] = {}
 
     def greet(self, now_s: float) -> None:
         for rank, seat in self.seats.items():
@@ -56,12 +56,15 @@ class Handshake:
 
     def answer(self, route: bytes, hello: Hello, now_s: float) -> None:
         """Somebody dialled our address."""
-        seat, first_s = self.seats.get(hello.rank), self._callers.get(hello.boot, now_s)
+        seat, first_s = self.seats.get(hello.rank), self._callers.get(route, now_s)
         if self.facts:
-            self._callers.pop(hello.boot, None)
-            self._callers[hello.boot] = first_s
+            self._callers.pop(route, None)
+            self._callers[route] = first_s
             if len(self._callers) > _REMEMBERED_CALLERS:
                 del self._callers[next(iter(self._callers))]
+        self._update_routes()
+        if route == routes_of(hello.boot).data:
+            return
         if seat and (seat.holder is None or seat.holder.boot != hello.boot):
             # A holder that still answers after the caller appeared is not one that the caller replaces.
             if seat.holder and seat.heard_s > first_s + _LINKED_INTERVAL_S:
@@ -70,7 +73,6 @@ class Handshake:
                 return
             seat.greet_s = min(seat.greet_s, now_s)
         self._link.send(route, self._hello(now_s))
-        self._update_routes()
 
     def hear(self, rank: int, hello: Hello, now_s: float) -> bool:
         """The process at a rank's address introduced itself. Return whether it is new, and matches."""
@@ -123,5 +125,5 @@ class Handshake:
         )
 
     def _update_routes(self) -> None:
-        holders = {rank: seat.holder for rank, seat in self.seats.items() if seat.holder}
-        self.routes = {rank: route_of(h.boot) for rank, h in holders.items() if h.boot in self._callers}
+        routes = {rank: routes_of(seat.holder.boot) for rank, seat in self.seats.items() if seat.holder}
+        self.routes = {rank: both for rank, both in routes.items() if self._callers.keys() >= set(both)}

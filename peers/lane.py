@@ -45,13 +45,12 @@ class SocketLane:
         self.held: list[tuple[int, wire.Frame]] = []
 
     def run(self, step: int, count: int, spans: Mapping[int, Span], era: Era) -> tuple[int, bool]:
-        routes = {rank: self._handshake.routes.get(rank, b"") for rank in spans if rank != self._rank}
-        if not all(routes.values()):
+        routes = {rank: both.data for rank, both in self._handshake.routes.items() if rank in spans}
+        if len(routes) != len(spans) - 1:
             return 0, True
         if self._laid_out != (spans, era, routes):
             self._lay_out(spans, era, routes)
-        with self._link.router_lock:
-            outcome = self._relay(self._address, step, min(count, _RUN_STEPS - step % _RUN_STEPS))
+        outcome = self._relay(self._address, step, min(count, _RUN_STEPS - step % _RUN_STEPS))
         done, is_begun, span = max(outcome, ~outcome), outcome < 0, spans[self._rank]
         for place, payload in enumerate(self._payloads[: done + is_begun], step):
             self._record(place, span, payload)

@@ -1,19 +1,22 @@
 """Move frames over ZeroMQ.
 
-A daemon binds one ROUTER and dials each other rank with a DEALER. It sends to its peers through the
-ROUTER, and hears each on that rank's DEALER. So whatever arrives as rank k's came from the process at
+A daemon binds one ROUTER and dials each other rank with two DEALERs. It sends to its peers through the
+ROUTER, and hears each on that rank's DEALERs. So whatever arrives as rank k's came from the process at
 rank k's address: a stray peer cannot speak for it, and nothing queued for a dead process reaches its heir.
+
+One of the two connections carries sums and states, and the other beacons. So no beacon queues behind a
+large frame, and beacons can be read while a long step leaves the sums where they are.
 """
 
 import ctypes
 import logging
+import math
 import os
 import sys
-import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import zmq
 
@@ -27,8 +30,8 @@ from mesh.wire import Frame
 _HARD_REQUEST_BYTES = 2 * MAX_REQUEST_BYTES
 _QUEUED_REQUESTS = 8
 _QUEUED_FRAMES = 256
-_FRAMES_A_TURN = 64
 LARGE_FRAME_BYTES = 1 << 16
+_TRACKED_BYTES = 1 << 20
 # A round often ends within this, and polling it out is far quicker than sleeping.
 _SPIN_S, _LARGE_SPIN_S = 300e-6, 2e-3
 
@@ -56,16 +59,24 @@ class Call:
 
 @dataclass
 class _Line:
-    """How dialling one rank is going."""
+    """One connection to a rank, and how dialling it is going."""
 
     endpoint: str
+    dealer: zmq.Socket[bytes]
     events: zmq.Socket[bytes]
     failures: int = 0
     tried_s: float = field(default_factory=time.monotonic)
 
 
-def route_of(boot: int) -> bytes:
-    return b"peer" + boot.to_bytes(8, "little")
+class Routes(NamedTuple):
+    """The names under which one process's two connections reach our ROUTER."""
+
+    control: bytes
+    data: bytes
+
+
+def routes_of(boot: int) -> Routes:
+    return Routes(*(kind + boot.to_bytes(8, "little") for kind in (b"peer", b"data")))
 
 
 def libzmq_addresses() -> list[int]:
@@ -80,7 +91,7 @@ def libzmq_addresses() -> list[int]:
 
 
 class Link:
-    """Only `calls` and `send` may be used from a second thread."""
+    """For one thread at a time."""
 
     def __init__(self, bind: str, keys: Keys | None, insecure: bool, timeout_s: float) -> None:
         address, is_local = bindable(bind)
@@ -97,14 +108,14 @@ class Link:
         self._router = self._socket(zmq.ROUTER, address)
         self._router.maxmsgsize, self._router.rcvhwm = _HARD_REQUEST_BYTES, _QUEUED_REQUESTS
         self._router.router_handover = True
-        self.router_lock = threading.Lock()
-        self._dealers: dict[int, zmq.Socket[bytes]] = {}
-        self._lines: dict[int, _Line] = {}
+        self._control: dict[int, _Line] = {}
+        self._data: dict[int, _Line] = {}
+        #: For each route, the large frames that ZeroMQ still holds, by header, and when each was queued.
+        self._unsent: dict[bytes, dict[Frame, tuple[zmq.MessageTracker, float]]] = {}
         self._large = False
         #: The most bytes in a frame from another rank.
         self.frame_limit = 0
         self._poller = zmq.Poller()
-        self._poller.register(self._router, zmq.POLLIN)
         try:
             if keys:
                 keys.serve(self._router)
@@ -125,96 +136,104 @@ class Link:
         self._large = slot_bytes >= LARGE_FRAME_BYTES
         self.frame_limit = max(slot_bytes, CHUNK_BYTES) + 4096
         for rank, endpoint in endpoints.items():
-            dealer = self._dealers[rank] = self._socket(zmq.DEALER, endpoint)
-            dealer.routing_id, dealer.immediate, dealer.reconnect_ivl = route_of(boot), True, 50
-            dealer.maxmsgsize, dealer.rcvhwm = self.frame_limit, _QUEUED_FRAMES
-            if self._keys:
-                self._keys.dial(dealer)
-            self._lines[rank] = _Line(endpoint, dealer.get_monitor_socket(_HANDSHAKE_EVENTS))
-            try:
-                dealer.connect(endpoint)
-            except zmq.ZMQError as error:
-                raise BadValue(f"cannot dial rank {rank} at {endpoint}: {error}") from error
-            self._poller.register(dealer, zmq.POLLIN)
+            for lines, route in zip((self._control, self._data), routes_of(boot), strict=True):
+                dealer = self._socket(zmq.DEALER, endpoint)
+                dealer.routing_id, dealer.immediate, dealer.reconnect_ivl = route, True, 50
+                dealer.maxmsgsize, dealer.rcvhwm = self.frame_limit, _QUEUED_FRAMES
+                if self._keys:
+                    self._keys.dial(dealer)
+                lines[rank] = _Line(endpoint, dealer, dealer.get_monitor_socket(_HANDSHAKE_EVENTS))
+                try:
+                    dealer.connect(endpoint)
+                except zmq.ZMQError as error:
+                    raise BadValue(f"cannot dial rank {rank} at {endpoint}: {error}") from error
+                self._poller.register(dealer, zmq.POLLIN)
 
     def handle(self, rank: int | None) -> int:
-        """libzmq's own, of the socket that hears a rank, or of the one that sends under `router_lock`."""
-        return int((self._router if rank is None else self._dealers[rank]).underlying)
+        """libzmq's own, of the socket that hears a rank's sums, or of the one that sends."""
+        return int((self._router if rank is None else self._data[rank].dealer).underlying)
 
     def send(self, route: bytes, frame: Frame, payload: Frame | None = None) -> None:
         """Never blocks. A frame for somebody who is gone, or too far behind, is dropped."""
-        with self.router_lock:
+        if payload is None:
             _send(self._router, route, _MORE)
-            if payload is None:
-                _send(self._router, frame, _NOBLOCK, len(frame) < LARGE_FRAME_BYTES)
-            else:
-                _send(self._router, frame, _MORE)
-                _send(self._router, payload, _NOBLOCK, False)
+            _send(self._router, frame, _NOBLOCK, len(frame) < LARGE_FRAME_BYTES)
+            return
+        is_tracked = len(payload) >= _TRACKED_BYTES
+        # On a slow link, copies of a frame that has not left yet would only delay it.
+        if is_tracked and frame in self._still_unsent(route):
+            return
+        _send(self._router, route, _MORE)
+        _send(self._router, frame, _MORE)
+        tracker = _send(self._router, payload, _NOBLOCK, False, is_tracked)
+        if is_tracked:
+            self._unsent.setdefault(route, {})[frame] = tracker, time.monotonic()
+
+    def sending_since(self, route: bytes) -> float | None:
+        """When the oldest large frame was queued that has not left for a route yet."""
+        return min((queued_s for _, queued_s in self._still_unsent(route).values()), default=None)
 
     def greet(self, rank: int, frame: Frame) -> bool:
-        """Send to a rank's own address. Return False if nobody is connected there."""
-        dealer, line = self._dealers[rank], self._lines[rank]
-        while line.events.poll(0):
-            event = int.from_bytes(line.events.recv_multipart()[0][:2], "little")
-            line.failures = 0 if event == zmq.EVENT_HANDSHAKE_SUCCEEDED else line.failures + 1
-        try:
-            dealer.send(frame, zmq.NOBLOCK)
-        except zmq.Again:
-            # After a refused handshake or an oversized frame, ZeroMQ itself never dials again.
-            if time.monotonic() - line.tried_s > self._dead_after_ms / 1000:
-                line.tried_s = time.monotonic()
-                dealer.disconnect(line.endpoint)
-                dealer.connect(line.endpoint)
-            return False
-        line.tried_s = time.monotonic()
-        return True
+        """Send to a rank's own address, on both connections. Return False if one of them is down."""
+        return all([self._greet(lines[rank], frame) for lines in (self._data, self._control)])  # noqa: C419
 
     def is_refused(self, rank: int) -> bool:
         """Whether handshakes with a rank's address keep failing. One alone may have met a dying process."""
-        return self._lines[rank].failures > 1
+        return self._control[rank].failures > 1
 
-    def calls(self) -> Iterator[Call]:
-        for _ in range(_FRAMES_A_TURN):
-            with self.router_lock:
-                if not _get(self._router, _EVENTS) & _POLLIN:
-                    return
-                route, first, *extra = self._router.recv_multipart(copy=False)
-            role = self._roles[str(first.get("User-Id"))] if self._keys else Role.PEER
-            yield Call(route.bytes, role, b"" if extra else first.bytes)
+    def next_call(self) -> Call | None:
+        if not _get(self._router, _EVENTS) & _POLLIN:
+            return None
+        route, first, *extra = self._router.recv_multipart(copy=False)
+        role = self._roles[str(first.get("User-Id"))] if self._keys else Role.PEER
+        return Call(route.bytes, role, b"" if extra else first.bytes)
+
+    def control_frames(self, ranks: Iterable[int] | None = None) -> Iterator[tuple[int, Frame]]:
+        """What has arrived on the control connections of some ranks, or of all."""
+        for rank in self._control if ranks is None else ranks:
+            dealer = self._control[rank].dealer
+            for _ in range(_QUEUED_FRAMES):
+                if not _get(dealer, _EVENTS) & _POLLIN:
+                    break
+                yield rank, _recv(dealer, _NOBLOCK)
 
     def receive(self, rank: int) -> tuple[Frame, Frame]:
-        """The next frame of a rank that `spin` or `ready` named, and the payload that follows it, if any."""
-        dealer = self._dealers[rank]
+        """The next frame on a rank's data connection, which must have one, and any payload after it."""
+        dealer = self._data[rank].dealer
         if not self._large:
             return _recv(dealer, _NOBLOCK), b""
         frame = _recv(dealer, _NOBLOCK, False)
         return frame.buffer, _recv(dealer, _NOBLOCK, False).buffer if frame.more else b""
 
     def has_frame(self, rank: int) -> bool:
-        return bool(_get(self._dealers[rank], _EVENTS) & _POLLIN)
+        return bool(_get(self._data[rank].dealer, _EVENTS) & _POLLIN)
 
     def spin(self, ranks: Sequence[int], now_s: float) -> int | None:
-        """Poll briefly for a frame from one of `ranks`, and say whose came."""
-        dealers, until_s = self._dealers, now_s + (_LARGE_SPIN_S if self._large else _SPIN_S)
+        """Poll briefly for a frame on the data connection of one of `ranks`, and say whose came."""
+        lines, until_s = self._data, now_s + (_LARGE_SPIN_S if self._large else _SPIN_S)
         while True:
             for rank in ranks:
-                if _get(dealers[rank], _EVENTS) & _POLLIN:
+                if _get(lines[rank].dealer, _EVENTS) & _POLLIN:
                     return rank
             if time.monotonic() > until_s:
                 return None
             os.sched_yield()
 
-    def ready(self, wait_s: float) -> tuple[bool, list[int]]:
-        """Sleep until something arrives. Return whether a call has, and which ranks' frames."""
-        with self.router_lock:
-            sockets = dict(self._poller.poll(int(wait_s * 1000)))
-        return self._router in sockets, [rank for rank, dealer in self._dealers.items() if dealer in sockets]
+    def ready(self, wait_s: float, takes_calls: bool) -> tuple[bool, list[int], list[int]]:
+        """Sleep until something arrives. Return whether a call has, and whose control and data frames."""
+        self._poller.register(self._router, _POLLIN * takes_calls)
+        sockets = dict(self._poller.poll(math.ceil(wait_s * 1000)))
+        control, data = (
+            [rank for rank, line in lines.items() if line.dealer in sockets]
+            for lines in (self._control, self._data)
+        )
+        return self._router in sockets, control, data
 
     def close(self) -> None:
-        for rank, dealer in self._dealers.items():
-            dealer.disable_monitor()
-            self._lines[rank].events.close(0)
-            dealer.close(0)
+        for line in (*self._control.values(), *self._data.values()):
+            line.dealer.disable_monitor()
+            line.events.close(0)
+            line.dealer.close(0)
         # Long enough for a last reply and beacon to leave.
         self._router.close(200)
         if self._authenticator:
@@ -222,6 +241,28 @@ class Link:
         self._context.term()
         if self._address.startswith("ipc://") and os.path.exists(self._address[6:]):
             os.unlink(self._address[6:])
+
+    def _still_unsent(self, route: bytes) -> dict[Frame, tuple[zmq.MessageTracker, float]]:
+        frames = {frame: item for frame, item in self._unsent.pop(route, {}).items() if not item[0].done}
+        if frames:
+            self._unsent[route] = frames
+        return frames
+
+    def _greet(self, line: _Line, frame: Frame) -> bool:
+        while line.events.poll(0):
+            event = int.from_bytes(line.events.recv_multipart()[0][:2], "little")
+            line.failures = 0 if event == zmq.EVENT_HANDSHAKE_SUCCEEDED else line.failures + 1
+        try:
+            line.dealer.send(frame, zmq.NOBLOCK)
+        except zmq.Again:
+            # After a refused handshake or an oversized frame, ZeroMQ itself never dials again.
+            if time.monotonic() - line.tried_s > self._dead_after_ms / 1000:
+                line.tried_s = time.monotonic()
+                line.dealer.disconnect(line.endpoint)
+                line.dealer.connect(line.endpoint)
+            return False
+        line.tried_s = time.monotonic()
+        return True
 
     def _socket(self, kind: int, endpoint: str) -> zmq.Socket[bytes]:
         socket = self._context.socket(kind)
