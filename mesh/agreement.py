@@ -4,6 +4,7 @@ The peer that received a request proposes it for the log's next place, with a ro
 once everyone on that roster has promised it, and only its origin may commit or withdraw it. A peer
 promises one proposal at a time, so no place is filled twice. The exception is a proposal whose roster
 lacks an earlier one's origin: that origin is gone for good, and from then on is not listened to.
+docs/protocol.md has the invariants.
 """
 
 from collections.abc import Collection
@@ -43,37 +44,60 @@ class Agreement:
         promises = self._context.vows.promises
         return min((p.entry.step for p in promises if p.entry.op is Op.SET_LR), default=NEVER)
 
+    @property
+    def has_request(self) -> bool:
+        return any(self._log.index_of(request) is None for request in self._wishes)
+
     def submit(self, entry: Entry, now_s: float, pinned: bool, evict: Collection[int]) -> None:
         deadline_s = now_s + self._context.settings.timeout_s
         identities = {rank: self._log.roster[rank] for rank in evict}
         self._wishes.setdefault(entry.request, _Wish(entry, deadline_s, pinned, identities))
 
-    def hear(self, rank: int, beacon: Beacon) -> None:
+    def hear(self, beacon: Beacon) -> None:
         """Learn outcomes from a beacon."""
         context, log = self._context, self._log
         promises = context.vows.promises
-        if any(promise.entry.roster[rank] == VACANT for promise in promises):
-            return
         if beacon.tail and beacon.tail_after == log.tag:
-            context.keep(beacon.tail, promises=())
-        elif beacon.tag == log.tag:
+            # Somebody outside a roster that we promised may be passing on the commit of a peer that it drops.
+            if (
+                all(beacon.identity in p.entry.roster for p in promises)
+                or beacon.tail[0] == promises[-1].entry
+            ):
+                # Our promise stays on disk until the entry does, so a full disk need not hold the group.
+                context.believe(beacon.tail, promises=())
+        elif promises and beacon.tag == log.tag:
             still_open = tuple(
                 promise
                 for promise in promises
-                if promise.identity != beacon.identity
-                or promise.serial > beacon.serial
-                or promise in beacon.promises
+                if promise.identity != beacon.identity or promise in beacon.promises
             )
             if still_open != promises:
                 context.believe(promises=still_open)
 
     def poll(self, now_s: float, frontier: int, at_rest: bool) -> None:
         """Promise, propose, commit and answer, as far as is possible now."""
-        live = self._contacts.everyone_live(now_s)
+        live, vows = self._contacts.everyone_live(now_s), self._context.vows
+        if not (
+            self._wishes
+            or vows.promises
+            or any(b.promises for b in live.values())
+            or self._has_newcomer(live)
+        ):
+            return
         self._decide(live, now_s)
         self._promise(live, frontier)
         self._answer(live, frontier, now_s)
         self._propose(live, frontier, at_rest, now_s)
+
+    def _has_newcomer(self, live: dict[int, Beacon]) -> bool:
+        roster = self._log.roster
+        return self._context.vows.identity not in roster or any(
+            b.identity not in roster for b in live.values()
+        )
+
+    def _is_wanted(self, live: dict[int, Beacon]) -> bool:
+        """Whether a client's op waits somewhere. It admits newcomers too, so a mere admission gives way."""
+        return self.has_request or any(beacon.has_request for beacon in live.values())
 
     def _own(self) -> Proposal | None:
         vows = self._context.vows
@@ -99,14 +123,15 @@ class Agreement:
         own = self._own()
         if own is None:
             return
-        if not self._present(own.entry.roster, live) or now_s > self._expires_s:
+        is_in_the_way = not own.entry.request and self._is_wanted(live)
+        if not self._present(own.entry.roster, live) or now_s > self._expires_s or is_in_the_way:
             self._withdraw()
             return
         lacking = [live[rank] for rank in self._others(own.entry.roster) if own not in live[rank].promises]
         if not lacking:
             self._context.keep([own.entry], promises=())
         elif own.entry.op is Op.SET_LR and any(
-            beacon.tag == self._log.tag and beacon.frontier > own.entry.step for beacon in lacking
+            beacon.tag == self._log.tag and beacon.progress.frontier > own.entry.step for beacon in lacking
         ):
             if wish := self._wishes.get(own.entry.request):
                 wish.lead = min(wish.lead * 4, 1 << 20)
@@ -121,17 +146,20 @@ class Agreement:
             entry = proposal.entry
             if not self._present(entry.roster, live) or (entry.op is Op.SET_LR and frontier > entry.step):
                 continue
-            if any(promise.entry.roster[rank] == VACANT for promise in context.vows.promises):
+            if any(self._drops(promise.entry, rank, beacon.identity) for promise in context.vows.promises):
                 continue
             if rank < context.rank:
                 self._withdraw()
             if self._free_for(entry.roster):
                 context.keep(promises=(*context.vows.promises, proposal))
 
+    def _drops(self, entry: Entry, rank: int, identity: int) -> bool:
+        return entry.roster[rank] == VACANT or (identity in self._log.roster and identity not in entry.roster)
+
     def _roster(self, wish: _Wish, live: dict[int, Beacon]) -> tuple[int, ...] | None:
-        """The members as we hear them now, with any newcomer; None while one is away."""
-        context = self._context
-        identities = {rank: beacon.identity for rank, beacon in live.items() if beacon.hears}
+        """The members as we hear them now, with any newcomer; None while one is away or knows more."""
+        context, length = self._context, len(self._log)
+        identities = {rank: b.identity for rank, b in live.items() if b.hears and b.length <= length}
         identities[context.rank] = context.vows.identity
         if any(rank not in identities and rank not in wish.evict for rank in context.members):
             return None
@@ -142,29 +170,28 @@ class Agreement:
         context, log = self._context, self._log
         if self._own() or context.rank not in context.members:
             return
-        if any(beacon.length > len(log) for beacon in live.values()):
-            return
         # With nothing asked, a roster entry admits whoever came back with a new folder.
         wishes = [wish for request, wish in self._wishes.items() if log.index_of(request) is None]
         for wish in [*wishes, _Wish(Entry(Op.ROSTER), now_s)]:
             roster = self._roster(wish, live)
             if roster is None or not self._free_for(roster):
                 continue
-            if not wish.entry.request and (not log.run or roster == log.roster):
+            if not wish.entry.request and (not log.run or roster == log.roster or self._is_wanted(live)):
                 continue
             step = wish.entry.step
             if wish.entry.op is not Op.INIT and not wish.pinned:
                 lead = 0 if at_rest and wish.lead == 1 else wish.lead
-                step = min(self._group_frontier(live, frontier) + lead, MAX_STEP)
-            serial = context.vows.serial + 1
-            proposal = Proposal(context.rank, serial, replace(wish.entry, step=step, roster=roster))
+                step = min(max(self._group_frontier(live, frontier) + lead, log.rate_floor), MAX_STEP)
+            is_immediate, serial = wish.entry.op is Op.SET_LR and not wish.pinned, context.vows.serial + 1
+            entry = replace(wish.entry, step=step, roster=roster, is_immediate=is_immediate)
+            proposal = Proposal(context.rank, serial, entry)
             if context.keep(serial=serial, promises=(*context.vows.promises, proposal)):
                 self._expires_s = now_s + context.settings.timeout_s
                 self._decide(live, now_s)
             return
 
     def _group_frontier(self, live: dict[int, Beacon], frontier: int) -> int:
-        return max([frontier, *(b.frontier for b in live.values() if self._log.supports(b.tag, 0))])
+        return max([frontier, *(b.progress.frontier for b in live.values() if self._log.supports(b.tag, 0))])
 
     def _answer(self, live: dict[int, Beacon], frontier: int, now_s: float) -> None:
         for request, wish in list(self._wishes.items()):
@@ -185,25 +212,25 @@ class Agreement:
             rank
             for rank, beacon in beacons.items()
             if beacon is None
-            or not index < beacon.length <= len(self._log)
+            or not index < beacon.stored <= beacon.length <= len(self._log)
             or beacon.tag != self._log.tags[beacon.length]
-        ]
+        ] + [self._context.rank] * (self._context.stored <= index)
         if not unconfirmed:
             return Reply(entry.request, {"value": 0, "step": entry.step})
         if now_s < wish.deadline_s + self._context.settings.timeout_s:
             return None
         error = f"the op committed for step {entry.step}, but {name_ranks(unconfirmed)} did not confirm it"
-        return Reply(entry.request, error=error)
+        causes = [self._contacts.describe(rank, now_s) for rank in unconfirmed if rank in beacons]
+        return Reply(entry.request, error=f"{error}: {'; '.join(causes) or self._context.storage_trouble}")
 
     def _refusal(self, wish: _Wish, live: dict[int, Beacon], frontier: int, now_s: float) -> Reply | None:
         context, request, own = self._context, wish.entry.request, self._own()
         proposed = own is not None and own.entry.request == request
-        if (
-            wish.pinned
-            and not proposed
-            and (reached := self._group_frontier(live, frontier)) > wish.entry.step
-        ):
-            return Reply(request, error=f"step {wish.entry.step} has begun; the earliest is now {reached}")
+        if wish.pinned and not proposed:
+            step, reached = wish.entry.step, self._group_frontier(live, frontier)
+            if step < (earliest := max(reached, self._log.rate_floor)):
+                cause = "has begun" if step < reached else "lies before the last change of rate"
+                return Reply(request, error=f"step {step} {cause}; the earliest is now {earliest}")
         if changed := [rank for rank, identity in wish.evict.items() if self._log.roster[rank] != identity]:
             return Reply(request, error=f"{name_ranks(changed)} was evicted or replaced in the meantime")
         others = [rank for rank in context.members if rank != context.rank and rank not in wish.evict]
@@ -214,6 +241,10 @@ class Agreement:
         if proposed:
             self._withdraw()
         suspects = [rank for rank in others if rank not in live or live[rank].trouble or not live[rank].hears]
-        causes = [self._contacts.describe(rank, now_s) for rank in suspects]
+        causes = [self._contacts.describe(rank, now_s) for rank in suspects] + [
+            f"rank {rank} knows of an op whose origin is being evicted, so it must be evicted too"
+            for rank in others
+            if rank in live and live[rank].length > len(self._log) and context.vows.promises
+        ]
         cause = context.storage_trouble or "; ".join(causes) or "not all of them did in time"
         return Reply(request, error=f"the op was refused, because every member must record it: {cause}")

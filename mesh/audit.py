@@ -1,14 +1,21 @@
-"""Compare states, and after a mismatch replay to find and repair whoever went wrong."""
+"""Compare states, keep the last one that was confirmed, and after a mismatch replay to find who was wrong.
+
+A peer whose state is corrupt sends wrong sums, and so misleads all the others alike. Equal digests therefore
+confirm a state only if they include one from each of its sources: the peers whose sums went into it.
+"""
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from xxhash import xxh3_64_intdigest
 
 from mesh.contacts import Contacts
 from mesh.context import Context, name_ranks
-from mesh.messages import Alarm, Finding
-from mesh.replica import Replica, Snapshot
+from mesh.messages import Alarm, Finding, Progress
+from mesh.recovery import read_checkpoints
+from mesh.replica import HASHING, Replica
+from mesh.snapshot import Snapshot, Stretch, hull
 from mesh.tree import Span, subtrees
 
 # Hashing runs at about 1 GB/s, so spacing audits by this keeps a large model's under 1% of the time.
@@ -20,8 +27,11 @@ class Auditor:
     def __init__(self, context: Context, contacts: Contacts, replica: Replica) -> None:
         self._context, self._contacts, self._replica = context, contacts, replica
         self.alarm = Alarm()
-        #: Where a replay starts.
-        self.base = replica.latest
+        #: The newest state that any peer may start from, and when it became that.
+        self.base = Snapshot(0, 0, b"", b"")
+        self.based_s = -math.inf
+        #: The ranks whose sums we have applied since.
+        self.sources: set[int] = set()
         #: When to ask for the next audit.
         self.due_s = -math.inf
         #: The state that the running replay is checking.
@@ -31,87 +41,117 @@ class Auditor:
         self.verdict = ""
         #: False from an alarm until peers agree again.
         self.settled = True
-        self._first_wrong_sums: int | None = None
+        # Our last state without sources, if it is past the base.
+        self._unaided: Snapshot | None = None
         self._published: dict[int, tuple[Span, int]] = {}
+        # Whether `_published` has all that the others may have taken from this rank since their base.
+        self._has_record = False
+        self._first_wrong_sums: int | None = None
+        self._suspect_sources: tuple[int, ...] = ()
 
-    def rebase(self, snapshot: Snapshot, agreed: bool, now_s: float) -> None:
-        self.base = replace(snapshot, agreed=agreed)
-        self.settled |= agreed
-        self.suspect = None
-        self._published.clear()
-        self.due_s = now_s + max(self._context.settings.audit_s, len(snapshot.data) / _AUDITED_BYTES_PER_S)
+    @property
+    def interval_s(self) -> float:
+        return max(self._context.settings.audit_s, len(self.base.data) / _AUDITED_BYTES_PER_S)
+
+    @property
+    def is_halted(self) -> bool:
+        return self.alarm.strikes >= _MAX_STRIKES
+
+    @property
+    def unaudited(self) -> Stretch | None:
+        """The steps behind the present state that no second peer has confirmed."""
+        return hull(self.base.unaudited, Stretch(self.base.step, self._replica.step))
+
+    def open_run(self) -> None:
+        self.alarm, self.settled, self.finding, self.verdict = Alarm(run=self._replica.run), True, None, ""
+
+    def adopt(self, base: Snapshot, now_s: float, sources: Iterable[int] = ()) -> None:
+        """The replica has been given `base`, or a later state of our own that has these sources."""
+        self._rebase(base, now_s)
+        self.sources.update(sources)
+        self.suspect, self._has_record, self.due_s = None, False, now_s
+
+    def own_state(self) -> Snapshot:
+        """The present state, for a checkpoint."""
+        snapshot = self._replica.snapshot()
+        return replace(snapshot, unaudited=self.base.unaudited, sources=frozenset(self.sources))
 
     def record(self, step: int, span: Span, payload: memoryview) -> None:
         """Remember what we published. One wrong peer misleads all, so states cannot show who was first."""
         self._published[step] = span, xxh3_64_intdigest(payload)
 
-    def compare(self, digests: dict[int, bytes], now_s: float, complete: bool = True) -> bool:
-        """Check others' digests of the current step. Return whether the run may go on.
+    def rely_on(self, ranks: Iterable[int]) -> None:
+        """Call before their sums are applied."""
+        if not self.sources:
+            self._unaided = self._replica.current or self._unaided
+        self.sources.update(ranks)
 
-        Until they are `complete`, the base stays: those who agree may all have been misled by the last one.
-        """
+    def compare(self, digests: Mapping[int, bytes], now_s: float) -> bool:
+        """Check others' digests of the current step. Return whether the run may go on."""
         own = self._replica.snapshot()
         if differing := [rank for rank, digest in digests.items() if digest != own.digest]:
             self.sound(f"our state differs from that of {name_ranks(differing)}", now_s)
             return False
-        if complete:
-            self.rebase(own, bool(digests), now_s)
+        if digests and self.sources <= digests.keys():
+            self._rebase(replace(own, is_base=True, unaudited=self.base.unaudited), now_s)
+            self.settled = self._has_record = True
         return True
+
+    def concede(self, rank: int, now_s: float) -> None:
+        """Let a peer start from our present state, which it would take too long to compute again."""
+        if not self.sources and self._replica.step > self.base.step:
+            stretch = Stretch(self.base.step, self._replica.step)
+            self._context.notes.append(f"{stretch} stay unaudited: rank {rank} copies their result")
+            self._rebase(replace(self._replica.snapshot(), is_base=True, unaudited=self.unaudited), now_s)
+
+    def fall_back(self, ranks: list[int], now_s: float) -> None:
+        """Drop the steps that rest on the sums of peers whose state can no longer be compared."""
+        left = self._replica.step
+        self._go_back(self._unaided or self.base, now_s)
+        self._published = {step: sent for step, sent in self._published.items() if step < self._replica.step}
+        self._has_record = False
+        self._context.notes.append(
+            f"going back from step {left} to step {self._replica.step}, "
+            f"because no audit can now confirm the sums of {name_ranks(ranks)}"
+        )
 
     def sound(self, cause: str, now_s: float) -> None:
         strikes = 1 if self.settled else self.alarm.strikes + 1
-        self._begin(Alarm(self.alarm.epoch + 1, self._replica.step, strikes), cause, now_s)
+        replica = self._replica
+        self._begin(Alarm(self.alarm.epoch + 1, replica.step, strikes, replica.run), cause, now_s)
 
-    def hear(self, rank: int, alarm: Alarm, now_s: float) -> None:
-        if alarm.epoch <= self.alarm.epoch:
+    def hear(self, rank: int, progress: Progress, now_s: float) -> None:
+        alarm = progress.alarm
+        if alarm.epoch <= self.alarm.epoch or alarm.run != self.alarm.run:
             return
-        if self._replica.step == self.base.step and not self._published and not self.suspect:
-            # We have just arrived, and have done nothing that could be replayed.
-            self.alarm, self.finding = alarm, Finding(None, False)
-            self._context.news = True
+        has_just_come = self._replica.step == self.base.step and not self._published and alarm.strikes == 1
+        if (has_just_come or progress.is_settled) and not (self.sources or self.suspect or self.is_halted):
+            # The mismatch was between others, and nothing of theirs is in our state.
+            self.alarm, self.settled, self.verdict = alarm, progress.is_settled, ""
+            self.finding, self._context.news = Finding(None, False, (), self._has_record), True
         else:
             self._begin(alarm, f"rank {rank} found a mismatch", now_s)
 
-    def _begin(self, alarm: Alarm, cause: str, now_s: float) -> None:
-        context, replica = self._context, self._replica
-        self.alarm, self.settled, self.finding, self.verdict = alarm, False, None, ""
-        context.news = True
-        if alarm.strikes >= _MAX_STRIKES:
-            self.suspect = None
-            replica.fault = (
-                f"peers still differ at step {alarm.step} after replaying: a device computes wrongly "
-                "every time, or no good checkpoint is left. `mesh verify` on each device tells which"
-            )
-            return
-        self.suspect = self.suspect or replica.snapshot()
-        self._first_wrong_sums = None
-        others = self._contacts.everyone_live(now_s).values()
-        if alarm.strikes > 1 and not self.base.agreed and any(beacon.base_agreed for beacon in others):
-            context.notes.append(f"audit at step {alarm.step}: {cause} again; copying a confirmed state")
-            replica.reset()
-            self.rebase(replica.snapshot(), False, now_s)
-            self.finding = Finding(None, True)
-        else:
-            context.notes.append(f"audit at step {alarm.step}: {cause}; replaying from step {self.base.step}")
-            replica.load(self.base)
-        context.store.discard_after(replica.run, self.base.step)
-
     def replay(self) -> None:
-        """Redo one step with every shard computed here, or finish the replay."""
+        """Redo some steps with every shard computed here, or finish the replay."""
         replica, suspect = self._replica, self.suspect
         assert suspect is not None
-        known = {}
         if replica.step in self._published:
             span, checksum = self._published.pop(replica.step)
             known = {node: replica.compute(node) for node in subtrees(replica.shards, span)}
-            payload = b"".join(sums.tobytes() for sums in known.values())
+            payload = b"".join(sums.data for sums in known.values())
             if self._first_wrong_sums is None and xxh3_64_intdigest(payload) != checksum:
                 self._first_wrong_sums = replica.step
-        if replica.step < suspect.step and replica.apply(known):
-            return
-        self.finding = Finding(self._first_wrong_sums, replica.snapshot().digest != suspect.digest)
-        self.suspect = None
-        self._context.news = True
+            if replica.step < suspect.step and replica.apply(known):
+                return
+        elif replica.step < suspect.step:
+            replica.run_alone(min([suspect.step, *(s for s in self._published if s > replica.step)]))
+            if not replica.fault:
+                return
+        was_wrong = replica.snapshot().digest != suspect.digest
+        self.finding = Finding(self._first_wrong_sums, was_wrong, self._suspect_sources, self._has_record)
+        self.suspect, self._has_record, self._context.news = None, True, True
+        self._published.clear()
 
     def judge(self, now_s: float) -> None:
         """Once all who are present have replayed, name who went wrong first."""
@@ -119,19 +159,77 @@ class Auditor:
             return
         findings = {self._context.rank: self.finding}
         for rank, beacon in self._contacts.everyone_live(now_s).items():
-            if beacon.alarm.epoch != self.alarm.epoch or beacon.finding is None:
+            if beacon.progress.alarm.epoch != self.alarm.epoch or beacon.progress.finding is None:
                 return
-            findings[rank] = beacon.finding
-        wrong_at = {
-            rank: f.first_wrong_sums for rank, f in findings.items() if f.first_wrong_sums is not None
-        }
-        if wrong_at:
-            first = min(wrong_at.values())
-            culprits = [rank for rank, step in wrong_at.items() if step == first]
-            blame = f"{name_ranks(culprits)} sent wrong sums at step {first}"
-        elif culprits := [rank for rank, finding in findings.items() if finding.state_was_wrong]:
-            blame = f"{name_ranks(culprits)} held a wrong state"
-        else:
-            blame = "no peer that is present was wrong"
-        self.verdict = f"mismatch at step {self.alarm.step} repaired: {blame}"
+            findings[rank] = beacon.progress.finding
+        self.verdict = f"mismatch at step {self.alarm.step} repaired: {_blame(findings)}"
         self._context.notes.append(self.verdict)
+
+    def _rebase(self, base: Snapshot, now_s: float) -> None:
+        self.base, self.based_s, self._unaided = base, now_s, None
+        self.due_s = now_s + self.interval_s
+        self.sources.clear()
+        self._published.clear()
+
+    def _begin(self, alarm: Alarm, cause: str, now_s: float) -> None:
+        context, replica = self._context, self._replica
+        suspect = self.suspect or replica.snapshot()
+        if not self.suspect:
+            self._suspect_sources, self._first_wrong_sums = tuple(sorted(self.sources)), None
+        self.alarm, self.settled, self.finding, self.verdict = alarm, False, None, ""
+        self.suspect, self._unaided, context.news = suspect, None, True
+        if self.is_halted:
+            self._go_back(self.base, now_s)
+            self.suspect = None
+            replica.fault = (
+                f"peers still differ at step {alarm.step} after replaying: a device computes wrongly "
+                "every time, or no good checkpoint is left. `mesh verify` on each device tells which"
+            )
+        elif alarm.strikes > 1 and self.base.unaudited and self._another_is_audited(now_s):
+            context.notes.append(f"audit at step {alarm.step}: {cause} again; dropping unaudited steps")
+            self._start_over(now_s)
+            self.suspect, self.finding = None, Finding(None, True, (), self._has_record)
+        else:
+            self._go_back(self.base, now_s)
+            context.notes.append(f"audit at step {alarm.step}: {cause}; replaying from step {replica.step}")
+
+    def _another_is_audited(self, now_s: float) -> bool:
+        live = self._contacts.everyone_live(now_s).values()
+        return any(b.progress.alarm.run == self.alarm.run and not b.progress.unaudited for b in live)
+
+    def _go_back(self, snapshot: Snapshot, now_s: float) -> None:
+        replica = self._replica
+        # The initial state was never compared, and a fault of memory may have struck any snapshot since.
+        is_initial = snapshot.step == replica.log.init.step
+        if is_initial or not replica.activity.call_once(HASHING, lambda: snapshot.intact):
+            self._start_over(now_s)
+            return
+        replica.load(snapshot)
+        self.sources.clear()
+        self._discard_later_checkpoints()
+
+    def _start_over(self, now_s: float) -> None:
+        """Take the newest checkpoint whose whole history is audited, or else the initial state."""
+        replica, published = self._replica, dict(self._published)
+        base, _ = read_checkpoints(self._context, replica, min(self.base.step, replica.step), audited=True)
+        self._rebase(base, now_s)
+        self._published = published
+        self._discard_later_checkpoints()
+
+    def _discard_later_checkpoints(self) -> None:
+        replica, discard = self._replica, self._context.store.discard_after
+        replica.activity.call_once("waiting for the disk", discard, replica.run, replica.step)
+
+
+def _blame(findings: Mapping[int, Finding]) -> str:
+    sources = {rank for finding in findings.values() for rank in finding.sources}
+    if not all(rank in findings and findings[rank].has_record for rank in sources):
+        return "a peer that took part is away or has restarted, so nobody can be named"
+    wrong_at = {rank: f.first_wrong_sums for rank, f in findings.items() if f.first_wrong_sums is not None}
+    if wrong_at:
+        first = min(wrong_at.values())
+        culprits = [rank for rank, step in wrong_at.items() if step == first]
+        return f"{name_ranks(culprits)} sent wrong sums at step {first}"
+    if culprits := [rank for rank, finding in findings.items() if finding.state_was_wrong]:
+        return f"{name_ranks(culprits)} held a wrong state"
+    return "no peer that is present was wrong"

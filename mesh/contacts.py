@@ -4,15 +4,19 @@ import math
 from dataclasses import dataclass
 
 from mesh.context import Context
-from mesh.messages import Beacon, Phase
+from mesh.log import ControlLog
+from mesh.messages import Beacon, Phase, Progress
 
-_TAKING_PART = {Phase.RUNNING, Phase.WAITING, Phase.PAUSED, Phase.FINISHED, Phase.COPYING}
+BEHIND = frozenset({Phase.COPYING, Phase.CATCHING_UP})
+_TAKING_PART = BEHIND | {Phase.RUNNING, Phase.WAITING, Phase.PAUSED, Phase.FINISHED}
 
 
 @dataclass
 class Contact:
     beacon: Beacon | None = None
+    #: When a beacon of its was last believed, and when one last showed it at work that ends by itself.
     heard_s: float = -math.inf
+    working_s: float = -math.inf
     #: When the peer last said that it is still loading its job.
     loading_s: float = -math.inf
     #: Why its beacons are not believed, if so.
@@ -20,10 +24,24 @@ class Contact:
 
 
 class Contacts:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._silence_s = context.settings.timeout_s / 2
+    def __init__(self, context: Context, now_s: float) -> None:
+        self._context, self._started_s = context, now_s
+        self._timeout_s = context.settings.timeout_s
+        self._silence_s = self._timeout_s / 2
         self.all = {rank: Contact() for rank in range(context.settings.peers) if rank != context.rank}
+
+    def connect(self, rank: int) -> None:
+        """A new process speaks for `rank`."""
+        self.all[rank] = Contact(loading_s=self.all[rank].loading_s)
+        self._context.news = True
+
+    def believe(self, rank: int, now_s: float) -> None:
+        """Take the rank's latest beacon as a sign of life."""
+        contact = self.all[rank]
+        assert contact.beacon
+        progress, contact.heard_s = contact.beacon.progress, now_s
+        if (progress.activity or progress.phase in BEHIND) and not progress.is_stuck:
+            contact.working_s = now_s
 
     def live(self, rank: int, now_s: float) -> Beacon | None:
         """The peer's latest beacon, if it is recent and believed."""
@@ -33,33 +51,62 @@ class Contacts:
         )
 
     def everyone_live(self, now_s: float) -> dict[int, Beacon]:
-        return {rank: beacon for rank in self.all if (beacon := self.live(rank, now_s))}
-
-    def comparable(self, epoch: int, now_s: float) -> dict[int, Beacon]:
-        """The live peers whose state lies on our own history."""
+        since_s = now_s - self._silence_s
         return {
-            rank: beacon
+            rank: contact.beacon
+            for rank, contact in self.all.items()
+            if contact.heard_s >= since_s and contact.beacon and not contact.objection
+        }
+
+    def comparable(self, log: ControlLog, epoch: int, now_s: float) -> dict[int, Progress]:
+        """The live peers that hear us, and whose state lies on the log's history."""
+        return {
+            rank: progress
             for rank, beacon in self.everyone_live(now_s).items()
-            if beacon.alarm.epoch == epoch
-            and beacon.phase is not Phase.REPLAYING
-            and self._context.log.supports(beacon.tag, beacon.step)
+            if (progress := beacon.progress).alarm.epoch == epoch
+            and progress.phase is not Phase.REPLAYING
+            and log.supports(progress.tag, progress.step)
         }
 
     def takes_part(self, rank: int, now_s: float) -> bool:
         """Whether waiting for the peer's sums can succeed."""
         beacon = self.live(rank, now_s)
-        return beacon is not None and beacon.hears and beacon.phase in _TAKING_PART
+        return bool(
+            beacon and beacon.hears and beacon.progress.phase in _TAKING_PART and not beacon.progress.is_stuck
+        )
+
+    def patience_s(self, awaited: list[int], now_s: float) -> float:
+        """Until when to wait for some ranks: while one is at work, and none has been silent for a timeout."""
+        contacts = [self.all[rank] for rank in awaited]
+        working_s = now_s if self._context.is_sending else max(contact.working_s for contact in contacts)
+        return min(working_s, *(contact.heard_s for contact in contacts)) + self._timeout_s
+
+    def is_gone(self, rank: int, now_s: float) -> bool:
+        contact = self.all[rank]
+        is_stuck = contact.beacon is not None and contact.beacon.progress.is_stuck
+        return is_stuck or now_s - max(contact.heard_s, self._started_s) >= self._timeout_s
+
+    def has_listened(self, now_s: float) -> bool:
+        """Whether, since our start, we have heard all that the members who are there know."""
+        context = self._context
+        return now_s - self._started_s > self._silence_s or all(
+            (beacon := self.live(rank, now_s)) and beacon.tag == context.log.tag
+            for rank in context.members
+            if rank != context.rank
+        )
 
     def is_loading(self, rank: int, now_s: float) -> bool:
-        return now_s - self.all[rank].loading_s <= self._context.settings.timeout_s
+        return now_s - self.all[rank].loading_s <= self._timeout_s
 
     def is_admitted(self, rank: int) -> bool:
         """Whether the peer still has the folder that recorded the log, and so all its promises."""
         context = self._context
         if rank == context.rank:
             return context.vows.identity in context.log.roster
-        beacon = self.all[rank].beacon
-        return beacon is not None and beacon.identity in context.log.roster
+        contact = self.all[rank]
+        return bool(
+            contact.beacon and not contact.objection and contact.beacon.identity in context.log.roster
+        )
 
     def describe(self, rank: int, now_s: float) -> str:
         """Why a peer may be keeping us waiting."""
@@ -69,6 +116,11 @@ class Contacts:
         beacon = self.live(rank, now_s)
         if beacon is None:
             return f"rank {rank} is {'starting' if self.is_loading(rank, now_s) else 'away'}"
-        if beacon.trouble:
-            return f"rank {rank} says: {beacon.trouble}"
-        return f"rank {rank} is {beacon.phase} at step {beacon.step}"
+        progress = beacon.progress
+        if progress.is_stuck:
+            return f"rank {rank} is stuck {progress.activity} at step {progress.step}"
+        if trouble := beacon.trouble or progress.fault:
+            return f"rank {rank} says: {trouble}"
+        if not beacon.hears:
+            return f"rank {rank} does not hear us"
+        return f"rank {rank} is {progress.activity or progress.phase} at step {progress.step}"

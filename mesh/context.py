@@ -1,5 +1,6 @@
 """What the parts of one peer's state machine share: settings, stable storage and the outbox."""
 
+import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -8,7 +9,7 @@ from mesh.errors import StorageError
 from mesh.exchange import Room, fresh_room
 from mesh.log import VACANT, ControlLog, Entry
 from mesh.messages import Gate, PeerMessage, Proposal, Reply
-from mesh.replica import Snapshot
+from mesh.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Settings:
     #: The share of rounds in which other peers' sums are recomputed.
     recheck: float = 0.0
     shares_memory: bool = False
+    #: The wall clock's lead on the time that the state machine is given.
+    clock_offset_s: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -34,13 +37,22 @@ class Vows:
     #: Proposals recorded for the log's next place, whose outcome is not known.
     promises: tuple[Proposal, ...] = ()
     gate: Gate = field(default_factory=Gate)
+    #: How often the vows have been stored. A number that goes back shows a folder from a backup.
+    writes: int = 0
+
+
+def new_identity(rng: random.Random) -> int:
+    return 1 + rng.getrandbits(63)
 
 
 class Store(Protocol):
     def read(self) -> tuple[Vows, list[Entry]]: ...
 
-    def write(self, vows: Vows, entries: Sequence[Entry]) -> None:
-        """Replace the vows and append the entries, durably and as one; or raise StorageError."""
+    def write(self, vows: Vows, kept: int, entries: Sequence[Entry]) -> None:
+        """Replace the vows, and all entries but the first `kept`, durably and as one; or raise StorageError.
+
+        A write that raises may have happened all the same.
+        """
 
     def checkpoints(self, run: int) -> Iterator[Snapshot]:
         """The run's intact checkpoints, newest first."""
@@ -57,6 +69,11 @@ class Context:
         self.settings, self.store, self.rank = settings, store, settings.rank
         self.vows, entries = store.read()
         self.log = ControlLog(entries)
+        #: How many of the log's entries are on disk.
+        self.stored = len(entries)
+        self.members = self._members()
+        #: The step at which the group's daemons exit, once somebody has asked.
+        self.stop_at: int | None = None
         # The caller empties these four. Events are routine, and notes tell of faults and their repair.
         self.messages: list[tuple[Sequence[int], PeerMessage]] = []
         self.replies: list[Reply] = []
@@ -66,34 +83,39 @@ class Context:
         self.flush: Callable[[], None] = lambda: None
         #: The caller may set this to have sums computed where they travel from.
         self.room: Room = fresh_room
+        #: The caller may set this while large frames are on their way out to peers that are live.
+        self.is_sending = False
         #: Whether the others should hear from us before the next regular beacon.
         self.news = True
         self.storage_trouble = ""
 
-    @property
-    def members(self) -> list[int]:
-        roster = self.log.roster
-        return [rank for rank in range(self.settings.peers) if not roster or roster[rank] != VACANT]
-
     def keep(self, entries: Sequence[Entry] = (), **changes: Any) -> bool:
         """Store entries and changed vows, and only then believe them. Return whether that worked."""
-        vows = replace(self.vows, **changes)
+        vows = replace(self.vows, writes=self.vows.writes + 1, **changes)
         try:
-            self.store.write(vows, entries)
+            self.store.write(vows, self.stored, [*self.log.entries[self.stored :], *entries])
         except StorageError as error:
             if not self.storage_trouble:
                 self.notes.append(str(error))
             self.storage_trouble = str(error)
             return False
-        self.vows, self.storage_trouble, self.news = vows, "", True
-        for entry in entries:
-            self.log.append(entry)
+        self._take(vows, entries)
+        self.stored, self.storage_trouble = len(self.log), ""
         return True
 
-    def believe(self, **changes: Any) -> None:
-        """Change vows in a way that is safe to forget, and so must work on a full disk too."""
-        if not self.keep(**changes):
-            self.vows, self.news = replace(self.vows, **changes), True
+    def believe(self, entries: Sequence[Entry] = (), **changes: Any) -> None:
+        """Take what is safe to forget, and so must work on a full disk too. The next write stores it."""
+        if not self.keep(entries, **changes):
+            self._take(replace(self.vows, **changes), entries)
+
+    def _take(self, vows: Vows, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            self.log.append(entry)
+        self.vows, self.members, self.news = vows, self._members(), True
+
+    def _members(self) -> list[int]:
+        roster = self.log.roster
+        return [rank for rank in range(self.settings.peers) if not roster or roster[rank] != VACANT]
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

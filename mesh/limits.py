@@ -11,6 +11,7 @@ MAX_PENDING_REQUESTS = 64
 MAX_REQUEST_BYTES = 4 << 20
 CHUNK_BYTES = 4 << 20
 MAX_LOG_TAIL = 256
+REMEMBERED_MOVES = 8
 
 #: Later than any step, for "no limit".
 NEVER = 2**64

@@ -28,6 +28,8 @@ class Entry:
     shards: Shards = 1
     end: Step | None = None
     paused: bool = False
+    #: Whether the group chose the step of an OP_SET_LR, as the earliest that it could.
+    is_immediate: bool = False
 
     def __post_init__(self) -> None:
         if self.op is Op.TASK:
@@ -40,6 +42,8 @@ def next_tag(tag: int, entry: Entry) -> int:
     end = NEVER - 1 if entry.end is None else entry.end
     numbers = (tag, entry.op, entry.step, entry.rate_bits, entry.shards, end, entry.paused, *entry.roster)
     packed = struct.pack(f"<B{len(numbers)}Q", len(numbers), *numbers) + entry.request.encode()
+    # No text has this byte, and without it the tags of stored logs stay as they are.
+    packed += b"\xff" * entry.is_immediate
     return int.from_bytes(hashlib.sha256(packed).digest()[:8], "little")
 
 
@@ -53,6 +57,8 @@ class ControlLog:
         self.run = 0
         self.end = NEVER
         self.roster: tuple[int, ...] = ()
+        #: A rate for an earlier step than this would be overridden by an older one that was meant for "now".
+        self.rate_floor = 0
         self._lengths = {0: 0}
         self._requests: dict[str, int] = {}
         self._identities: set[int] = set()
@@ -84,12 +90,13 @@ class ControlLog:
         self._identities.update(entry.roster)
         if entry.op is Op.INIT:
             self.run = len(self)
-            self._rate_steps, self._rates = [], []
+            self._rate_steps, self._rates, self.rate_floor = [], [], 0
             self.end = NEVER if entry.end is None else entry.end
         if entry.op is Op.SET_LR:
             place = bisect_right(self._rate_steps, entry.step)
             self._rate_steps.insert(place, entry.step)
             self._rates.insert(place, rate_from_bits(entry.rate_bits))
+            self.rate_floor = max(self.rate_floor, entry.step * entry.is_immediate)
 
     def index_of(self, request: str) -> int | None:
         return self._requests.get(request)
@@ -115,4 +122,6 @@ class ControlLog:
         length = self._lengths.get(tag, -1)
         if not 0 < self.run <= length:
             return False
+        if tag == self.tag:
+            return True
         return all(entry.step >= step for entry in self.entries[length:] if entry.op is Op.SET_LR)

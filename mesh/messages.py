@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Annotated, Any
 
-from mesh.limits import CHUNK_BYTES, MAX_LOG_TAIL, Rank, RequestId, Step
+from mesh.limits import CHUNK_BYTES, MAX_LOG_TAIL, MAX_PEERS, REMEMBERED_MOVES, Rank, RequestId, Step
 from mesh.log import Entry
 from mesh.schema import Range
+from mesh.snapshot import Stretch
 from mesh.tree import Span
 
 Digest = Annotated[bytes, Range(0, 32)]
+Sentence = Annotated[str, Range(0, 2000)]
 
 
 class Phase(StrEnum):
@@ -21,6 +23,7 @@ class Phase(StrEnum):
     PAUSED = "paused"
     FINISHED = "finished"
     COPYING = "copying"
+    CATCHING_UP = "catching-up"
     REPLAYING = "replaying"
     HALTED = "halted"
     EVICTED = "evicted"
@@ -44,6 +47,14 @@ class Proposal:
 
 
 @dataclass(frozen=True)
+class Move:
+    """A request that moved the gate, and the step at which it did."""
+
+    request: RequestId
+    step: Step
+
+
+@dataclass(frozen=True)
 class Gate:
     """The step at which a paused run rests, or None to run on. The highest `order` wins."""
 
@@ -51,6 +62,8 @@ class Gate:
     version: Step = 0
     rank: Rank = 0
     limit: Step | None = None
+    #: The latest ones, so that a request that is sent again applies once.
+    moves: Annotated[tuple[Move, ...], Range(0, REMEMBERED_MOVES)] = ()
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -65,6 +78,7 @@ class Alarm:
     step: Step = 0
     #: Mismatches in a row with no agreement between them.
     strikes: Step = 0
+    run: int = 0
 
 
 @dataclass(frozen=True)
@@ -73,42 +87,72 @@ class Finding:
 
     first_wrong_sums: Step | None
     state_was_wrong: bool
+    #: The ranks whose sums it had applied, and which may have misled it.
+    sources: Annotated[tuple[Rank, ...], Range(0, MAX_PEERS)] = ()
+    #: Whether it still knew all the sums that it had sent.
+    has_record: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, kw_only=True)
+class Progress:
+    """Where a peer's training stands."""
+
+    phase: Phase
+    step: Step
+    #: The first step that it has not begun.
+    frontier: Step
+    #: The control log under which it reached `step`.
+    tag: int = 0
+    #: The state's digest, while it is at rest.
+    digest: Digest = b""
+    alarm: Alarm = Alarm()
+    finding: Finding | None = None
+    #: Whether an audit has passed since the alarm.
+    is_settled: bool = True
+    #: Of the state that it offers for copying.
+    base_step: Step = 0
+    unaudited: Stretch | None = None
+    #: Whether others' sums have gone into its state since the base.
+    has_sources: bool = False
+    #: The long call that it is inside, in words; and whether that takes far longer than it should.
+    activity: Sentence = ""
+    is_stuck: bool = False
+    fault: Sentence = ""
+
+
+@dataclass(slots=True, kw_only=True)
 class Beacon:
     """A peer's whole control state. Any one beacon makes up for all that were lost before it."""
 
     sequence: int
     identity: int
-    phase: Phase
-    step: Step
-    #: The first step that the sender has not begun.
-    frontier: Step
     #: Whether the sender has lately heard from the receiver.
     hears: bool
     #: The receiver's identity, if the sender's log has retired it.
     retired: int
     #: The receiver's identity, if its log conflicts with the sender's.
     forked: int
+    #: The receiver's identity, if its folder has forgotten something that it told the sender.
+    restored: int = 0
     group: int
     length: int
+    #: How many of the log's entries are on the sender's disk.
+    stored: int = 0
     tag: int
     #: Entries that the receiver seems to lack, and the tag of the log before them.
     tail: Annotated[tuple[Entry, ...], Range(0, MAX_LOG_TAIL)]
     tail_after: int
-    #: How many proposals the sender has made.
+    #: How many proposals the sender has made, and how often it has stored its vows.
     serial: int
+    writes: int = 0
     promises: tuple[Proposal, ...]
+    #: Whether a client's op waits at the sender for its turn.
+    has_request: bool = False
     gate: Gate
     stop_at: Step | None
-    #: The state's digest, while the sender is at rest.
-    digest: Digest
-    alarm: Alarm
-    finding: Finding | None
-    #: Whether the state from which the sender would replay was confirmed by another peer.
-    base_agreed: bool
-    trouble: Annotated[str, Range(0, 2000)]
+    #: Why the sender cannot store its vows, if so.
+    trouble: Sentence
+    progress: Progress
 
 
 @dataclass(slots=True)
@@ -140,10 +184,12 @@ class WantSums:
 
 @dataclass(frozen=True)
 class WantState:
-    """Asks for the state with `digest` from `offset` on, or else for the start of the current one."""
+    """Asks for the state with `digest` from `offset` on, or else for the start of the receiver's base."""
 
     digest: Digest = b""
     offset: int = 0
+    #: If the base is no later than this step, the receiver's unaudited state is wanted instead.
+    after: Step | None = None
 
 
 @dataclass(frozen=True)
@@ -154,6 +200,7 @@ class Chunk:
     digest: Digest
     offset: int
     data: Annotated[bytes, Range(1, CHUNK_BYTES)]
+    unaudited: Stretch | None = None
 
 
 @dataclass(frozen=True)
@@ -171,6 +218,8 @@ class Hello:
     facts: dict[str, str]
     #: With `--link shm`, the descriptor of the sender's shared memory.
     page: int = 0
+    #: The version that the sender speaks with other peers.
+    protocol: int = 1
 
 
 @dataclass(frozen=True)

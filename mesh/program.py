@@ -43,7 +43,7 @@ class Program(Protocol):
     def run_alone(self, step: int, count: int) -> int:
         """Do `count` whole steps, with the bits of `compute` and `apply`. Return how many were finite."""
 
-    def save(self) -> bytes:
+    def save(self) -> bytes | memoryview:
         """The state. Its length never changes."""
 
     def load(self, state: memoryview) -> None:

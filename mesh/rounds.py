@@ -56,7 +56,7 @@ class Rounds:
     @property
     def frontier(self) -> int:
         """The first step that we have not begun."""
-        return self._replica.step + (self._own is not None)
+        return max(self._replica.step + (self._own is not None), self._replica.heading)
 
     def restart(self) -> None:
         """Begin afresh, because the state did not reach its step through the last round."""
@@ -84,7 +84,7 @@ class Rounds:
         self._spans = {rank: share(replica.shards, len(active), place) for place, rank in enumerate(active)}
         self.span = self._spans.get(self._rank, (0, 0))
         slicing = Slices.pays(replica.program.width, len(active)) and not settings.shares_memory
-        self._slices = Slices(replica.program, settings.peers, replica.shards, active) if slicing else None
+        self._slices = Slices(replica, settings.peers, active) if slicing else None
         self._ask_for_slots()
 
     def begin_task(self, now_s: float) -> None:
@@ -99,11 +99,21 @@ class Rounds:
         if rank in self.lost:
             self.lost.remove(rank)
             self._context.notes.append(f"rank {rank} is back at step {self._replica.step}")
+            self._audit_now = True
             self.replan()
         self._resend([rank])
 
+    def cover(self, ranks: list[int]) -> bool:
+        """Go on without some partners, if the settings allow. Return whether any are dropped."""
+        gone = [rank for rank in ranks if rank in self.partners] if self._context.settings.cover else []
+        if gone:
+            self._context.notes.append(f"covering for {name_ranks(gone)} from step {self._replica.step}")
+            self.lost.update(gone)
+            self.replan()
+        return bool(gone)
+
     def take(self, rank: int, sums: Sums) -> None:
-        log = self._context.log
+        log = self._replica.log
         if (
             0 <= sums.step - self._replica.step <= 1
             and sums.epoch == self._auditor.alarm.epoch
@@ -122,7 +132,7 @@ class Rounds:
             sums = self.exchange.get(self._rank, step)
             if sums is None and step < self._replica.step:
                 # An empty slot tells a peer one step behind to stop waiting, and compute our part itself.
-                sums = Sums(step, self._context.log.tag, self._auditor.alarm.epoch, (0, 0), False, b"", b"")
+                sums = Sums(step, self._replica.tag, self._auditor.alarm.epoch, (0, 0), False, b"", b"")
             if sums is not None and (step == want.step or not self._slices):
                 self._context.messages.append(((rank,), sums))
 
@@ -148,8 +158,6 @@ class Rounds:
     def _begin(self, limit: int, now_s: float) -> None:
         replica, auditor = self._replica, self._auditor
         if not self.partners and self._contacts.is_admitted(self._rank):
-            if now_s >= auditor.due_s:
-                auditor.compare({}, now_s)
             self._count(replica.run_alone(limit), limit)
             return
         is_routine = auditor.settled and not self._audit_now and now_s < auditor.due_s
@@ -165,6 +173,8 @@ class Rounds:
             return False
         era = replica.tag, self._auditor.alarm.epoch
         done, must_publish = express.run(step, replica.burst(limit), self._spans, era)
+        if done:
+            self._auditor.rely_on(self.partners)
         self._count(replica.advance(done, done), limit)
         is_poor = must_publish and done < _POOR_RUN_STEPS
         self._express_interval = min(2 * self._express_interval, _LONGEST_REST_STEPS) if is_poor else 1
@@ -172,6 +182,7 @@ class Rounds:
 
     def _publish(self, now_s: float) -> None:
         replica, auditor, step = self._replica, self._auditor, self._replica.step
+        replica.heading = step + 1
         digest = replica.snapshot().digest if self._audit_now or not auditor.settled else b""
         payload, parts = self.exchange.claim(self._rank, step, self.span, self._context.room)
         audit_next = not digest and now_s >= auditor.due_s
@@ -186,7 +197,7 @@ class Rounds:
                 payload[:] = sent
             else:
                 for node, out in parts.items():
-                    replica.program.compute(step, node, out)
+                    replica.compute(node, out)
             self._context.messages.append((self.partners, own))
         auditor.record(step, self.span, payload)
         self.exchange.seal(self._rank, own)
@@ -206,7 +217,7 @@ class Rounds:
             sent_from = start
             self._context.flush()
 
-        self._replica.program.compute(own.step, node, out, ready)
+        self._replica.compute(node, out, ready)
         ready(0)
 
     def _work_on_slices(self, own: Sums, slices: Slices, limit: int, now_s: float) -> bool:
@@ -241,11 +252,16 @@ class Rounds:
                 return True
         if now_s < self._deadline_s:
             return False
+        # With slices, whoever owns a piece may itself be waiting for any of the others.
+        awaited = self.partners if self._slices else self.missing
+        self._deadline_s = self._contacts.patience_s(awaited, now_s)
+        if now_s < self._deadline_s:
+            return False
         self._deadline_s = now_s + context.settings.timeout_s
-        self._time_out(now_s)
+        self._time_out(awaited, now_s)
         return True
 
-    def _time_out(self, now_s: float) -> None:
+    def _time_out(self, awaited: list[int], now_s: float) -> None:
         context, page, step = self._context, self._replica.page, self._replica.step
         if not page.pending:
             causes = "; ".join(self._contacts.describe(rank, now_s) for rank in self.missing)
@@ -255,12 +271,7 @@ class Rounds:
         page.flag_timeout(step)
         self._clean_steps, self._counted, context.news = 0, True, True
         self._resend(self.missing)
-        awaited = self.partners if self._slices else self.missing
-        gone = [rank for rank in awaited if not self._contacts.takes_part(rank, now_s)]
-        if gone and context.settings.cover:
-            context.notes.append(f"covering for {name_ranks(gone)} from step {step}")
-            self.lost.update(gone)
-            self.replan()
+        self.cover([rank for rank in awaited if not self._contacts.takes_part(rank, now_s)])
 
     def _ask_for_slots(self) -> None:
         """What was sent to us for this round and the next may have been lost or refused."""
@@ -295,11 +306,12 @@ class Rounds:
             mine = self.exchange.parts(self._rank, own.step)
             if not self._recheck(((n, sums) for n, sums in known.items() if mine.get(n) is not sums), now_s):
                 return True
-        if digests or own.digest:
+        if digests:
             if not self._auditor.compare(digests, now_s):
                 return True
             self._auditor.record(own.step, own.span, memoryview(own.payload))
         self._audit_now = audit_next
+        self._auditor.rely_on(self.partners)
         done = self._replica.apply(known)
         if done:
             self._own = None

@@ -11,7 +11,8 @@ import numpy as np
 
 from mesh.errors import BadMessage
 from mesh.messages import Sums
-from mesh.program import Floats, Program
+from mesh.program import Floats
+from mesh.replica import Replica
 from mesh.tree import Span, share, subtrees
 
 #: From these sizes on, slicing pays for its second trip: for a pair by overlap alone, and else by bytes.
@@ -32,8 +33,9 @@ class _Round:
 
 
 class Slices:
-    def __init__(self, program: Program, peers: int, shards: int, active: Sequence[int]) -> None:
-        self._program, self._shards, width = program, shards, program.width
+    def __init__(self, replica: Replica, peers: int, active: Sequence[int]) -> None:
+        self._program, self._activity, self._shards = replica.program, replica.activity, replica.shards
+        shards, width = replica.shards, replica.program.width
         count = min(width, peers * min(max(1, 4 * width // (peers * _PIECE_BYTES)), _MOST_PIECES_A_PEER))
         self._stretches = [slice(*share(width, count, piece)) for piece in range(count)]
         self._owners = [active[piece % len(active)] for piece in range(count)]
@@ -77,7 +79,8 @@ class Slices:
         for piece, parts in list(now.parts.items()):
             if self._owners[piece] == rank and len(parts) == len(self._tiling):
                 total = now.total[self._stretches[piece]]
-                self._program.fold(self._tiling, [parts[node] for node in self._tiling], total)
+                ordered = [parts[node] for node in self._tiling]
+                self._activity.call("adding sums", self._program.fold, self._tiling, ordered, total)
                 del now.parts[piece]
                 now.done.add(piece)
                 yield piece, total

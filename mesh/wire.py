@@ -1,7 +1,7 @@
 """Translate between messages and frames. docs/formats.md has the layout."""
 
 import struct
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgpack
 
@@ -12,7 +12,7 @@ from mesh.schema import parse, plain
 T = TypeVar("T")
 Frame = bytes | memoryview
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 SUMS_HEADER_BYTES = 64
 
 _MAGIC = b"LM"
@@ -26,8 +26,10 @@ _KINDS: dict[int, type[Message]] = {
     7: Request,
     8: Reply,
 }
-_PREFIXES = {kind: _MAGIC + bytes([PROTOCOL_VERSION, code]) for code, kind in _KINDS.items()}
-_SUMS_PREFIX = _MAGIC + bytes([PROTOCOL_VERSION, 0])
+# A frame has the version in which its kind last changed, so that an older client can read what it is sent.
+_CHANGED_IN_2 = Beacon, WantState, Chunk, Hello
+_PREFIXES = {kind: _MAGIC + bytes([1 + (kind in _CHANGED_IN_2), code]) for code, kind in _KINDS.items()}
+_SUMS_PREFIX = _MAGIC + bytes([1, 0])
 _SUMS = struct.Struct("<4sIQQHHHH32s")
 _MAX_ITEMS = 1 << 16
 
@@ -56,14 +58,25 @@ def decode(frame: Frame, payload: Frame = b"") -> Message:
             )
     if len(frame) < 4 or frame[:2] != _MAGIC:
         raise BadMessage("malformed message: it does not start as a lockstep-mesh frame")
-    if frame[2] != PROTOCOL_VERSION:
+    if not 1 <= frame[2] <= PROTOCOL_VERSION:
         raise WrongVersion(f"protocol version differs: got {frame[2]}, expected {PROTOCOL_VERSION}")
     if frame[3] not in _KINDS:
         raise BadMessage(f"malformed message: kind {frame[3]} is unknown or cut short")
     try:
-        return unpack(_KINDS[frame[3]], frame[4:])
+        kind = _KINDS[frame[3]]
+        if kind is Beacon and frame[2] == 1:
+            return parse(Beacon, _nest_progress(unpack(dict[str, Any], frame[4:])))
+        return unpack(kind, frame[4:])
     except BadValue as error:
         raise BadMessage(f"malformed message: {error}") from error
+
+
+def _nest_progress(fields: dict[str, Any]) -> dict[str, Any]:
+    """In version 1, a beacon has these among its own fields."""
+    moved = "phase", "step", "frontier", "digest", "alarm", "finding"
+    progress = {name: fields.pop(name) for name in moved if name in fields}
+    fields.pop("base_agreed", None)
+    return fields | {"progress": progress}
 
 
 def pack(record: object) -> bytes:

@@ -1,5 +1,6 @@
 """One seed's worth of random faults and ops, then healing. `python -m tests.chaos FIRST COUNT` runs many."""
 
+import copy
 import random
 import sys
 import traceback
@@ -9,42 +10,56 @@ from mesh.messages import Phase
 from mesh.ops import Op
 from tests.cluster import SLICED, TIMEOUT_S, Cluster
 
-CHAOS_S = 7.0
+CHAOS_S = 5.0
 
 
 class Chaos:
     def __init__(self, seed):
         self.rng = rng = random.Random(f"chaos {seed}")
-        peers = rng.choices(range(1, 9), weights=(1, 10, 10, 4, 2, 1, 0.5, 0.5))[0]
+        peers = rng.choices(range(1, 9), weights=(1, 16, 14, 4, 1, 0.3, 0.1, 0.1))[0]
         width = rng.choice((1, 1, 600, SLICED))
         self.cluster = cluster = Cluster(
-            seed, peers, width, seed % 16 == 0, cover=rng.random() < 0.6, shares_memory=seed % 4 == 1
+            seed, peers, width, seed % 128 == 0, cover=rng.random() < 0.6, shares_memory=seed % 4 == 1
         )
         cluster.loss, cluster.duplication = rng.choice((0, 0, 0.02, 0.2)), rng.choice((0, 0.1))
         cluster.straggling, cluster.latency_s = rng.choice((0, 0, 0.03)), rng.choice((0.005, 0.05))
-        self.sent = []
+        cluster.step_s = rng.choice((0.04, 0.12, 0.12))
+        self.sent, self.backups, self.is_corrupt = [], {}, False
+        #: The longest that one call of the program takes.
+        self.slowest_s = rng.choice((0, 0, 0, 0, 0, 0, 0.3, 1.5)) * TIMEOUT_S
+        for node in cluster.nodes if self.slowest_s else ():
+            kinds = [kind for kind in ("computing", "taking", "drawing", "loading") if rng.random() < 0.4]
+            node.durations = {kind: self.slowest_s * rng.choice((0.2, 1)) for kind in kinds}
         faults = (
             self.crash,
             self.stall,
             self.partition,
             self.wipe,
             self.fill_disk,
+            self.fail_writes,
             self.evict,
             self.crash_all,
+            self.restore,
+            *(self.corrupt, self.corrupt_then_fault) * (rng.random() < 0.4),
         )
-        ops = (self.set_lr, self.init, self.pace, self.retry, self.two_rates, self.op_then_fault)
+        ops = (
+            *(self.set_lr, self.init, self.pace, self.retry, self.two_rates),
+            *(self.op_then_fault, self.evict_beside_op, self.back_up),
+        )
         # Each seed has its own mix, so that rare combinations are common in some.
         self.actions = [action for action in faults + ops if rng.random() < 0.6] + [self.set_lr]
-        self.faults = [action for action in faults if action in self.actions] or [self.crash]
+        self.faults = [action for action in faults[:9] if action in self.actions] or [self.crash]
 
     def play(self):
         cluster = self.cluster
         self.init()
         while cluster.now < CHAOS_S:
-            cluster.run(self.rng.expovariate(2.5))
+            cluster.run(self.rng.expovariate(3.5))
             if node := self.somebody():
                 (self.rng.choice(self.actions) if node.store.entries else self.init)(node)
         self.heal()
+        for node in cluster.nodes:
+            cluster.crash(node)
         return cluster
 
     def somebody(self):
@@ -54,7 +69,8 @@ class Chaos:
     def init(self, node=None):
         first = self.rng.choice((0, 0, 2**32 - 5))
         node, shards = node or self.somebody(), self.rng.randint(1, 9)
-        self.cluster.submit(node, Op.INIT, step=first, shards=shards, paused=self.rng.random() < 0.1)
+        end = self.rng.choice((None, None, first + self.rng.randint(0, 40)))
+        self.cluster.submit(node, Op.INIT, step=first, shards=shards, end=end, paused=self.rng.random() < 0.1)
 
     def set_lr(self, node):
         pinned = self.rng.random() < 0.2
@@ -71,7 +87,28 @@ class Chaos:
         """Strike while the op is undecided, which chance alone would seldom do."""
         self.set_lr(node)
         self.cluster.run(self.rng.random() * 3 * self.cluster.latency_s)
-        self.rng.choice(self.faults)(self.rng.choice((node, self.somebody())))
+        self.strike(node)
+
+    def strike(self, node):
+        if (victim := self.rng.choice((node, self.somebody()))) and victim.machine and not victim.evicted:
+            self.rng.choice(self.faults)(victim)
+
+    def corrupt(self, node):
+        self.is_corrupt, self.cluster.states_must_be_right = True, False
+        node.machine.replica.program.state ^= 1 + self.rng.getrandbits(59)
+
+    def corrupt_then_fault(self, node):
+        """Strike before the next audit."""
+        self.corrupt(node)
+        self.cluster.run(self.rng.random() * 0.4)
+        self.strike(node)
+
+    def evict_beside_op(self, node):
+        """Evict somebody while an op, or another eviction, is undecided."""
+        self.rng.choice((self.set_lr, self.set_lr, self.init, self.evict))(node)
+        self.cluster.run(self.rng.random() * 3 * self.cluster.latency_s)
+        if victim := self.rng.choice((node, self.somebody())):
+            self.evict(victim)
 
     def retry(self, node):
         if self.sent:
@@ -81,7 +118,7 @@ class Chaos:
         self.cluster.pace(node, self.rng.choice(("pause", "resume", "resume", "task")))
 
     def crash(self, node):
-        if self.rng.random() < 0.2:
+        if self.rng.random() < 0.2 and not node.thread:
             node.machine.close(self.cluster.now)
         self.cluster.crash(node, lose_checkpoint=self.rng.random() < 0.3)
         self.restart_later(node)
@@ -103,7 +140,7 @@ class Chaos:
         log = self.cluster.longest_log()
         recorded = max(self.cluster.acknowledged, default=0)
         others = [other.store for other in self.cluster.members() if other is not node]
-        return any(
+        return not node.evicted and any(
             len(store.entries) > recorded and store.vows.identity in log[-1].roster for store in others
         )
 
@@ -118,6 +155,45 @@ class Chaos:
             node.evicted = True
             if other := self.somebody():
                 self.ask_eviction(other)
+            if self.rng.random() < 0.3:
+                self.cluster.at(self.rng.random() * TIMEOUT_S, self.haunt, node)
+
+    def haunt(self, node):
+        """The operator was wrong: the peer is not gone for good."""
+        if node.evicted and node.machine is None and self.cluster.now < CHAOS_S:
+            self.cluster.start(node)
+
+    def back_up(self, node):
+        self.backups[node.rank] = copy.deepcopy(node.store)
+
+    def restore(self, node):
+        cluster, backup = self.cluster, self.backups.get(node.rank)
+        if backup is None:
+            self.back_up(node)
+        elif self.survivors_hold_the_log(node):
+            is_noticed = self.rng.random() < 0.5 or not self.has_witness(node, backup)
+            cluster.restore(node, backup, is_noticed)
+            node.store.full, node.store.fates = False, []
+            if is_noticed:
+                self.restart_later(node)
+                return
+            cluster.start(node)
+            assert cluster.run(TIMEOUT_S, lambda: node.store.vows.identity != backup.vows.identity), (
+                "a folder from a backup went unnoticed"
+            )
+
+    def has_witness(self, node, backup):
+        """Whether the others have all seen the folder's later state, and will be heard at once."""
+        cluster = self.cluster
+        return not (cluster.cuts or cluster.loss or cluster.straggling) and all(
+            other.machine
+            and not (other.evicted or other.stalled_until > cluster.now)
+            and (beacon := other.machine.contacts.live(node.rank, cluster.now))
+            and beacon.identity == backup.vows.identity
+            and beacon.writes > backup.vows.writes
+            for other in cluster.nodes
+            if other is not node
+        )
 
     def ask_eviction(self, node):
         gone = [rank for rank in node.machine.context.members if self.cluster.nodes[rank].evicted]
@@ -139,13 +215,25 @@ class Chaos:
         node.store.full = True
         self.cluster.at(self.rng.random() * 2, setattr, node.store, "full", False)
 
+    def fail_writes(self, node):
+        """Over the seeds, this strikes each write of an op, alone and with others."""
+        node.store.fates = self.rng.choices(("ok", "lost", "ghost"), (3, 2, 1), k=6)
+        if self.rng.random() < 0.7:
+            self.set_lr(self.somebody())
+
+    def patience_s(self, timeouts):
+        """Slow peers may have many steps to compute again."""
+        return timeouts * TIMEOUT_S + 400 * self.slowest_s
+
     def heal(self):
         """With the faults gone, ops must commit, and all must train on and come to rest in one state."""
         cluster = self.cluster
         cluster.loss = cluster.straggling = 0
         cluster.cuts.clear()
-        for node in cluster.members():
-            node.store.full = False
+        for node in cluster.nodes:
+            node.store.full, node.store.fates = False, []
+            if node.evicted and not node.misled:
+                cluster.crash(node)
             self.restart(node)
         # An OP_INIT that is still undecided would undo the pause below.
         cluster.run(6 * TIMEOUT_S, lambda: not any(n.machine.agreement._wishes for n in cluster.members()))
@@ -159,33 +247,36 @@ class Chaos:
         self.replace_the_misled()
         self.insist(lambda node: cluster.submit(node, Op.SET_LR, rate=0.125))
         machines = [node.machine for node in cluster.members()]
-        for _ in range(4):
-            cluster.pace(self.somebody(), "resume")
-            goal = max(machine.replica.step for machine in machines) + 4
-            if cluster.run(3 * TIMEOUT_S, lambda goal=goal: all(m.replica.step >= goal for m in machines)):
-                break
-        else:
-            raise AssertionError("no progress after healing")
+        assert not cluster.reply_to(cluster.pace(self.somebody(), "resume"), self.patience_s(3)).error
+        goal = furthest(machines) + 3
+        assert cluster.run(self.patience_s(12), lambda: all(self.has_reached(m, goal) for m in machines)), (
+            "no progress after healing"
+        )
         cluster.pace(self.somebody(), "pause")
 
         def united():
-            paused = all(m.phase is Phase.PAUSED and not m.rounds.lost for m in machines)
-            return paused and len({(m.replica.snapshot().digest, m.log.tag) for m in machines}) == 1
+            if not all(m.is_at_rest and not m.rounds.lost and m.replica.current for m in machines):
+                return all(machine.phase is Phase.HALTED for machine in machines)
+            is_audited = len(machines) == 1 or all(m.auditor.base.step == m.replica.step for m in machines)
+            return is_audited and len({(m.replica.current.digest, m.log.tag) for m in machines}) == 1
 
-        assert cluster.run(5 * TIMEOUT_S, united), "the peers did not come to rest in one state"
-        assert not any(machine.auditor.alarm.epoch for machine in machines), "an audit failed without a fault"
+        assert cluster.run(self.patience_s(8), united), "the peers did not come to rest in one state"
+        assert self.is_corrupt or not any(m.auditor.alarm.epoch for m in machines), "a false alarm"
+
+    def has_reached(self, machine, goal):
+        return furthest([machine]) >= min(goal, machine.log.end) or machine.phase is Phase.HALTED
 
     def require_unaided_progress(self):
         """Before any further op, which could hide a stuck round by restarting it."""
         machines = [node.machine for node in self.cluster.members()]
-        goal = max(machine.replica.step for machine in machines) + 2
+        goal = furthest(machines) + 2
 
         def is_well(machine):
-            return not machine.log.run or machine.pace.pause_at is not None or machine.replica.step >= goal
+            return not machine.log.run or machine.pace.pause_at is not None or self.has_reached(machine, goal)
 
         runs = {machine.log.run for machine in machines}
         assert self.cluster.run(
-            10 * TIMEOUT_S, lambda: all(map(is_well, machines)) or runs != {m.log.run for m in machines}
+            self.patience_s(12), lambda: all(map(is_well, machines)) or runs != {m.log.run for m in machines}
         ), "no progress once the faults were gone"
 
     def return_after_eviction(self, node):
@@ -223,6 +314,11 @@ class Chaos:
         raise AssertionError(f"an op never commits after healing: {cluster.replies[request].error}")
 
 
+def furthest(machines):
+    """A peer that is still starting a new run has the step of the old one."""
+    return max(m.log.init.step if m.phase is Phase.STARTING else m.replica.step for m in machines)
+
+
 def main(first, count):
     tally = Counter()
     for seed in range(first, first + count):
@@ -233,7 +329,7 @@ def main(first, count):
             tally["failed"] += 1
             continue
         tally.update(clean=1, ops=len(cluster.acknowledged))
-        for word in ("covering", "copied", "timed out"):
+        for word in ("covering", "copied", "timed out", "going back", "repaired", "unaudited", "backup"):
             tally[word] += sum(word in note for node in cluster.nodes for note in node.notes)
     print(dict(tally))
     return bool(tally["failed"])

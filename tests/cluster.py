@@ -1,21 +1,24 @@
 """A simulated network, clock and set of machines around the real state machine, replayable from a seed."""
 
+import copy
 import heapq
 import itertools
 import random
 from dataclasses import replace
 
 import numpy as np
+from greenlet import getcurrent, greenlet
 
 from mesh import slices, wire
 from mesh.context import Settings
 from mesh.errors import Refused
 from mesh.lockstep import Lockstep
 from mesh.log import Entry
-from mesh.messages import Reply, Sums
-from mesh.ops import Op, rate_from_bits, rate_to_bits
+from mesh.messages import Beacon, Reply, Sums
+from mesh.ops import Op, rate_to_bits
 from mesh.tree import subtrees
-from tests.toy import MemoryStore, Toy, whole_step
+from tests.invariants import Invariants
+from tests.toy import MemoryStore, Toy
 
 TIMEOUT_S = 1.0
 TICK_S = 0.125
@@ -57,15 +60,19 @@ class Node:
         self.boot = 0
         self.known_boots = {}
         self.stalled_until = 0.0
-        self.working = False
+        self.working, self.rested_at = False, None
         self.evicted = False
         #: Whether it joined afresh, and took its log from an evicted peer.
         self.misled = False
         self.notes = []
+        #: By the first word of an activity's name, the seconds that it takes.
+        self.durations = {}
+        #: While it is inside a slow call: the thread that made it, and the sums and chunks that wait for it.
+        self.thread, self.inbox = None, []
 
 
 class Cluster:
-    """After every event it checks the logs against each other, and states against an oracle."""
+    """After every event it checks the invariants of docs/protocol.md."""
 
     def __init__(self, seed, peers, width=1, through_wire=False, **settings):
         self.rng = random.Random(seed)
@@ -73,13 +80,15 @@ class Cluster:
         self.settings = Settings(0, peers, TIMEOUT_S, **{"checkpoint_s": 0.7, "audit_s": 0.5, **settings})
         self.width, self.through_wire = width, through_wire
         self.loss = self.duplication = self.straggling = 0.0
-        self.step_s, self.latency_s = 0.04, 0.01
+        self.step_s, self.latency_s, self.tick_s = 0.04, 0.01, TICK_S
         self.cuts = set()
         self.tap = lambda sender, receiver, message: True
         self.states_must_be_right = True
-        self.replies, self.acknowledged = {}, {}
+        self.replies = {}
+        self.invariants = Invariants(self)
+        self.acknowledged = self.invariants.acknowledged
         self._board = {}
-        self._heap, self._order, self._oracles = [], itertools.count(), {}
+        self._heap, self._order = [], itertools.count()
         self.nodes = [Node(rank, self._new_store()) for rank in range(peers)]
         for node in self.nodes:
             self.start(node)
@@ -103,18 +112,28 @@ class Cluster:
         settings = replace(self.settings, rank=node.rank)
         node.machine = Lockstep(settings, Toy(self.width), node.store, random.Random(node.boot), self.now)
         node.machine.transfer.chunk_bytes = 400
+        self.invariants.watch(node)
         if settings.shares_memory and self.width == 1:
             node.machine.rounds.express = Words(node.rank, node.machine.replica.program, self._board)
+        node.machine.activity.release = lambda: self._take_time(node)
         self._tick(node, node.boot)
 
     def crash(self, node, lose_checkpoint=False):
-        node.machine, node.boot = None, next(self._order)
+        if node.thread:
+            node.thread.throw()
+        node.machine, node.boot, node.thread, node.inbox = None, next(self._order), None, []
         if lose_checkpoint and node.store.saved:
             del node.store.saved[max(node.store.saved)]
 
     def wipe(self, node):
-        self.crash(node)
-        node.store, node.evicted, node.misled = self._new_store(), False, False
+        self._replace_store(node, self._new_store())
+
+    def restore(self, node, backup, is_noticed):
+        """A real folder notices that it is a copy, unless the whole disk was rolled back."""
+        store = copy.deepcopy(backup)
+        if is_noticed:
+            store.vows = replace(store.vows, identity=self._new_store().vows.identity, promises=())
+        self._replace_store(node, store)
 
     def submit(self, node, op, request=None, pinned=False, evict=(), rate=0.0, **fields):
         entry = Entry(op, request=request or f"r{next(self._order)}", rate_bits=rate_to_bits(rate), **fields)
@@ -132,11 +151,11 @@ class Cluster:
         return [node for node in self.nodes if not node.evicted]
 
     def longest_log(self):
-        return max((node.store.entries for node in self.members()), key=len)
+        return self.invariants.longest_log()
 
     def state_is_right(self, node):
         replica = node.machine.replica
-        return not replica.run or replica.program.state == self._oracle(replica.run, replica.step)
+        return not replica.run or replica.program.state == self.invariants.oracle(replica.run, replica.step)
 
     def _request(self, node, request, send):
         self.replies.pop(request, None)
@@ -144,9 +163,13 @@ class Cluster:
             send()
         except Refused as error:
             self.replies[request] = Reply(request, error=str(error))
-        node.machine.tick(self.now)
-        self._settle(node)
+        self._look(node)
         return request
+
+    def _replace_store(self, node, store):
+        self.crash(node)
+        self.invariants.abandon(node.store)
+        node.store, node.evicted, node.misled = store, False, False
 
     def _new_store(self):
         return MemoryStore(1 + self.rng.getrandbits(60))
@@ -160,100 +183,119 @@ class Cluster:
             return True
         return False
 
+    def _enter(self, node, action, *arguments):
+        """Run the daemon's main thread, which a slow call suspends."""
+        if node.durations:
+            greenlet(action).switch(*arguments)
+        else:
+            action(*arguments)
+
+    def _take_time(self, node):
+        seconds = node.durations and node.durations.get(node.machine.activity.name.split()[0])
+        if seconds and getcurrent().parent:
+            node.thread = getcurrent()
+            self._settle(node, wake=False)
+            self.at(seconds * (0.8 + 0.2 * self.rng.random()), self._return, node, node.boot)
+            getcurrent().parent.switch()
+
+    def _return(self, node, boot):
+        if self._deferred(node, boot, self._return, node, boot):
+            return
+        thread, node.thread = node.thread, None
+        thread.switch()
+        while node.inbox and not node.thread:
+            self._enter(node, self._receive, node, *node.inbox.pop(0))
+        if not node.thread:
+            self._settle(node)
+
+    def _look(self, node):
+        if node.thread:
+            node.machine.attend(self.now)
+            self._settle(node, wake=False)
+        else:
+            self._enter(node, self._tick_now, node)
+
+    def _tick_now(self, node):
+        node.machine.tick(self.now)
+        self._settle(node)
+
     def _tick(self, node, boot):
         if not self._deferred(node, boot, self._tick, node, boot):
-            node.machine.tick(self.now)
-            self._settle(node)
-            self.at(TICK_S, self._tick, node, boot)
+            self._look(node)
+            self.at(self.tick_s, self._tick, node, boot)
 
     def _work(self, node, boot):
         if self._deferred(node, boot, self._work, node, boot):
             return
-        node.working = node.machine.work(self.now)
+        if node.thread:
+            node.working = False
+        else:
+            self._enter(node, self._work_now, node)
+
+    def _work_now(self, node):
+        machine = node.machine
+        node.working = machine.work(self.now)
         if node.working:
-            self.at(self.step_s * self.rng.random(), self._work, node, boot)
-        elif node.machine.context.news or not node.machine.rounds.missing:
-            node.machine.tick(self.now)
+            self.at(self.step_s * self.rng.random(), self._work, node, node.boot)
+        elif machine.context.news or (machine.replica.step, machine.replica.jumps) != node.rested_at:
+            if not machine.rounds.missing:
+                node.rested_at = machine.replica.step, machine.replica.jumps
+            if machine.context.news or not machine.rounds.missing:
+                machine.tick(self.now)
         self._settle(node, wake=False)
 
     def _deliver(self, sender, sender_boot, node, boot, message):
         if self._deferred(node, boot, self._deliver, sender, sender_boot, node, boot, message):
             return
-        # The link's one guarantee: after a rank's new process is heard, its old one never is.
-        known = node.known_boots.get(sender, -1)
-        if sender_boot < known or (sender, node.rank) in self.cuts:
+        if (sender, node.rank) in self.cuts:
+            return
+        # The link's one guarantee: after a rank's new process is heard, its old one's beacons never are.
+        known, is_beacon = node.known_boots.get(sender, -1), type(message) is Beacon
+        if sender_boot < known and is_beacon:
             return
         if sender_boot > known:
             node.known_boots[sender] = sender_boot
             node.machine.connect(sender)
+        if not node.thread:
+            self._enter(node, self._receive, node, sender, message)
+        elif is_beacon:
+            node.machine.receive(sender, message, self.now)
+            self._look(node)
+        else:
+            node.inbox.append((sender, message))
+
+    def _receive(self, node, sender, message):
         node.machine.receive(sender, message, self.now)
         if type(message) is not Sums:
             node.machine.tick(self.now)
         self._settle(node)
 
     def _settle(self, node, wake=True):
-        context, rng = node.machine.context, self.rng
-        for ranks, message in context.messages:
-            if self.through_wire or type(message) is Sums:
-                message = wire.decode(wire.encode(message))
-            for rank in ranks:
-                if rng.random() < self.loss or not self.tap(node.rank, rank, message):
-                    continue
-                receiver = self.nodes[rank]
-                for _ in range(1 + (rng.random() < self.duplication) if receiver.machine else 0):
-                    delay = rng.random() * (
-                        2 * TIMEOUT_S if rng.random() < self.straggling else self.latency_s
-                    )
-                    self.at(delay, self._deliver, node.rank, node.boot, receiver, receiver.boot, message)
-        for reply in context.replies:
-            self.replies[reply.id] = reply
-            index = node.machine.log.index_of(reply.id)
-            if not reply.error and index is not None and not node.evicted:
-                self.acknowledged[index] = node.machine.log.entries[index]
-                assert reply.result["step"] == self.acknowledged[index].step
-        node.notes += context.notes
-        for outbox in (context.messages, context.replies, context.notes, context.events):
-            outbox.clear()
+        context = node.machine.context
+        if context.messages:
+            self._send(node, context.messages)
+        self.invariants.check(node)
+        if context.replies or context.notes or context.events:
+            for reply in context.replies:
+                self.replies[reply.id] = reply
+                self.invariants.check_reply(node, reply)
+            node.notes += context.notes
+            for outbox in (context.replies, context.notes, context.events):
+                outbox.clear()
         if wake and not node.working:
             node.working = True
             self.at(0, self._work, node, node.boot)
-        self._check(node)
 
-    def _check(self, node):
-        if node.evicted:
-            return
-        entries = node.store.entries
-        if self._holds_an_evicted_log(node):
-            node.evicted = node.misled = True
-            return
-        longest = self.longest_log()
-        assert entries == longest[: len(entries)], "two peers have different control logs"
-        for index, entry in self.acknowledged.items():
-            assert longest[index : index + 1] == [entry], "an acknowledged op was lost"
-        requests = [entry.request for entry in longest if entry.request]
-        assert len(requests) == len(set(requests)), "a request was applied twice"
-        if self.states_must_be_right:
-            for other in self.members() if entries is longest else [node]:
-                assert not other.machine or self.state_is_right(other), f"rank {other.rank} has a wrong state"
-
-    def _holds_an_evicted_log(self, node):
-        entries, evicted = node.store.entries, [other.store.entries for other in self.nodes if other.evicted]
-        return (
-            not any(node.store.vows.identity in entry.roster for entry in entries)
-            and any(entries == log[: len(entries)] for log in evicted)
-            and any(
-                a != b for other in self.members() for a, b in zip(entries, other.store.entries, strict=False)
-            )
-        )
-
-    def _oracle(self, run, step):
-        """The state at a step, from the longest log alone."""
-        init, *later = self.longest_log()[run - 1 :]
-        changes = itertools.takewhile(lambda entry: entry.op is not Op.INIT, later)
-        rates = tuple((entry.step, entry.rate_bits) for entry in changes if entry.op is Op.SET_LR)
-        states = self._oracles.setdefault((init.step, init.shards, rates), [0])
-        for t in range(init.step + len(states) - 1, step):
-            in_force = sorted((change for change in rates if change[0] <= t), key=lambda change: change[0])
-            rate = rate_from_bits(in_force[-1][1]) if in_force else Toy.initial_rate
-            states.append(whole_step(states[-1], t, init.shards, rate))
-        return states[step - init.step]
+    def _send(self, node, messages):
+        chance = self.rng.random
+        for ranks, message in messages:
+            if self.through_wire or type(message) is Sums:
+                message = wire.decode(wire.encode(message))
+            for rank in ranks:
+                if chance() < self.loss or not self.tap(node.rank, rank, message):
+                    continue
+                receiver = self.nodes[rank]
+                for _ in range(1 + (chance() < self.duplication) if receiver.machine else 0):
+                    delay = chance() * (2 * TIMEOUT_S if chance() < self.straggling else self.latency_s)
+                    self.at(delay, self._deliver, node.rank, node.boot, receiver, receiver.boot, message)
+        messages.clear()

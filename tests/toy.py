@@ -1,5 +1,7 @@
 """A tiny program and an in-memory store, for driving the real state machine without kernels or disks."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from mesh.context import Vows
@@ -63,7 +65,7 @@ class Toy:
                 ready(start)
 
     def fold(self, nodes, parts, out):
-        values = [int(part[0]) if (part == part[0]).all() else -1 for part in parts]
+        values = [int(part[0]) if part.tobytes() == part[:1].tobytes() * len(part) else -1 for part in parts]
         for i, j in additions(nodes):
             values[i] = combine(values[i], values[j])
         out[:] = values[0]
@@ -92,22 +94,25 @@ class Toy:
 class MemoryStore:
     def __init__(self, identity):
         self.vows, self.entries, self.saved, self.full = Vows(identity), [], {}, False
+        #: The fates of the next writes: "ok", "lost", or "ghost", which is stored and yet reported as failed.
+        self.fates = []
 
     def read(self):
         return self.vows, list(self.entries)
 
-    def write(self, vows, entries):
-        if self.full:
+    def write(self, vows, kept, entries):
+        fate = "lost" if self.full else self.fates.pop(0) if self.fates else "ok"
+        if fate != "lost":
+            self.vows, self.entries = vows, self.entries[:kept] + list(entries)
+        if fate != "ok":
             raise StorageError("the disk is full")
-        self.vows = vows
-        self.entries += entries
 
     def checkpoints(self, run):
         return (self.saved[key] for key in sorted(self.saved, reverse=True) if key[0] == run)
 
     def checkpoint(self, run, snapshot):
         if not self.full:
-            self.saved[run, snapshot.step] = snapshot
+            self.saved[run, snapshot.step] = replace(snapshot, data=bytes(snapshot.data))
 
     def discard_after(self, run, step):
         self.saved = {key: value for key, value in self.saved.items() if key[0] != run or key[1] <= step}
