@@ -1,15 +1,40 @@
-"""Check peers' addresses."""
+"""Check and resolve peers' addresses."""
 
 import ipaddress
 import re
 import socket
 import stat
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from mesh.errors import BadValue
+from mesh.errors import BadValue, Unreachable
 from mesh.limits import MAX_PEERS
 
 _TCP = re.compile(r"tcp://(?P<host>\[[0-9a-fA-F:.]+\]|[\w.-]+|\*):(?P<port>\d{1,5})", re.ASCII)
+
+
+class Address(NamedTuple):
+    """One of the places that a TCP endpoint stands for."""
+
+    family: socket.AddressFamily
+    #: As `socket.connect` takes it.
+    where: tuple[Any, ...]
+
+    @property
+    def endpoint(self) -> str:
+        if self.family == socket.AF_INET:
+            return "tcp://{}:{}".format(*self.where)
+        host, port, _, scope = self.where
+        return f"tcp://[{host}%{scope}]:{port}" if scope else f"tcp://[{host}]:{port}"
+
+    def is_here(self) -> bool:
+        """Whether this host has the address."""
+        try:
+            with socket.socket(self.family) as probe:
+                probe.bind((self.where[0], 0, *self.where[2:]))
+        except OSError:
+            return False
+        return True
 
 
 def check_endpoint(endpoint: str) -> str:
@@ -39,23 +64,51 @@ def needs_ipv6(endpoint: str) -> bool:
     return endpoint.startswith("tcp://[")
 
 
+def name_in(endpoint: str) -> str:
+    """The host, if it has to be looked up."""
+    match = _TCP.fullmatch(endpoint)
+    if match is None or match["host"] == "*" or needs_ipv6(endpoint):
+        return ""
+    try:
+        ipaddress.ip_address(match["host"])
+    except ValueError:
+        return match["host"]
+    return ""
+
+
+def resolve(endpoint: str) -> list[Address]:
+    """A TCP endpoint's addresses, those of IPv4 first. For a name, this may take long."""
+    host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
+    host = host.strip("[]").replace("*", "0.0.0.0")
+    flags = 0 if name_in(endpoint) else socket.AI_NUMERICHOST
+    try:
+        found = socket.getaddrinfo(host, int(port), type=socket.SOCK_STREAM, flags=flags)
+    except (OSError, UnicodeError) as error:
+        cause = f"{host!r} is not an IP address" if flags else f"the name {host!r} does not resolve"
+        raise Unreachable(cause) from error
+    addresses = dict.fromkeys(Address(family, where) for family, *_, where in found)
+    return sorted(addresses, key=lambda address: address.family != socket.AF_INET)
+
+
+def is_elsewhere(endpoint: str) -> bool:
+    """Whether a numeric address is another host's."""
+    try:
+        return endpoint.startswith("tcp://") and not resolve(endpoint)[0].is_here()
+    except Unreachable:
+        return False
+
+
 def bindable(endpoint: str) -> tuple[str, bool]:
     """The address in the numeric form that ZeroMQ binds, and whether only this host can reach it."""
-    match = _TCP.fullmatch(check_endpoint(endpoint))
-    if match is None:
+    if check_endpoint(endpoint).startswith("ipc://"):
         _refuse_taken_path(Path(endpoint[6:]))
         return endpoint, True
-    host = match["host"]
-    if needs_ipv6(endpoint):
-        try:
-            return endpoint, ipaddress.ip_address(host[1:-1]).is_loopback
-        except ValueError as error:
-            raise BadValue(f"cannot listen on {endpoint}: {error}") from error
     try:
-        address = "0.0.0.0" if host == "*" else socket.gethostbyname(host)
-    except (OSError, UnicodeError) as error:
-        raise BadValue(f"cannot listen on {endpoint}: the name {host!r} does not resolve") from error
-    return f"tcp://{address}:{match['port']}", ipaddress.ip_address(address).is_loopback
+        addresses = resolve(endpoint)
+    except Unreachable as error:
+        raise BadValue(f"cannot listen on {endpoint}: {error}") from error
+    address = next(filter(Address.is_here, addresses), addresses[0])
+    return address.endpoint, ipaddress.ip_address(address.where[0]).is_loopback
 
 
 def _refuse_taken_path(path: Path) -> None:

@@ -15,7 +15,8 @@ from mesh.errors import BadValue, Refused, Unreachable
 from mesh.limits import MAX_REQUEST_BYTES
 from mesh.messages import Rebuff, Reply, Request
 from mesh.ops import Op, rate_to_bits
-from mesh.peers.addresses import check_endpoint, needs_ipv6
+from mesh.peers.addresses import check_endpoint
+from mesh.peers.dialler import Dialler
 from mesh.peers.keys import Keys, Role
 
 if TYPE_CHECKING:
@@ -137,11 +138,10 @@ class Client:
         socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         with socket, socket.get_monitor_socket() as events:
             socket.linger = events.linger = 0
-            socket.immediate, socket.reconnect_ivl, socket.ipv6 = True, 20, needs_ipv6(self.endpoint)
+            socket.immediate = True
             if self._keys:
                 self._keys.dial(socket, (Role.OPERATOR, Role.PEER, Role.MONITOR))
             try:
-                socket.connect(self.endpoint)
                 return self._exchange(socket, events, request, frame)
             except zmq.ZMQError as error:
                 raise Unreachable(f"cannot dial {self.endpoint}: {error}") from error
@@ -153,7 +153,9 @@ class Client:
     ) -> dict[str, Any]:
         """Resend until the final answer. The peer applies a request once, and says if it is still at it."""
         resend_s, deadline_s, seen = 0.0, time.monotonic() + self.timeout, 0
+        dialler = Dialler(socket, self.endpoint, 20)
         while (now_s := time.monotonic()) < deadline_s:
+            dialler.advance(0.02)
             ready = socket.poll(20, zmq.POLLIN | (zmq.POLLOUT if now_s >= resend_s else 0))
             if ready & zmq.POLLIN:
                 reply = wire.decode(socket.recv())
@@ -168,12 +170,16 @@ class Client:
             elif ready & zmq.POLLOUT and _try_send(socket, frame):
                 resend_s = now_s + min(_RESEND_S, self.timeout / 3)
             while events.poll(0):
-                seen |= int.from_bytes(events.recv_multipart()[0][:2], "little")
+                event = int.from_bytes(events.recv_multipart()[0][:2], "little")
+                dialler.note(event)
+                seen |= event
             if seen & zmq.EVENT_HANDSHAKE_FAILED_AUTH:
                 raise Refused(f"{self.endpoint} does not know our key")
-        raise Unreachable(self._why_silent(seen))
+        raise Unreachable(self._why_silent(seen, dialler))
 
-    def _why_silent(self, seen: int) -> str:
+    def _why_silent(self, seen: int, dialler: Dialler) -> str:
+        if not seen & zmq.EVENT_CONNECTED and dialler.problem:
+            return f"cannot dial {self.endpoint}: {dialler.problem} (waited {self.timeout:g} s)"
         if not seen & zmq.EVENT_CONNECTED:
             return f"nobody is listening at {self.endpoint} (waited {self.timeout:g} s)"
         if seen & zmq.EVENT_HANDSHAKE_SUCCEEDED:
@@ -182,7 +188,7 @@ class Client:
             )
         if seen & zmq.EVENT_DISCONNECTED:
             cause = "has other keys than ours, or none" if self._keys else "needs --keys"
-            return f"{self.endpoint} ended the handshake: it {cause}, or is not a peer"
+            return f"{self.endpoint} ended the handshake: it {cause}, has too many clients, or is not a peer"
         return f"{self.endpoint} did not answer in {self.timeout:g} s: it is stopped, or is not a peer"
 
 
