@@ -1,5 +1,6 @@
 """The `mesh` command. Each command imports what it needs, so that control commands start quickly."""
 
+import errno
 import io
 import logging
 import os
@@ -7,6 +8,7 @@ import sys
 from typing import Annotated
 
 import typer
+import zmq
 from typer import Option
 
 from mesh import __version__
@@ -15,6 +17,7 @@ from mesh.kernels import DeviceError
 from mesh.peers import logs
 from mesh.peers.cli import control, launch, models
 from mesh.peers.cli.options import app
+from mesh.peers.descriptors import raise_limit
 
 # Importing these adds their commands.
 __all__ = ["control", "launch", "main", "models"]
@@ -38,8 +41,12 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    limit = raise_limit()
     try:
         app(prog_name="mesh")
-    except (MeshError, DeviceError, OSError, MemoryError) as error:
-        logging.getLogger("mesh").error("%s%s", "out of memory: " * isinstance(error, MemoryError), error)
+    except (MeshError, DeviceError, OSError, MemoryError, zmq.ZMQError) as error:
+        cause = f"out of memory: {error}" if isinstance(error, MemoryError) else str(error)
+        if getattr(error, "errno", None) == errno.EMFILE:
+            cause += f"; {limit} file descriptors are too few, so raise `ulimit -n`"
+        logging.getLogger("mesh").error("%s", cause)
         sys.exit(1)
