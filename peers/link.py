@@ -22,11 +22,15 @@ import zmq
 
 from mesh.errors import BadValue, MeshError
 from mesh.limits import CHUNK_BYTES, MAX_REQUEST_BYTES
-from mesh.peers.addresses import bindable, needs_ipv6
+from mesh.peers.addresses import bindable, is_elsewhere, name_in, needs_ipv6
+from mesh.peers.descriptors import require_descriptors
+from mesh.peers.dialler import Dialler
 from mesh.peers.keys import Keys, Role
+from mesh.peers.watchdog import Watchdog
 from mesh.wire import Frame
 
-# A request a little over the limit is answered with an error. Past this, ZeroMQ hangs up unread.
+_log = logging.getLogger("mesh")
+# A request a little over the limit is answered with an error. Past this, we hang up.
 _HARD_REQUEST_BYTES = 2 * MAX_REQUEST_BYTES
 _QUEUED_REQUESTS = 8
 _QUEUED_FRAMES = 256
@@ -40,6 +44,8 @@ _backend: Any = zmq.backend.Socket
 _get, _send, _recv = _backend.get, _backend.send, _backend.recv
 _EVENTS, _POLLIN, _NOBLOCK = zmq.EVENTS, int(zmq.POLLIN), int(zmq.NOBLOCK)
 _MORE = int(zmq.SNDMORE) | _NOBLOCK
+# libzmq's ZMQ_ZERO_COPY_RECV, an option of the context that pyzmq does not name.
+_ZERO_COPY_RECV: Any = 10
 _HANDSHAKE_EVENTS = (
     zmq.EVENT_HANDSHAKE_SUCCEEDED
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -61,9 +67,9 @@ class Call:
 class _Line:
     """One connection to a rank, and how dialling it is going."""
 
-    endpoint: str
     dealer: zmq.Socket[bytes]
     events: zmq.Socket[bytes]
+    dialler: Dialler
     failures: int = 0
     tried_s: float = field(default_factory=time.monotonic)
 
@@ -93,21 +99,31 @@ def libzmq_addresses() -> list[int]:
 class Link:
     """For one thread at a time."""
 
-    def __init__(self, bind: str, keys: Keys | None, insecure: bool, timeout_s: float) -> None:
+    def __init__(
+        self, bind: str, keys: Keys | None, insecure: bool, timeout_s: float, peers: int = 1
+    ) -> None:
+        require_descriptors(peers)
         address, is_local = bindable(bind)
         if not (is_local or keys or insecure):
             raise BadValue(
                 f"anyone who reaches {bind} could control this peer. Make keys with `mesh keygen DIR` and "
                 "pass --keys DIR, or pass --insecure on a network that you trust"
             )
-        self._keys, self._address = keys, address
+        self._keys = keys
+        #: What is bound, with a name resolved.
+        self.address = address
+        self._may_be_cut_off = is_local and address.startswith("tcp://")
         self._dead_after_ms = int(max(2 * timeout_s, 2) * 1000)
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._roles = keys.allow_list() if keys else {}
         self._authenticator = self._authenticate() if keys else None
-        self._router = self._socket(zmq.ROUTER, address)
+        # Uncopied, a part of a few bytes would keep a whole read buffer, unseen by the watchdog.
+        self._context.set(_ZERO_COPY_RECV, False)
+        self._router = self._socket(zmq.ROUTER)
+        self._context.set(_ZERO_COPY_RECV, True)
         self._router.maxmsgsize, self._router.rcvhwm = _HARD_REQUEST_BYTES, _QUEUED_REQUESTS
-        self._router.router_handover = True
+        self._router.router_handover, self._router.ipv6 = True, needs_ipv6(address)
+        self._watchdog = Watchdog(self._router, address.startswith("ipc://"))
         self._control: dict[int, _Line] = {}
         self._data: dict[int, _Line] = {}
         #: For each route, the large frames that ZeroMQ still holds, by header, and when each was queued.
@@ -121,7 +137,7 @@ class Link:
                 keys.serve(self._router)
             self._router.bind(address)
         except (zmq.ZMQError, BadValue) as error:
-            self._address = ""
+            self.address = ""
             self.close()
             if isinstance(error, BadValue):
                 raise
@@ -133,21 +149,17 @@ class Link:
             raise MeshError(f"cannot listen on {bind}: {cause}") from error
 
     def dial(self, endpoints: dict[int, str], boot: int, slot_bytes: int) -> None:
+        require_descriptors(len(endpoints) + 1)
         self._large = slot_bytes >= LARGE_FRAME_BYTES
         self.frame_limit = max(slot_bytes, CHUNK_BYTES) + 4096
         for rank, endpoint in endpoints.items():
             for lines, route in zip((self._control, self._data), routes_of(boot), strict=True):
-                dealer = self._socket(zmq.DEALER, endpoint)
-                dealer.routing_id, dealer.immediate, dealer.reconnect_ivl = route, True, 50
-                dealer.maxmsgsize, dealer.rcvhwm = self.frame_limit, _QUEUED_FRAMES
-                if self._keys:
-                    self._keys.dial(dealer)
-                lines[rank] = _Line(endpoint, dealer, dealer.get_monitor_socket(_HANDSHAKE_EVENTS))
                 try:
-                    dealer.connect(endpoint)
+                    lines[rank] = self._line(endpoint, route)
                 except zmq.ZMQError as error:
-                    raise BadValue(f"cannot dial rank {rank} at {endpoint}: {error}") from error
-                self._poller.register(dealer, zmq.POLLIN)
+                    cause = zmq.strerror(error.errno or 0)
+                    raise BadValue(f"cannot dial rank {rank} at {endpoint}: {cause}") from error
+            self._warn_if_cut_off(rank, self._control[rank].dialler.address)
 
     def handle(self, rank: int | None) -> int:
         """libzmq's own, of the socket that hears a rank's sums, or of the one that sends."""
@@ -175,18 +187,26 @@ class Link:
 
     def greet(self, rank: int, frame: Frame) -> bool:
         """Send to a rank's own address, on both connections. Return False if one of them is down."""
-        return all([self._greet(lines[rank], frame) for lines in (self._data, self._control)])  # noqa: C419
+        return self._greet(rank, self._data[rank], frame) & self._greet(rank, self._control[rank], frame)
 
     def is_refused(self, rank: int) -> bool:
         """Whether handshakes with a rank's address keep failing. One alone may have met a dying process."""
         return self._control[rank].failures > 1
 
     def next_call(self) -> Call | None:
+        now_s = time.monotonic()
         if not _get(self._router, _EVENTS) & _POLLIN:
+            self._watchdog.drained_s = now_s
             return None
-        route, first, *extra = self._router.recv_multipart(copy=False)
+        route, first = _recv(self._router, _NOBLOCK, False), _recv(self._router, _NOBLOCK, False)
+        size, parts, last = len(first), 1, first
+        # One at a time, as a list of many small parts would be far larger than they are.
+        while last.more:
+            last = _recv(self._router, _NOBLOCK, False)
+            size, parts = size + len(last), parts + 1
+        self._watchdog.credit(first, size, parts)
         role = self._roles[str(first.get("User-Id"))] if self._keys else Role.PEER
-        return Call(route.bytes, role, b"" if extra else first.bytes)
+        return Call(route.bytes, role, first.bytes if parts == 1 else b"")
 
     def control_frames(self, ranks: Iterable[int] | None = None) -> Iterator[tuple[int, Frame]]:
         """What has arrived on the control connections of some ranks, or of all."""
@@ -222,7 +242,10 @@ class Link:
     def ready(self, wait_s: float, takes_calls: bool) -> tuple[bool, list[int], list[int]]:
         """Sleep until something arrives. Return whether a call has, and whose control and data frames."""
         self._poller.register(self._router, _POLLIN * takes_calls)
+        now_s = time.monotonic()
         sockets = dict(self._poller.poll(math.ceil(wait_s * 1000)))
+        if takes_calls and self._router not in sockets:
+            self._watchdog.drained_s = now_s
         control, data = (
             [rank for rank, line in lines.items() if line.dealer in sockets]
             for lines in (self._control, self._data)
@@ -234,13 +257,15 @@ class Link:
             line.dealer.disable_monitor()
             line.events.close(0)
             line.dealer.close(0)
+        self._watchdog.close()
         # Long enough for a last reply and beacon to leave.
         self._router.close(200)
         if self._authenticator:
             self._authenticator.stop()
-        self._context.term()
-        if self._address.startswith("ipc://") and os.path.exists(self._address[6:]):
-            os.unlink(self._address[6:])
+        # This also closes the sockets of a line that could be only half made.
+        self._context.destroy()
+        if self.address.startswith("ipc://") and os.path.exists(self.address[6:]):
+            os.unlink(self.address[6:])
 
     def _still_unsent(self, route: bytes) -> dict[Frame, tuple[zmq.MessageTracker, float]]:
         frames = {frame: item for frame, item in self._unsent.pop(route, {}).items() if not item[0].done}
@@ -248,25 +273,53 @@ class Link:
             self._unsent[route] = frames
         return frames
 
-    def _greet(self, line: _Line, frame: Frame) -> bool:
+    def _line(self, endpoint: str, route: bytes) -> _Line:
+        dealer = self._socket(zmq.DEALER)
+        dealer.routing_id, dealer.immediate = route, True
+        dealer.maxmsgsize, dealer.rcvhwm = self.frame_limit, _QUEUED_FRAMES
+        if self._keys:
+            self._keys.dial(dealer)
+        # ZeroMQ retries a number by itself, and would fill the monitor's queue during a long step.
+        retries = zmq.EVENT_CONNECT_RETRIED if name_in(endpoint) else 0
+        events = dealer.get_monitor_socket(_HANDSHAKE_EVENTS | retries)
+        line = _Line(dealer, events, Dialler(dealer, endpoint, 50))
+        self._poller.register(dealer, zmq.POLLIN)
+        return line
+
+    def _greet(self, rank: int, line: _Line, frame: Frame) -> bool:
         while line.events.poll(0):
             event = int.from_bytes(line.events.recv_multipart()[0][:2], "little")
-            line.failures = 0 if event == zmq.EVENT_HANDSHAKE_SUCCEEDED else line.failures + 1
+            line.dialler.note(event)
+            if event & _HANDSHAKE_EVENTS:
+                line.failures = 0 if event == zmq.EVENT_HANDSHAKE_SUCCEEDED else line.failures + 1
+        if not line.dialler.address:
+            line.tried_s = time.monotonic()
+            line.dialler.advance()
+            self._warn_if_cut_off(rank, line.dialler.address)
+            return False
         try:
             line.dealer.send(frame, zmq.NOBLOCK)
         except zmq.Again:
             # After a refused handshake or an oversized frame, ZeroMQ itself never dials again.
             if time.monotonic() - line.tried_s > self._dead_after_ms / 1000:
                 line.tried_s = time.monotonic()
-                line.dealer.disconnect(line.endpoint)
-                line.dealer.connect(line.endpoint)
+                line.dialler.redial()
             return False
         line.tried_s = time.monotonic()
         return True
 
-    def _socket(self, kind: int, endpoint: str) -> zmq.Socket[bytes]:
+    def _warn_if_cut_off(self, rank: int, address: str) -> None:
+        if self._may_be_cut_off and is_elsewhere(address):
+            self._may_be_cut_off = False
+            _log.warning(
+                "rank %d is on another host, at %s, and cannot reach %s, where this peer listens. "
+                "Pass --bind with an address that it can reach",
+                *(rank, address, self.address),
+            )
+
+    def _socket(self, kind: int) -> zmq.Socket[bytes]:
         socket = self._context.socket(kind)
-        socket.linger, socket.sndhwm, socket.ipv6 = 0, _QUEUED_FRAMES, needs_ipv6(endpoint)
+        socket.linger, socket.sndhwm = 0, _QUEUED_FRAMES
         # After a partition, a new connection is up long before TCP's back-off would revive the old one.
         socket.tcp_maxrt = socket.connect_timeout = self._dead_after_ms
         return socket
