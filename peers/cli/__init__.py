@@ -4,6 +4,7 @@ import errno
 import io
 import logging
 import os
+import signal
 import sys
 from typing import Annotated
 
@@ -45,6 +46,8 @@ def main() -> None:
     try:
         app(prog_name="mesh")
     except (MeshError, DeviceError, OSError, MemoryError, zmq.ZMQError) as error:
+        # A launcher stops its daemons when one fails, and that must not interrupt the others' last line.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         cause = f"out of memory: {error}" if isinstance(error, MemoryError) else str(error)
         if getattr(error, "errno", None) == errno.EMFILE:
             cause += f"; {limit} file descriptors are too few, so raise `ulimit -n`"
