@@ -71,9 +71,8 @@ def run_daemon(options: Options) -> None:
         threading.Thread(target=_terminate_at_end_of_input, daemon=True).start()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         address = options.bind or options.endpoints[rank]
-        link = Link(
-            address, Keys(options.keys) if options.keys else None, options.insecure, settings.timeout_s
-        )
+        keys = Keys(options.keys) if options.keys else None
+        link = Link(address, keys, options.insecure, settings.timeout_s, settings.peers)
         stack.callback(link.close)
         folder = StateFolder(options.state)
         stack.callback(folder.close)
@@ -113,7 +112,7 @@ def run_daemon(options: Options) -> None:
                 held = lane.held
         link_kind = "shm" if settings.shares_memory else "zmq"
         handshake.facts = {"the number of peers": str(settings.peers), "--link": link_kind, **facts}
-        _log.info("listening on %s, with %s", address, program.tier.description)
+        _log.info("listening on %s, with %s", link.address, program.tier.description)
         Daemon(
             machine, program, link, handshake, desk, reporter, Chronicler(folder.path, machine), held
         ).run()
