@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from llvmlite import ir
-from numba import cfunc, types
+from numba import types
+from numba.core.ccallback import CFunc
 
+from mesh.kernels.cache import open_cache
 from mesh.kernels.jit import F32, I32, I64, Bytes, Const, Team, inline, intrinsic
 from mesh.kernels.manifest import Kernel
 
@@ -48,7 +50,12 @@ def c_function(
     copy = python.FunctionType(function.__code__, {**function.__globals__, **(names or {})})
     # Numba's cache goes by this name, and would not notice a change to a helper in another file.
     copy.__qualname__ = re.sub(r"\W+", "_", f"{name or function.__name__} {_sources_digest()}")
-    return cfunc(signature, cache=True, error_model="numpy", _nrt=False)(copy)
+    # These are the steps of `numba.cfunc`, which has no argument for another cache.
+    options = {"error_model": "numpy", "_nrt": False}
+    compiled = CFunc(copy, (signature.args, signature.return_type), locals={}, options=options)
+    compiled._cache = open_cache(copy)
+    compiled.compile()
+    return compiled
 
 
 @cache
