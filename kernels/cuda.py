@@ -49,14 +49,14 @@ class CudaTier:
             call(driver.cuInit, 0)
         except RuntimeError as error:
             raise DeviceError("the NVIDIA driver's library, libcuda, was not found") from error
-        nvrtc.version()
         device = call(driver.cuDeviceGet, 0)
-        call(driver.cuCtxSetCurrent, call(driver.cuDevicePrimaryCtxRetain, device))
         names = driver.CUdevice_attribute
         major = call(driver.cuDeviceGetAttribute, names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
         minor = call(driver.cuDeviceGetAttribute, names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
         self.arch = f"sm_{major}{minor}"
         self.description: str = call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode()
+        nvrtc.require_support(self.arch, self.description)
+        call(driver.cuCtxSetCurrent, call(driver.cuDevicePrimaryCtxRetain, device))
         self.capacity = int(call(driver.cuDeviceTotalMem, device))
         self.pass_bytes = self.capacity // 8
         self.stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)

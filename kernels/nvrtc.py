@@ -61,6 +61,15 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
+def require_support(arch: str, gpu: str) -> None:
+    major, minor = version()
+    _, numbers = nvrtc.nvrtcGetSupportedArchs()
+    if arch not in (known := [f"sm_{number}" for number in numbers]):
+        raise DeviceError(
+            f"the {gpu} is {arch}, and NVRTC {major}.{minor} builds only for {', '.join(known)}"
+        )
+
+
 def _image(variant: Variant, arch: str) -> Image:
     """Cached by its source, the options, the compiler's version and `arch`."""
     text = source(variant).encode()

@@ -8,10 +8,11 @@ import sys
 import numpy as np
 import pytest
 
-from mesh.kernels import LaunchError, Refusal
+from mesh.kernels import DeviceError, LaunchError, Refusal
 from mesh.kernels.activations import Curve, activate
 from mesh.kernels.boxes import add
 from mesh.kernels.catalog import all_variants
+from mesh.kernels.devices import open_tier
 from mesh.kernels.order import prerequisites
 from mesh.kernels.tensor import Memory
 from tests.daemons import mesh
@@ -98,3 +99,21 @@ def test_compute_sanitizer_finds_nothing(tool):
     )
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0 and "SUMMARY: 0 " in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]
+
+
+@pytest.mark.needs("cuda")
+def test_a_gpu_that_nvrtc_cannot_build_for_is_not_used(monkeypatch, caplog):
+    from mesh.kernels import cuda
+
+    def call(function, *arguments):
+        if function is cuda.driver.cuDeviceGetAttribute:
+            return major if arguments[0].name.endswith("MAJOR") else 0
+        return b"Old Card\0" if function is cuda.driver.cuDeviceGetName else 0
+
+    monkeypatch.setattr(cuda, "call", call)
+    major = 9
+    assert open_tier("auto").name == "cuda"
+    major = 7
+    assert open_tier("auto").name == "cpu" and "chose cpu: the Old Card is sm_70" in caplog.text
+    with pytest.raises(DeviceError, match=r"--device cuda: .* Old Card is sm_70, and NVRTC .* sm_90"):
+        open_tier("cuda")
