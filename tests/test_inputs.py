@@ -1,17 +1,23 @@
 """Job files and data files, as people save them."""
 
 import gzip
+import io
 import re
+import signal
 import struct
+import zipfile
 
 import numpy as np
+import psutil
 import pytest
 
 from mesh.errors import MeshError
+from mesh.views.arrays import usable_memory
 from mesh.views.data import load_data
 from mesh.views.inputs import read_inputs
 from mesh.views.job import DataSpec
 from mesh.views.programs import load_program
+from tests.daemons import eventually
 from tests.jobs import write_job
 
 CLEAN = "width,height,kind\n1.5,2,cat\n-3,4e1,dog\n5,6,cat\n7,8.25,dog\n"
@@ -180,3 +186,97 @@ def test_a_bad_job_file(tmp_path, right, wrong, cause):
     job.write_text(job.read_text().replace(right, wrong))
     with pytest.raises(MeshError, match=re.escape(cause)):
         load_program(job, "cpu")
+
+
+def npy(shape="(2, 2)", descr="'<f4'"):
+    header = f"{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}}}".encode()
+    return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(header)) + header + bytes(16)
+
+
+def npz(member, **changes):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr("x.npy", member)
+        for field, value in changes.items():
+            setattr(archive.getinfo("x.npy"), field, value)
+    return buffer.getvalue()
+
+
+BROKEN_ARRAYS = {
+    "a huge shape": npy(f"({2**64}, 2)"),
+    "a huge product": npy(f"({2**62}, {2**62})"),
+    "an open bracket": npy("((2, 2"),
+    "a shape of truth values": npy("(True, True)"),
+    "a type that is an empty tuple": npy(descr="()"),
+    "a long header": npy("(2," + " " * 20_000 + "2)"),
+    "a password": npz(npy(), flag_bits=1),
+    "an unknown packing": npz(npy(), compress_type=9),
+    "bad LZMA": npz(bytes(99), compress_type=zipfile.ZIP_LZMA),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("fault", BROKEN_ARRAYS)
+def test_a_broken_array_file_gets_one_line_with_its_name(tmp_path, fault):
+    raw = BROKEN_ARRAYS[fault]
+    (tmp_path / "bad.npz").write_bytes(raw if raw.startswith(b"PK") else npz(raw))
+    (tmp_path / "bad.npy").write_bytes(raw)
+    for spec in (DataSpec("bad.npz"), DataSpec("bad.npy"), DataSpec("bad.npy", context=1, vocabulary=2)):
+        with pytest.raises(MeshError, match=re.escape(spec.train)) as refusal:
+            load_data(spec, tmp_path, True)
+        assert "\n" not in str(refusal.value)
+
+
+@tables
+def test_a_path_that_would_name_another_table_is_refused(tmp_path):
+    (tmp_path / "a").mkdir()
+    for name in ("a/b[1].csv", "a\\b.csv"):
+        assert load_table(tmp_path, CLEAN, name).train.x.tolist() == X
+    with pytest.raises(MeshError, match=re.escape("a\\b[1].csv: a table's path cannot have both")):
+        load_table(tmp_path, CLEAN.replace("1.5", "9"), "a\\b[1].csv")
+
+
+@tables
+def test_a_packed_table_is_read_whole_or_refused(tmp_path):
+    packed = gzip.compress(CLEAN.encode())
+    assert load_table(tmp_path, packed, "data.csv.gz").train.x.tolist() == X
+    for damaged in (packed[:-12], packed[:-8] + bytes(8)):
+        with pytest.raises(MeshError, match=r"cannot read .*data\.csv\.gz"):
+            load_table(tmp_path, damaged, "data.csv.gz")
+
+
+def long_table_job(folder, millions):
+    job = write_job(folder, data={"train": "rows.csv.gz", "label": "kind"})
+    rows = gzip.compress(b"0,0,a\n" * 1_000_000)
+    (folder / "rows.csv.gz").write_bytes(gzip.compress(b"x,y,kind\n") + rows * millions)
+    return job
+
+
+@tables
+def test_a_small_file_that_expands_beyond_memory_is_refused(tmp_path, make_group):
+    group = make_group(1, long_table_job(tmp_path, 160), start=False)
+    group.start(0, prefix=["prlimit", f"--as={4 << 30}"])
+    assert "rows.csv.gz is too large to read as a table" in group.refusal(0)
+
+
+@tables
+def test_a_parquet_file_that_expands_beyond_memory_is_refused(tmp_path, monkeypatch):
+    import duckdb
+
+    duckdb.sql("SELECT 0 AS x, 0 AS kind FROM range(100000)").write_parquet(str(tmp_path / "data.parquet"))
+    monkeypatch.setattr("mesh.views.tables.usable_memory", lambda: 1 << 20)
+    with pytest.raises(MeshError, match=r"data\.parquet is too large"):
+        load_data(DataSpec("data.parquet", label="kind"), tmp_path, True)
+
+
+@tables
+@pytest.mark.skipif(usable_memory() < 5 << 30, reason="with under 5 GiB of memory, the table is refused")
+def test_a_peer_obeys_sigterm_while_it_reads_a_table(tmp_path, make_group):
+    group = make_group(1, long_table_job(tmp_path, 100), start=False)
+    group.start(0)
+    peer = psutil.Process(group.processes[0].pid)
+    eventually(lambda: any(file.path.endswith(".gz") for file in peer.open_files()))
+    # By then the cells have been counted, and DuckDB is at work.
+    busy_s = peer.cpu_times().user + 4
+    eventually(lambda: peer.cpu_times().user > busy_s)
+    group.signal(0, signal.SIGTERM)
+    assert group.processes[0].wait(4) in (0, -signal.SIGTERM) and not group.log(0)

@@ -2,23 +2,23 @@
 
 import gzip
 import math
+import resource
 import struct
-import zipfile
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
-from mesh.errors import BadValue
+from mesh.errors import BadValue, MeshError
 
 Array = NDArray[Any]
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_READ_BYTES = 1 << 24
+READ_BYTES = 1 << 24
 
 
 def is_numpy(path: Path) -> bool:
@@ -52,9 +52,11 @@ def read_idx(path: Path) -> Array:
             raise BadValue(f"{path} does not start as an IDX file")
         shape = struct.unpack(f">{rank}I", file.read(4 * rank))
         size = math.prod(shape) * np.dtype(_IDX_TYPES[code]).itemsize
+        if size > usable_memory():
+            raise BadValue(f"{path}: the {size:,} bytes that its header promises do not fit in memory")
         # In pieces, so that a header that lies allocates nothing.
         data = bytearray()
-        while len(data) <= size and (piece := file.read(_READ_BYTES)):
+        while len(data) <= size and (piece := file.read(READ_BYTES)):
             data += piece
         if len(data) != size:
             raise BadValue(f"{path} does not hold the {size:,} bytes that its header promises")
@@ -68,17 +70,23 @@ def idx_labels_beside(images: Path) -> Path:
     return images.with_name(name)
 
 
+def usable_memory() -> int:
+    """The least of the host's memory, a container's and `ulimit -v`. Other processes do not change it."""
+    limits = [psutil.virtual_memory().total, resource.getrlimit(resource.RLIMIT_AS)[0]]
+    with suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return int(min(limit for limit in limits if limit != resource.RLIM_INFINITY))
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     try:
-        yield
-    except (
-        OSError,
-        ValueError,
-        EOFError,
-        MemoryError,
-        struct.error,
-        zlib.error,
-        zipfile.BadZipFile,
-    ) as error:
-        raise BadValue(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+        # Sizes in a header may overflow, which NumPy would only warn of.
+        with np.errstate(over="raise"):
+            yield
+    except MeshError:
+        raise
+    # NumPy parses a header as Python, and each way of packing has errors of its own, so no list is whole.
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split())[:400] or type(error).__name__
+        raise BadValue(f"cannot read {path}: {cause}") from error

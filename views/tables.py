@@ -1,8 +1,15 @@
 """Read CSV, TSV and Parquet files through DuckDB, which sniffs the dialect."""
 
+import atexit
+import functools
 import glob
-from collections.abc import Sequence
+import gzip
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import duckdb
 import numpy as np
@@ -10,13 +17,61 @@ import numpy as np
 from mesh.errors import BadValue
 from mesh.program import Floats
 from mesh.schema import suggest
-from mesh.views.arrays import Array
+from mesh.views.arrays import READ_BYTES, Array, reading, usable_memory
 from mesh.views.features import name_key
 
-_NO_DOWNLOADS: dict[str, str | bool | int | float | list[str]] = {
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_CONFIG: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
+    # DuckDB would spill a table that is too large into the working folder, until the disk is full.
+    "temp_directory": "",
 }
+#: What DuckDB takes for a cell of text, however short.
+_CELL_BYTES = 16
+_INTERRUPT_WAIT_S = 1.0
+
+
+def _query(method: Callable[Concatenate["Table", P], T]) -> Callable[Concatenate["Table", P], T]:
+    """Run a method in a thread, so that this one takes signals: DuckDB's sniffer heeds none."""
+
+    @functools.wraps(method)
+    def run(table: "Table", /, *arguments: P.args, **options: P.kwargs) -> T:
+        outcome: Future[T] = Future()
+
+        def work() -> None:
+            try:
+                outcome.set_result(method(table, *arguments, **options))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        # An executor's thread would hold up the exit.
+        thread = threading.Thread(target=work, name="table", daemon=True)
+        thread.start()
+        try:
+            return outcome.result()
+        except (duckdb.OutOfMemoryException, MemoryError) as error:
+            raise _too_large(table._path) from error
+        except duckdb.Error as error:
+            cause = " ".join(str(error).split("Possible")[0].split())[:400]
+            cause = "it is not in UTF-8; save it as CSV UTF-8" if "utf-8 encoded" in cause else cause
+            raise BadValue(f"cannot read {table._path} as a table: {cause}") from error
+        finally:
+            if not outcome.done():
+                table._database.interrupt()
+                atexit.register(_abandon, thread)
+
+    return run
+
+
+def _abandon(thread: threading.Thread) -> None:
+    """If the sniffer came back while Python shuts down, the process would abort. So it ends before that."""
+    thread.join(_INTERRUPT_WAIT_S)
+    if thread.is_alive():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
 
 
 class Table:
@@ -29,43 +84,52 @@ class Table:
             raise BadValue(f"cannot read {path}: there is no such file")
         if not path.stat().st_size:
             raise BadValue(f"{path} is empty")
-        self._database = duckdb.connect(config=_NO_DOWNLOADS)
-        pattern, is_parquet = glob.escape(str(path.resolve())), path.suffix.lower() in (".parquet", ".pq")
-        try:
-            self._database.execute("SET enable_progress_bar = false")
-            if is_parquet:
-                source = self._database.read_parquet(pattern, hive_partitioning=False)
-            else:
-                source = self._database.read_csv(
-                    pattern,
-                    header=header,
-                    all_varchar=True,
-                    sample_size=-1,
-                    null_padding=True,
-                    strict_mode=False,
-                    escapechar='"',
-                    comment="",  # or a row that starts with #N/A is dropped without a word
-                    parallel=False,
-                    hive_partitioning=False,
-                )
-            self.columns = [name.strip() for name in source.columns]
-            # Columns go by position from here on, so that no name reaches a query.
-            places = range(len(self.columns))
-            cells = ", ".join(f"nullif(trim(#{i + 1}::VARCHAR, ' \t\u00a0'), '') AS c{i}" for i in places)
-            filled = " OR ".join(f"c{i} IS NOT NULL" for i in places)
-            source.project(cells).filter(filled).create("cells")
-        except duckdb.Error as error:
-            cause = " ".join(str(error).split("Possible")[0].split())[:400]
-            cause = "it is not in UTF-8; save it as CSV UTF-8" if "utf-8 encoded" in cause else cause
-            raise BadValue(f"cannot read {path} as a table: {cause}") from error
+        name, is_parquet = str(path.resolve()), path.suffix.lower() in (".parquet", ".pq")
+        # DuckDB splits a pattern at backslashes too, and so would read another file.
+        if "\\" in name and glob.escape(name) != name:
+            raise BadValue(
+                f"cannot read {name}: a table's path cannot have both \\ and one of * ? [; rename it"
+            )
+        if not is_parquet:
+            _check_size(path)
+        self._database = duckdb.connect(config=_CONFIG)
+        self._load(glob.escape(name), is_parquet, header)
+
+    @_query
+    def _load(self, pattern: str, is_parquet: bool, header: bool | None) -> None:
+        self._database.execute("SET enable_progress_bar = false")
+        if is_parquet:
+            source = self._database.read_parquet(pattern, hive_partitioning=False)
+            if len(source) * len(source.columns) * _CELL_BYTES > usable_memory():
+                raise _too_large(self._path)
+        else:
+            source = self._database.read_csv(
+                pattern,
+                header=header,
+                all_varchar=True,
+                sample_size=-1,
+                null_padding=True,
+                strict_mode=False,
+                escapechar='"',
+                comment="",  # or a row that starts with #N/A is dropped without a word
+                parallel=False,
+                hive_partitioning=False,
+            )
+        self.columns: list[str] = [name.strip() for name in source.columns]
+        # Columns go by position from here on, so that no name reaches a query.
+        places = range(len(self.columns))
+        cells = ", ".join(f"nullif(trim(#{i + 1}::VARCHAR, ' \t\u00a0'), '') AS c{i}" for i in places)
+        filled = " OR ".join(f"c{i} IS NOT NULL" for i in places)
+        source.project(cells).filter(filled).create("cells")
         if header:
             self._skip_title()
         self.rows = len(self._database.table("cells"))
         if not is_parquet:
             self._check_quotes()
         if not self.rows:
-            raise BadValue(f"{path} has no rows below its header")
+            raise BadValue(f"{self._path} has no rows below its header")
 
+    @_query
     def is_blank(self, name: str) -> bool:
         """Whether a column has neither a name nor a value, as after a separator at the end of each line."""
         place = self.find(name)
@@ -85,6 +149,7 @@ class Table:
             raise BadValue(f"{self._path} has several columns that {name!r} may mean; rename one")
         return keys.index(key)
 
+    @_query
     def numbers(self, names: Sequence[str]) -> Floats:
         places = [self.find(name) for name in names]
         casts = ", ".join(
@@ -102,6 +167,7 @@ class Table:
             raise self._bad_cell(row, places[i])
         return values
 
+    @_query
     def words(self, name: str) -> Array:
         place = self.find(name)
         cells = self._database.table("cells").project(f"coalesce(c{place}, '') AS word").fetchnumpy()["word"]
@@ -154,6 +220,25 @@ class Table:
             else "write it as a number, true or false, or list the column in data.ignore"
         )
         return BadValue(f"{where}: {cell[:60]!r} is not a finite number; {hint}")
+
+
+def _check_size(path: Path) -> None:
+    """Count the text and its cells first, which is far quicker than to run out of memory."""
+    memory, text_bytes, cells = usable_memory(), 0, 0
+    opener: Any = gzip.open if path.resolve().suffix.lower() == ".gz" else open
+    with reading(path), opener(path, "rb") as file:
+        while piece := file.read(READ_BYTES):
+            text_bytes += len(piece)
+            cells += len(piece) - len(piece.translate(None, b",;\t|\n"))
+            if max(text_bytes, cells * _CELL_BYTES) > memory:
+                raise _too_large(path)
+
+
+def _too_large(path: Path) -> BadValue:
+    return BadValue(
+        f"{path} is too large to read as a table in {usable_memory() / 2**30:.1f} GiB of memory; "
+        "an .npz of the same numbers needs less"
+    )
 
 
 def _is_like_rows(cell: str, gaps: int) -> bool:

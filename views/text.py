@@ -46,6 +46,8 @@ def _bytes(path: Path) -> Array:
 
 def _ids(path: Path, vocabulary: int) -> Array:
     tokens: Array = np.load(path, mmap_mode="r", allow_pickle=False)
+    if not isinstance(tokens, np.ndarray):
+        raise BadValue(f"{path} is an .npz archive; save the token ids with numpy.save")
     if tokens.ndim != 1 or tokens.dtype.kind not in "iu" or not tokens.dtype.isnative or not tokens.size:
         raise BadValue(
             f"{path} must hold one row of little-endian integers, not {tokens.shape} {tokens.dtype}"
