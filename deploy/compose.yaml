@@ -1,7 +1,8 @@
 # A pair with keys. It trains the cubic, unless you mount a job and name it in MESH_JOB.
 x-peer: &peer
   image: lockstep-mesh
-  restart: on-failure
+  # A peer exits with 0 when Docker or the host shuts down, and on-failure would leave it down.
+  restart: unless-stopped
   stop_grace_period: 30s
   depends_on:
     keygen:

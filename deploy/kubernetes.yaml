@@ -41,6 +41,8 @@ spec:
         runAsNonRoot: true
         runAsUser: 1000
         fsGroup: 1000
+        # A chown of every file at each start would make the state folder look restored from a backup.
+        fsGroupChangePolicy: OnRootMismatch
       containers:
         - name: peer
           image: lockstep-mesh

@@ -3,7 +3,7 @@
 import socket
 import tempfile
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -14,6 +14,16 @@ from mesh.peers.child import Child, Exit
 from mesh.peers.ledger import LEDGER_NAME, Ledger
 
 Files = Mapping[str, bytes]
+_HEAD_BYTES = 128
+
+
+def checkpoint_heads(folder: Path) -> Files:
+    """How each checkpoint starts. A step's file may be written again, and its header then differs."""
+    heads = {}
+    for *_, path in checkpoints.listing(folder):
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            heads[path.name] = file.read(_HEAD_BYTES)
+    return heads
 
 
 class Host:
@@ -52,11 +62,12 @@ class Host:
             self._child.release()
             self._child.wait()
 
-    def state(self, known: Collection[str]) -> Files:
-        """The state folder, without the checkpoints that are known. Empty until it has a checkpoint."""
-        saved = [path for *_, path in checkpoints.listing(self._state)]
+    def state(self, known: Files) -> Files:
+        """The state folder, without checkpoints whose heads are known. Empty until it has a checkpoint."""
+        saved = checkpoint_heads(self._state)
+        news = [self._state / name for name, head in saved.items() if known.get(name) != head]
         files: dict[str, bytes] = {}
-        for path in (*(path for path in saved if path.name not in known), *self._state.glob("*.csv")):
+        for path in (*news, *self._state.glob("*.csv")):
             with suppress(FileNotFoundError):
                 files[path.name] = path.read_bytes()
         if not saved:

@@ -11,16 +11,17 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from mesh.errors import BadValue, MeshError, Unreachable
+from mesh.errors import BadValue, MeshError, StorageError, Unreachable
 from mesh.peers import checkpoints, keys
 from mesh.peers.child import Exit
 from mesh.peers.files import write_atomically
 from mesh.peers.launcher import Launch, Launcher
 from mesh.peers.logs import relay
-from mesh.peers.ray_host import Files, Host
+from mesh.peers.ray_host import Files, Host, checkpoint_heads
 
 _log = logging.getLogger("mesh")
 _PLACEMENT_S, _CALL_S, _COLLECT_EVERY_S = 300.0, 60.0, 60.0
+_LAST_COPY_S = 600.0
 _PLACEMENT_TRIES = 4
 
 
@@ -53,15 +54,21 @@ class RayLauncher(Launcher):
     def check(self, restart: bool) -> None:
         super().check(restart)
         if time.monotonic() >= self._collect_s:
-            self._collect()
+            self._collect(_CALL_S)
             self._collect_s = time.monotonic() + _COLLECT_EVERY_S
 
     def close(self) -> None:
         with self._exits:
             if self._hosts:
                 self._on_all("stop")
-                self._collect()
+                is_safe = self._collect(_LAST_COPY_S)
                 self._on_all("close")
+                # An error that is already ending the run says more, and the warnings have told of this one.
+                if not is_safe and sys.exception() is None:
+                    raise StorageError(
+                        "no peer's last state came back from Ray, so the run can be resumed or verified "
+                        "only as far as an earlier copy, if there is one"
+                    )
 
     def _exit_of(self, rank: int) -> Exit | None:
         # A call to a node that has just died hangs until Ray notices, so no poll is waited for.
@@ -105,7 +112,7 @@ class RayLauncher(Launcher):
             except TimeoutError as error:
                 raise MeshError(f"Ray found no slot with {wanted} for rank {rank}") from error
             except RayError as error:
-                cause = str(error).strip().splitlines()[-1]
+                cause = _cause(error)
         raise MeshError(f"Ray cannot start rank {rank}; is lockstep-mesh installed on every node? {cause}")
 
     def _start(self, rank: int) -> None:
@@ -115,15 +122,22 @@ class RayLauncher(Launcher):
             call = self._hosts[rank].start.remote(self._arguments(rank, self._threads))
             self.pids[rank] = ray.get(call, timeout=_CALL_S)
 
-    def _collect(self) -> None:
+    def _collect(self, timeout_s: float) -> bool:
+        """Return False if a copy failed and no other makes up for it. Any one peer's holds the whole run."""
+        has_failed = has_copy = False
         for rank, host in self._hosts.items():
             folder = self._launch.folders[rank]
-            folder.mkdir(parents=True, exist_ok=True)
-            with suppress(RayError):
-                known = [path.name for *_, path in checkpoints.listing(folder)]
-                for name, data in ray.get(host.state.remote(known), timeout=_CALL_S).items():
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                files = ray.get(host.state.remote(checkpoint_heads(folder)), timeout=timeout_s)
+                for name, data in files.items():
                     write_atomically(folder / Path(name).name, data)
-            checkpoints.prune(folder)
+                checkpoints.prune(folder)
+                has_copy |= bool(files)
+            except (RayError, StorageError, OSError) as error:
+                _log.warning("cannot copy the state of rank %d to %s: %s", rank, folder, _cause(error))
+                has_failed = True
+        return has_copy or not has_failed
 
     def _on_all(self, method: str) -> None:
         calls = [getattr(host, method).remote() for host in self._hosts.values()]
@@ -141,6 +155,11 @@ def _connect(address: str) -> None:
         raise BadValue(f"--ray takes the head node's HOST:PORT, or auto; not {address!r}") from error
     except (OSError, RuntimeError, RayError) as error:
         raise Unreachable(f"cannot reach a Ray cluster at {address}: {error}") from error
+
+
+def _cause(error: Exception) -> str:
+    """Ray puts a remote traceback before it."""
+    return str(error).strip().rpartition("\n")[2] or type(error).__name__
 
 
 def _files(folder: Path, pattern: str) -> dict[str, bytes]:

@@ -150,3 +150,10 @@ def test_the_systemd_pair(hosts):
     hosts.popen(0, ["mesh", "keygen", "/keys"]).wait()
     variables = {"MESH_PEERS": f"{hosts.endpoint(0)},{hosts.endpoint(1)}"}
     hosts.train([hosts.popen(rank, shlex.split(command), variables) for rank in range(2)])
+
+
+def test_peers_come_back_after_a_reboot_and_find_their_files_untouched():
+    services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
+    assert [service.get("restart") for service in services.values()] == [None, *["unless-stopped"] * 2]
+    _, group = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
+    assert group["spec"]["template"]["spec"]["securityContext"]["fsGroupChangePolicy"] == "OnRootMismatch"

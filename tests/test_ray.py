@@ -1,18 +1,24 @@
 """A real Ray cluster of two nodes, inside a network namespace that has no route out."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from mesh.errors import MeshError
+from mesh.peers import checkpoints
+from mesh.peers.launcher import Launch
 from tests.daemons import MESH, environment, eventually, free_port, mesh
 from tests.jobs import undisturbed
+from tests.samples import SNAPSHOT
 
 pytestmark = pytest.mark.needs("ray")
 HEAD, WORKER = "10.77.0.1", "10.77.0.2"
@@ -111,3 +117,72 @@ def test_a_cluster_that_is_not_there():
     assert "cannot reach a Ray cluster" in mesh("run", "--ray", f"127.0.0.1:{free_port()}", fails=True)
     assert "HOST:PORT, or auto" in mesh("run", "--ray", "head", fails=True)
     assert "one host" in mesh("run", "--ray", "auto", "--link", "shm", fails=True)
+
+
+@pytest.fixture
+def slots(tmp_path, monkeypatch):
+    """A launcher, and its two hosts with a checkpoint each. Ray's calls are made in this process."""
+    from mesh.peers import ray_launcher
+
+    def actor(host):
+        def method(name):
+            return SimpleNamespace(remote=lambda *given: lambda: getattr(host, name)(*given))
+
+        return SimpleNamespace(**{name: method(name) for name in ("poll", "state", "stop", "close")})
+
+    monkeypatch.setattr(ray_launcher.ray, "get", lambda call, timeout=None: call())
+    monkeypatch.setattr(ray_launcher.ray, "wait", lambda calls, **_: ([call() for call in calls], []))
+    monkeypatch.setattr(ray_launcher, "_COLLECT_EVERY_S", 0)
+    launch = Launch(["cpu"] * 2, 1, [[], []], [tmp_path / "0", tmp_path / "1"], None, 0, tmp_path)
+    launcher, hosts = ray_launcher.RayLauncher(launch, "auto"), [ray_launcher.Host({}, {}) for _ in range(2)]
+    for rank, host in enumerate(hosts):
+        checkpoints.write(host._state, 1, SNAPSHOT)
+        launcher._hosts[rank] = actor(host)
+    yield launcher, hosts
+    for host in hosts:
+        host.close()
+
+
+def break_copies(*hosts):
+    from ray.exceptions import GetTimeoutError
+
+    def state(_known):
+        raise GetTimeoutError("Get timed out")
+
+    for host in hosts:
+        host.state = state
+
+
+def test_each_failed_copy_warns_and_the_loss_of_the_last_fails(slots, caplog):
+    launcher, hosts = slots
+    break_copies(*hosts)
+    launcher.check(restart=True)
+    with pytest.raises(MeshError, match="no peer's last state came back"):
+        launcher.close()
+    assert caplog.text.count("cannot copy the state of rank 1") == 2 and "Get timed out" in caplog.text
+
+
+def test_one_peers_last_copy_is_enough(slots, tmp_path, caplog):
+    launcher, _ = slots
+    (tmp_path / "0").touch()
+    launcher.close()
+    assert "cannot copy the state of rank 0" in caplog.text and checkpoints.listing(tmp_path / "1")
+
+
+def test_a_lost_copy_does_not_hide_what_ended_the_run(slots):
+    launcher, hosts = slots
+    break_copies(*hosts)
+    with pytest.raises(MeshError, match="diverged"), contextlib.closing(launcher):
+        raise MeshError("diverged")
+
+
+def test_a_checkpoint_is_copied_again_only_if_it_was_written_again(slots, tmp_path):
+    launcher, hosts = slots
+    for agreed in (False, True):
+        checkpoints.write(hosts[0]._state, 1, dataclasses.replace(SNAPSHOT, agreed=agreed))
+        launcher.check(restart=True)
+        ((*_, copy),) = checkpoints.listing(tmp_path / "0")
+        assert checkpoints.read(copy).agreed == agreed
+    inode = copy.stat().st_ino
+    launcher.check(restart=True)
+    assert copy.stat().st_ino == inode
