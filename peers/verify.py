@@ -5,7 +5,7 @@ from typing import Any
 
 from mesh.errors import BadValue, MeshError
 from mesh.kernels import NUMERICS_VERSION
-from mesh.peers.facts import first_difference
+from mesh.peers.facts import difference_from_stored
 from mesh.peers.history import History
 from mesh.peers.outdir import history_in
 from mesh.peers.progress import TrainingBar
@@ -64,7 +64,7 @@ def _program(history: History, job: Path | None, device: str) -> Served:
         program = load_program(job, device, threads)
     else:
         program = build_program(parse(Job, charter.job), Path(charter.job_folder), device, threads)
-    if difference := first_difference(
+    if difference := difference_from_stored(
         {"numerics version": str(NUMERICS_VERSION), **program.facts}, charter.facts
     ):
         raise BadValue(f"the stored run cannot be replayed here: {difference}")

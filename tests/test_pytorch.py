@@ -1,19 +1,26 @@
 """Users' PyTorch models: the same bits on any peers and through a kill, and PyTorch's own results."""
 
+import contextlib
+import dataclasses
 import json
 import runpy
 import shutil
 import textwrap
+import types
 
 import numpy as np
 import pytest
 
-from mesh.errors import BadValue
+from mesh.errors import BadValue, MeshError
 from mesh.kernels.counter import shuffled_range
-from mesh.peers.facts import first_difference
+from mesh.peers.facts import difference_from_stored, first_difference
+from mesh.peers.ledger import Ledger
+from mesh.peers.outdir import history_in, state_folders
+from mesh.peers.verify import verify
+from mesh.views.facts import EXAMPLES_FACT
 from mesh.views.programs import load_program
 from tests.daemons import mesh, run
-from tests.jobs import EXAMPLES, noise, train_alone, write_job
+from tests.jobs import EXAMPLES, ROOT, noise, train_alone, undisturbed, write_job
 
 torch = pytest.importorskip("torch")
 EXAMPLE = EXAMPLES / "residual.toml"
@@ -241,3 +248,126 @@ def test_a_buffer_that_moves_only_later_is_not_silently_lost(tmp_path):
     replica.program._user.module[1].running_mean += 1
     with pytest.raises(BadValue, match=r"1\.running_mean changed in training"):
         replica.snapshot()
+
+
+EDITABLE = """
+from pathlib import Path
+from torch.utils.data import Subset, TensorDataset
+
+def tensors(count):
+    x, y = torch.arange(count * 7.0).view(count, 7) / count, torch.arange(count) % 2
+    y[int(Path(__file__).with_name("edited").read_text())] = 2
+    return TensorDataset(x, y)
+
+class Noisy(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + torch.rand(7), y
+"""
+
+
+def edited_facts(folder, expression, edited):
+    job = torch_job(
+        folder, f"{PLAIN}\n{EDITABLE}\ndef data(): return {expression}", data={"train": "model.py:data"}
+    )
+    (folder / "edited").write_text(str(edited))
+    return load_program(job, "cpu").facts
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "tensors(50_000)",
+        "Subset(Subset(tensors(50_000), range(40_000)), torch.arange(30_000).flip(0))",
+        "Noisy(*tensors(1000).tensors)",
+        "list(tensors(1000))",
+    ],
+)
+def test_one_edited_label_is_noticed(tmp_path, caplog, expression):
+    stored, same, edited = (edited_facts(tmp_path, expression, place) for place in (1, 1, 2))
+    assert stored == same and stored["data"] == edited["data"] and "are checked" not in caplog.text
+    assert "the content of data.train differs" in difference_from_stored(edited, stored)
+
+
+def test_rows_outside_a_subset_do_not_count(tmp_path):
+    one, other = (edited_facts(tmp_path, "Subset(tensors(200), range(100, 200))", place) for place in (1, 2))
+    assert one == other
+
+
+def test_edited_text_is_noticed():
+    from mesh.views.pytorch.examples import FromDataset
+
+    assert len({FromDataset([({"text": word}, 0)], "data.train").content() for word in "aba"}) == 2
+
+
+@pytest.mark.parametrize(("width", "count", "checked"), [(1, 20_000, 16_384), (1 << 18, 1000, 127)])
+def test_a_large_data_set_is_sampled_with_one_warning(caplog, width, count, checked):
+    from mesh.views.pytorch.examples import FromDataset
+
+    FromDataset([(torch.zeros(width), 0)] * count, "data.train").content()
+    (warning,) = caplog.messages
+    assert f"only {checked} of the {count} examples of data.train are checked" in warning
+
+
+def test_a_stored_run_may_lack_only_the_later_facts():
+    ours = {"seed": "1", EXAMPLES_FACT: "a"}
+    assert not difference_from_stored(ours, {"seed": "1"}) and first_difference(ours, {"seed": "1"})
+    assert "seed differs" in difference_from_stored(ours, {EXAMPLES_FACT: "a"})
+    assert "data.train differs" in difference_from_stored({"seed": "1"}, ours)
+
+
+def test_a_pytorch_run_stored_in_format_1_verifies_and_resumes(tmp_path):
+    """tests/stored/1 is never regenerated. Its bits hold only for the build and the CPU that it names."""
+    folder = shutil.copytree(ROOT / "tests/stored/1/pytorch", tmp_path / "pytorch")
+    job, out = folder / "job.toml", folder / "out"
+    ours, history = load_program(job, "cpu").facts, history_in(out)
+    here = {key: ours[key] for key in ("the PyTorch build", "the device kind")}
+    stored, is_alike = history.charter.facts | here, here.items() <= history.charter.facts.items()
+    assert {"numerics version": "1", **ours} == stored | {EXAMPLES_FACT: ours[EXAMPLES_FACT]}
+    for state in state_folders(out):
+        with contextlib.closing(Ledger(state)) as ledger:
+            ledger.write(ledger.vows(), (), dataclasses.replace(ledger.charter(), facts=stored))
+    try:
+        verified = verify(out, job, "cpu")
+        assert (verified["step"], verified["digest"]) == (20, history.marks[-1].digest.hex())
+    except MeshError as error:
+        assert not is_alike and "the first digest that differs" in str(error)
+    resumed = run(job, "--steps", 30, "--out", out)
+    assert resumed["step"] == 30 and resumed["peers"][0]["counters"]["steps"] == 10
+    assert not is_alike or resumed["digest"] == undisturbed(job, 30)
+    # From now on, stored runs have this value too.
+    assert (
+        history_in(out).charter.facts[EXAMPLES_FACT]
+        == "200 of 200 examples with SHA-256 ec8a089cdb03404ace82ce18"
+    )
+
+
+def test_an_edited_data_set_is_refused_on_resuming_and_by_verify(tmp_path):
+    edited_facts(tmp_path, "tensors(1000)", 1)
+    command = "run", tmp_path / "job.toml", "--peers", 1, "--out", tmp_path / "out", "--steps"
+    mesh(*command, 2)
+    (tmp_path / "edited").write_text("2")
+    assert "the content of data.train differs" in mesh(*command, 4, fails=True)
+    with pytest.raises(BadValue, match=r"the content of data\.train differs"):
+        verify(tmp_path / "out", None, "cpu")
+
+
+def test_tf32_is_left_to_pytorch_and_to_the_models_file(tmp_path, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    for line, is_on in (("", True), ("torch.backends.cudnn.allow_tf32 = False", False)):
+        train_alone(torch_job(tmp_path / str(is_on), f"{line}\n{PLAIN}"), 1, device=device)
+        assert torch.backends.cudnn.allow_tf32 == is_on and not torch.backends.cuda.matmul.allow_tf32
+
+
+@pytest.mark.parametrize("variable", ["NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"])
+def test_gpu_peers_compare_the_variables_that_override_tf32(cpu, monkeypatch, variable):
+    from mesh.views.pytorch.runtime import Runtime
+
+    monkeypatch.delenv(variable, raising=False)
+    runtime = Runtime(cpu, 1)
+    runtime._tier = types.SimpleNamespace(name="cuda", description="a GPU")
+    stored = runtime.facts
+    monkeypatch.setenv(variable, "1")
+    assert f"{variable}=1" in difference_from_stored(runtime.facts, stored)
+    earlier = {key: stored[key] for key in ("the PyTorch build", "the device kind", "--threads")}
+    assert not difference_from_stored(stored, earlier)

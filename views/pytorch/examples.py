@@ -1,13 +1,14 @@
 """Fetch batches for a PyTorch model, from a job's files or from a user's map-style data set."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
-from torch.utils.data import default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from mesh.errors import BadValue
 from mesh.kernels.tier import Array
@@ -15,7 +16,11 @@ from mesh.views.data import Examples
 from mesh.views.features import Features
 from mesh.views.text import Stream
 
+_log = logging.getLogger("mesh")
+# Stored runs hold digests that depend on these three, which so must stay as they are.
 _SAMPLED_EXAMPLES = 64
+_MOST_CHECKED_EXAMPLES, _MOST_CHECKED_BYTES = 1 << 14, 1 << 27
+_GATHERED_BYTES = 1 << 24
 
 
 class Batch(NamedTuple):
@@ -69,11 +74,64 @@ class FromDataset:
         return Features(shape, is_classifier=is_classifier, vocabulary=vocabulary, inputs="tensor")
 
     def fingerprint(self) -> str:
-        """Of evenly spread examples, since to load them all may take as long as an epoch."""
+        """Of a few examples. Every stored run has this one, and may lack `content`."""
         digest = hashlib.sha256()
-        for index in np.unique(np.arange(_SAMPLED_EXAMPLES) * (self.count - 1) // (_SAMPLED_EXAMPLES - 1)):
+        for index in self._spread(_SAMPLED_EXAMPLES):
             each_tensor(self.fetch(index[None]), lambda tensor: digest.update(raw_bytes(tensor)))
         return f"{self.count} examples, a sample's SHA-256 {digest.hexdigest()[:24]}"
+
+    def content(self) -> str:
+        """A digest of every example where that is cheap. Sizes decide, not the clock, so that peers agree."""
+        if held := _held_tensors(self._dataset):
+            checked, pieces = self.count, _gathered(*held)
+        else:
+            each_bytes = sum(map(len, _pieces(self.fetch(np.arange(1)))))
+            affordable = min(_MOST_CHECKED_EXAMPLES, _MOST_CHECKED_BYTES // max(each_bytes, 1))
+            indices = self._spread(max(affordable, _SAMPLED_EXAMPLES))
+            checked = len(indices)
+            pieces = (piece for index in indices for piece in _pieces(self.fetch(index[None])))
+        if checked < self.count:
+            _log.warning(
+                "only %d of the %d examples of %s are checked: an edit to the others goes unnoticed, "
+                "between peers and on resuming",
+                *(checked, self.count, self._key),
+            )
+        digest = hashlib.sha256()
+        for piece in pieces:
+            digest.update(piece)
+        return f"{checked} of {self.count} examples with SHA-256 {digest.hexdigest()[:24]}"
+
+    def _spread(self, most: int) -> Array:
+        return np.unique(np.arange(most) * (self.count - 1) // (most - 1))
+
+
+def _held_tensors(dataset: Any) -> tuple[Sequence[torch.Tensor], Array] | None:
+    """The tensors of a data set that is no more than rows of them, and those rows. A subclass may be more."""
+    if type(dataset) is TensorDataset and all(t.layout == torch.strided for t in dataset.tensors):
+        return dataset.tensors, np.arange(len(dataset))
+    if type(dataset) is Subset and (held := _held_tensors(dataset.dataset)):
+        return held[0], held[1][[int(dataset.indices[place]) for place in range(len(dataset))]]
+    return None
+
+
+def _gathered(tensors: Sequence[torch.Tensor], rows: Array) -> Iterator[bytes | memoryview]:
+    for tensor in tensors:
+        yield f"{tensor.dtype} {tuple(tensor.shape[1:])}".encode()
+        at_once = max(_GATHERED_BYTES // max(tensor[0].nbytes, 1), 1)
+        for start in range(0, len(rows), at_once):
+            yield raw_bytes(tensor.detach()[torch.from_numpy(rows[start : start + at_once])])
+
+
+def _pieces(value: Any) -> Iterator[bytes | memoryview]:
+    """All that a model can see of a batch, in which numbers have become tensors and text has not."""
+    if isinstance(value, torch.Tensor):
+        yield f"{value.dtype} {tuple(value.shape)}".encode()
+        yield raw_bytes(value)
+    elif isinstance(value, str | bytes):
+        yield (value.encode(errors="replace") if isinstance(value, str) else value) + b"\0"
+    elif isinstance(value, Mapping | Sequence):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            yield from _pieces(item)
 
 
 def as_inputs(rows: Array, features: Features) -> torch.Tensor:

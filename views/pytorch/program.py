@@ -16,6 +16,7 @@ from mesh.program import Floats, Ready
 from mesh.tree import Span, children, share
 from mesh.views.card import CARD_VERSION, Card
 from mesh.views.data import load_data
+from mesh.views.facts import EXAMPLES_FACT
 from mesh.views.features import Features
 from mesh.views.job import Job, names_function
 from mesh.views.pytorch.code import Code
@@ -48,6 +49,10 @@ class TorchProgram(Trainer):
         self._rehearse()
         self.facts = self._job_facts("a PyTorch model") | runtime.facts | {"model.torch": job.model.torch}
         self.facts |= code.facts() | {"data": fingerprint, "the initial weights": tensors.fingerprint}
+        if isinstance(self._train, FromDataset):
+            runtime.seed(job.seed)
+            with code.running("loading the data set"):
+                self.facts[EXAMPLES_FACT] = self._train.content()
         if job.model.freeze:
             self.facts["model.freeze"] = str(sorted(job.model.freeze))
 

@@ -14,13 +14,18 @@ import torch
 from mesh.kernels import DeviceError
 from mesh.kernels.tensor import Tensor
 from mesh.kernels.tier import Tier
+from mesh.views.facts import TF32_FACT
 from mesh.views.programs import THREADS_FACT
 
 if TYPE_CHECKING:
     from mesh.kernels.cuda import CudaTier
 
+_TF32_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
+
 
 class Runtime:
+    """Precision stays PyTorch's own, with TF32 in cuDNN: the bits of stored runs depend on it."""
+
     def __init__(self, tier: Tier, threads: int) -> None:
         self._tier, self._threads, self.device = tier, threads, torch.device(tier.name)
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
@@ -39,7 +44,11 @@ class Runtime:
     def facts(self) -> dict[str, str]:
         build = f"{torch.__version__} ({torch.version.git_version[:10]})"
         kind = self._tier.description if self._tier.name == "cuda" else _processor()
-        return {"the PyTorch build": build, "the device kind": kind, THREADS_FACT: str(self._threads)}
+        facts = {"the PyTorch build": build, "the device kind": kind, THREADS_FACT: str(self._threads)}
+        if self._tier.name == "cuda":
+            overrides = [f"{name}={os.environ[name]}" for name in _TF32_VARIABLES if name in os.environ]
+            facts[TF32_FACT] = " ".join(overrides) or "none"
+        return facts
 
     def seed(self, key: int) -> None:
         """Seed every generator that a model or a data set is likely to draw from."""
