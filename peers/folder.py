@@ -11,7 +11,7 @@ from mesh.context import Vows
 from mesh.errors import StorageError
 from mesh.log import Entry
 from mesh.peers import checkpoints
-from mesh.peers.facts import first_difference
+from mesh.peers.facts import difference_from_stored
 from mesh.peers.files import PARTIAL_SUFFIX, lock_folder, sync_folder
 from mesh.peers.ledger import Charter, Ledger, Mark
 from mesh.replica import Snapshot
@@ -53,7 +53,7 @@ class StateFolder:
                     f"{self.path} belongs to rank {stored.rank} of {stored.peers} peers, "
                     f"not rank {charter.rank} of {charter.peers}"
                 )
-            if difference := first_difference(charter.facts, stored.facts):
+            if difference := difference_from_stored(charter.facts, stored.facts):
                 raise StorageError(
                     f"{self.path} holds a run of another job: {difference} (in the stored run). "
                     "Choose another folder; model.weights can start from the earlier weights"
