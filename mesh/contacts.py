@@ -24,8 +24,10 @@ class Contact:
 
 
 class Contacts:
-    def __init__(self, context: Context, now_s: float) -> None:
-        self._context, self._started_s = context, now_s
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        #: When we began to listen.
+        self.started_s = math.inf
         self._timeout_s = context.settings.timeout_s
         self._silence_s = self._timeout_s / 2
         self.all = {rank: Contact() for rank in range(context.settings.peers) if rank != context.rank}
@@ -84,12 +86,12 @@ class Contacts:
     def is_gone(self, rank: int, now_s: float) -> bool:
         contact = self.all[rank]
         is_stuck = contact.beacon is not None and contact.beacon.progress.is_stuck
-        return is_stuck or now_s - max(contact.heard_s, self._started_s) >= self._timeout_s
+        return is_stuck or now_s - max(contact.heard_s, self.started_s) >= self._timeout_s
 
     def has_listened(self, now_s: float) -> bool:
         """Whether, since our start, we have heard all that the members who are there know."""
         context = self._context
-        return now_s - self._started_s > self._silence_s or all(
+        return now_s - self.started_s > self._silence_s or all(
             (beacon := self.live(rank, now_s)) and beacon.tag == context.log.tag
             for rank in context.members
             if rank != context.rank

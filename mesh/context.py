@@ -71,6 +71,7 @@ class Context:
         self.log = ControlLog(entries)
         #: How many of the log's entries are on disk.
         self.stored = len(entries)
+        self.opened_at = self.vows.writes
         self.members = self._members()
         #: The step at which the group's daemons exit, once somebody has asked.
         self.stop_at: int | None = None

@@ -17,9 +17,9 @@ _MAX_BEACON_INTERVAL_S = 0.25
 class Control:
     """It never touches the program, so it goes on while a step is computed."""
 
-    def __init__(self, context: Context, rng: random.Random, now_s: float) -> None:
+    def __init__(self, context: Context, rng: random.Random) -> None:
         self._context, self._log, self._rng = context, context.log, rng
-        self.contacts = Contacts(context, now_s)
+        self.contacts = Contacts(context)
         self.agreement = Agreement(context, self.contacts)
         self.evicted = self._log.has_retired(context.vows.identity)
         self.interval_s = min(context.settings.timeout_s / 8, _MAX_BEACON_INTERVAL_S)
@@ -49,7 +49,7 @@ class Control:
             return False
         if beacon.restored == context.vows.identity:
             self._renounce(rank)
-        self._note_writes(beacon)
+        self._note_writes(beacon, is_first=earlier is None)
         objection = self._objection(beacon)
         if objection and objection != contact.objection:
             context.notes.append(f"ignoring rank {rank}, which {objection}")
@@ -64,6 +64,7 @@ class Control:
         return True
 
     def poll(self, now_s: float, frontier: int, at_rest: bool) -> None:
+        self.contacts.started_s = min(self.contacts.started_s, now_s)
         if self._context.storage_trouble and now_s >= self._due_s:
             self._context.keep()
         if not self.evicted:
@@ -96,6 +97,7 @@ class Control:
                 tail_after=log.tags[known],
                 serial=vows.serial,
                 writes=vows.writes,
+                opened_at=context.opened_at,
                 promises=vows.promises,
                 has_request=has_request,
                 gate=vows.gate,
@@ -114,8 +116,10 @@ class Control:
                 if contact.beacon and log.has_retired(contact.beacon.identity):
                     contact.objection = self._objection(contact.beacon)
 
-    def _note_writes(self, beacon: Beacon) -> None:
-        went_back = beacon.writes < self._writes.get(beacon.identity, 0) or any(
+    def _note_writes(self, beacon: Beacon, is_first: bool) -> None:
+        went_back = (beacon.opened_at if is_first else beacon.writes) < self._writes.get(
+            beacon.identity, 0
+        ) or any(
             promise.identity == beacon.identity and promise.serial > beacon.serial
             for promise in self._context.vows.promises
         )

@@ -21,6 +21,15 @@ class StorageError(MeshError):
     """The state folder cannot be read or written."""
 
 
+class Evicted(MeshError):
+    """A daemon is no longer a member. A launcher knows it by these words, and does not restart it."""
+
+    WORDS = "was evicted from its group"
+
+    def __init__(self, rank: int) -> None:
+        super().__init__(f"rank {rank} {self.WORDS}. To join afresh, start it on an empty --state folder")
+
+
 class Refused(MeshError):
     """A peer answered, and declined the request."""
 

@@ -18,3 +18,6 @@ class Express(Protocol):
 
     def peek(self, rank: int, step: int, span: Span, era: Era) -> bytes | None:
         """The slot that a rank left for a step during its own `run`, if it did."""
+
+    def forget(self) -> None:
+        """Withdraw the slots that we left, since the state that they came from may have been wrong."""

@@ -36,10 +36,11 @@ class Lockstep:
         self.context = context = Context(settings, store)
         self.log = context.log
         self.activity = Activity(settings.timeout_s)
-        # The replica has its own copy of the log, which gets new entries only between two calls of the program.
+        # The replica's own copy of the log gets new entries only between two calls of the program.
         self.replica = replica = Replica(program, ControlLog(self.log.entries), self.activity)
-        self.control = Control(context, rng, now_s)
-        self.contacts, self.agreement = contacts, _ = self.control.contacts, self.control.agreement
+        self.control = Control(context, rng)
+        self.contacts = contacts = self.control.contacts
+        self.agreement = self.control.agreement
         self.auditor = Auditor(context, contacts, replica)
         self.rounds = Rounds(context, contacts, replica, self.auditor, rng)
         self.transfer = Transfer(context, contacts, replica, self.auditor)

@@ -75,6 +75,11 @@ class ControlLog:
         return self.entries[self.run - 1]
 
     @property
+    def steps(self) -> int | None:
+        """The latest run's length, if it has an end."""
+        return None if self.init.end is None else self.init.end - self.init.step
+
+    @property
     def group(self) -> int:
         """Tells unrelated logs apart; 0 for an empty one."""
         return self.tags[1] if self.entries else 0

@@ -142,9 +142,11 @@ class Beacon:
     #: Entries that the receiver seems to lack, and the tag of the log before them.
     tail: Annotated[tuple[Entry, ...], Range(0, MAX_LOG_TAIL)]
     tail_after: int
-    #: How many proposals the sender has made, and how often it has stored its vows.
+    #: How many proposals the sender has made.
     serial: int
+    #: How often the sender's folder has been written, and how often it had been when this process opened it.
     writes: int = 0
+    opened_at: int = 0
     promises: tuple[Proposal, ...]
     #: Whether a client's op waits at the sender for its turn.
     has_request: bool = False

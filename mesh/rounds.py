@@ -62,6 +62,8 @@ class Rounds:
         """Begin afresh, because the state did not reach its step through the last round."""
         replica = self._replica
         self.exchange = ExchangePage(self._context.settings.peers, replica.shards, replica.program.width)
+        if self.express:
+            self.express.forget()
         # What we published for the open round.
         self._own: Sums | None = None
         self._audit_now = True

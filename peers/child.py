@@ -5,15 +5,15 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import mesh
 from mesh.peers.logs import parse_line
-
-#: How long a daemon has for its last checkpoint.
-EXIT_WAIT_S = 20.0
+from mesh.peers.tether import EXIT_WAIT_S
 
 
 class Exit(NamedTuple):
@@ -24,13 +24,16 @@ class Exit(NamedTuple):
 
 class Child:
     def __init__(
-        self, arguments: Sequence[str], say: Callable[[str], None], cores: Sequence[int] = ()
+        self, arguments: Sequence[str], job: bytes, say: Callable[[str], None], cores: Sequence[int] = ()
     ) -> None:
-        """`say` gets each line of its log. With no `cores`, it may run on any."""
+        """`job` stands for the job file's contents, and `say` gets each line of the log.
+
+        With no `cores`, it may run on any.
+        """
         # -P and the path make the child import this very package, and nothing from the working folder.
         search = [str(Path(mesh.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("MESH_")}
-        flags = "--tethered", "--quiet", "--log-format=json"
+        flags = "--tethered", "--quiet", "--log-format=json", *["--job-from-input"] * bool(job)
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", "mesh", "peer", *arguments, *flags],
             stdin=subprocess.PIPE,
@@ -43,8 +46,14 @@ class Child:
         self.pid, self._say, self._error, self._was_running = self._process.pid, say, "", False
         if cores:
             os.sched_setaffinity(self.pid, cores)
+        self._heard_s = 0.0
         self._relay = threading.Thread(target=self._relay_log, daemon=True)
         self._relay.start()
+        if job:
+            assert self._process.stdin
+            # One that has died already shows at the next poll.
+            with suppress(BrokenPipeError):
+                print(job.hex(), file=self._process.stdin, flush=True)
 
     def poll(self) -> Exit | None:
         if (status := self._process.poll()) is None:
@@ -60,16 +69,19 @@ class Child:
         """Ask it to checkpoint and exit."""
         assert self._process.stdin
         self._was_running = self._process.poll() is None
-        self._process.stdin.close()
+        with suppress(BrokenPipeError):
+            self._process.stdin.close()
         self._process.send_signal(signal.SIGCONT)
 
     def wait(self) -> None:
         """After `release`. Says so if the last checkpoint is lost."""
-        was_running = self._was_running
-        try:
-            self._process.wait(EXIT_WAIT_S)
-        except subprocess.TimeoutExpired:
-            self._say(f"it did not exit within {EXIT_WAIT_S:g} s, and is killed")
+        was_running, self._heard_s = self._was_running, time.monotonic()
+        # It writes a line each second for as long as a step or a checkpoint is on its way.
+        while (left_s := self._heard_s + EXIT_WAIT_S - time.monotonic()) > 0 and self._process.poll() is None:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(left_s)
+        if self._process.poll() is None:
+            self._say(f"it did not exit, and has been silent for {EXIT_WAIT_S:g} s, so it is killed")
             self.kill()
         if was_running and (end := self.poll()) and "checkpoint" in end.cause:
             self._say(end.cause)
@@ -84,6 +96,7 @@ class Child:
         assert self._process.stdout
         with self._process.stdout as lines:
             for line in lines:
+                self._heard_s = time.monotonic()
                 message, is_fatal = parse_line(line)
                 if is_fatal:
                     self._error = message

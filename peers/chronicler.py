@@ -33,39 +33,39 @@ class Chronicler:
 
     @property
     def is_due(self) -> bool:
-        """Whether losses will soon leave the page's ring."""
-        return self._machine.replica.step - self._step >= LOSS_RING // 2
+        """Whether losses will soon leave the page's ring, or the state has been replaced."""
+        replica = self._machine.replica
+        return replica.step - self._step >= LOSS_RING // 2 or replica.jumps != self._era[1]
 
     def follow(self) -> None:
         """Take the new losses from the page."""
-        machine, replica = self._machine, self._machine.replica
-        era, end = (replica.run, machine.auditor.alarm.epoch), replica.step
+        replica = self._machine.replica
+        era, end = (replica.run, replica.jumps), replica.step
         if not replica.run or (era, end) == (self._era, self._step):
             return
         if replica.run != self._era[0]:
             self._prune()
-        if era != self._era or end < self._step:
+            self._step, self._rows = replica.landed, []
+        if era != self._era:
             # Steps that are taken again may come out differently: after a repair, or a later op.
-            self._step, self._rows = min(end, machine.auditor.base.step), []
+            self._write_rows()
+            self._step = min(self._step, replica.landed)
             with self._writing(), self._open("losses") as file:
                 _cut(file, self._step)
-        origin, initial = machine.log.init.step, replica.program.initial_rate
+        origin, initial = replica.log.init.step, replica.program.initial_rate
         first = max(self._step, end - LOSS_RING, origin)
         gap = 1 << max(0, (first - origin).bit_length() - _DENSE_BITS)
         losses, row, rate_until = replica.page.losses.data, b"", 0
         for step in range(first + (origin - first) % gap, end, gap):
             if step >= rate_until:
-                rate, rate_until = machine.log.rate_at(step, initial)
+                rate, rate_until = replica.log.rate_at(step, initial)
                 row = b"%%d,%%.9g,%.7g\n" % rate
             self._rows.append(row % (step, losses[step % LOSS_RING]))
         self._era, self._step = era, end
 
     def flush(self) -> None:
         self.follow()
-        if self._rows:
-            with self._writing(), self._open("losses") as file:
-                file.writelines(self._rows)
-            self._rows.clear()
+        self._write_rows()
 
     def note(self, event: str) -> None:
         machine, time = self._machine, datetime.now(UTC).isoformat(timespec="milliseconds")
@@ -73,6 +73,12 @@ class Chronicler:
             quoted = cell(event).replace('"', '""')
             with self._writing(), self._open("events") as file:
                 file.write(f'{time},{machine.replica.step},{machine.context.rank},"{quoted}"\n'.encode())
+
+    def _write_rows(self) -> None:
+        if self._rows:
+            with self._writing(), self._open("losses") as file:
+                file.writelines(self._rows)
+            self._rows.clear()
 
     def _open(self, name: str) -> BinaryIO:
         file = path_of(self._folder, self._machine.replica.run, name).open("a+b")

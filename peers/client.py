@@ -91,9 +91,12 @@ class Client:
         """The peer's 4096-byte view page."""
         return bytes(self._call("dump")["page"])
 
-    def evaluate(self) -> dict[str, float]:
-        """`test_loss` and, for a classifier, `test_accuracy`; empty without a test set."""
-        return self._call("evaluate")
+    def evaluate(self, *, digest: str = "") -> dict[str, float]:
+        """`test_loss` and, for a classifier, `test_accuracy`; empty without a test set.
+
+        With `digest`, a peer that holds any other state refuses.
+        """
+        return self._call("evaluate", **{"digest": digest} if digest else {})
 
     def statistics(self) -> dict[str, dict[str, float]]:
         """Each parameter's `min`, `max`, `mean`, `std` and `norm`."""
@@ -103,11 +106,14 @@ class Client:
         """The model's layers, input shape, columns, classes and scaling, as in model.json."""
         return self._call("describe")
 
-    def export(self, folder: str | os.PathLike[str]) -> None:
-        """Write weights.safetensors, model.json and view.bin, all of one step."""
+    def export(self, folder: str | os.PathLike[str], *, digest: str = "") -> None:
+        """Write weights.safetensors, model.json and view.bin, all of one step.
+
+        With `digest`, a peer that holds any other state refuses.
+        """
         from mesh.peers.files import write_atomically
 
-        files = self._call("export")
+        files = self._call("export", **{"digest": digest} if digest else {})
         Path(folder).mkdir(parents=True, exist_ok=True)
         for name in ("weights.safetensors", "view.bin", "model.json"):
             write_atomically(Path(folder) / name, files[name])

@@ -1,7 +1,9 @@
 """Carry out clients' requests. Each command is one class, whose fields are its arguments."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import numpy as np
@@ -21,6 +23,17 @@ if TYPE_CHECKING:
 
 Word = Annotated[int, Range(0, 2**32 - 1)]
 Result = dict[str, Any] | None
+# What msgpack's 32-bit lengths leave for a file.
+_MAX_FILE_BYTES = 2**32 - 2**20
+
+
+class Needs(Enum):
+    #: Either thread may run it, even in the middle of a step.
+    NOTHING = auto()
+    #: It runs between two steps.
+    STATE = auto()
+    #: It runs between two steps, and may take long.
+    TIME = auto()
 
 
 @dataclass(frozen=True)
@@ -37,10 +50,24 @@ class Scene:
 class Command:
     role: ClassVar[Role] = Role.OPERATOR
     needs_run: ClassVar[bool] = True
+    needs: ClassVar[Needs] = Needs.NOTHING
 
     def run(self, scene: Scene) -> Result:
         """Return the result, or None if the state machine will reply."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Reading(Command):
+    needs = Needs.TIME
+    #: If given, the state must have this digest.
+    digest: str = ""
+
+    def read(self, scene: Scene, activity: str, function: Callable[[], dict[str, Any]]) -> Result:
+        replica = scene.machine.replica
+        if self.digest and replica.snapshot().digest.hex() != self.digest:
+            raise Refused(f"this peer's state, of step {replica.step}, is not the one with that digest")
+        return scene.machine.activity.call_once(activity, function)
 
 
 @dataclass(frozen=True)
@@ -97,7 +124,7 @@ class RawOp(Command):
             return SetLr(self.argument).run(scene)
         if self.code != Op.TASK:
             return {"value": UNKNOWN_OP_RESULT}
-        scene.machine.require_run()
+        scene.machine.require_run(scene.now_s)
         scene.machine.pace.task(scene.request, scene.now_s)
         return None
 
@@ -122,7 +149,7 @@ class Resume(Command):
     until: Step | None = None
 
     def run(self, scene: Scene) -> Result:
-        if scene.machine.replica.fault:
+        if scene.machine.phase is Phase.HALTED:
             raise Refused(scene.machine.replica.fault)
         if scene.machine.phase is Phase.FINISHED:
             raise Refused(
@@ -141,7 +168,7 @@ class Stop(Command):
 
 
 class Dump(Command):
-    role, needs_run = Role.MONITOR, False
+    role, needs_run, needs = Role.MONITOR, False, Needs.STATE
 
     def run(self, scene: Scene) -> Result:
         page = scene.program.page.data
@@ -156,29 +183,34 @@ class Describe(Command):
         return card
 
 
-class Evaluate(Command):
+class Evaluate(Reading):
     def run(self, scene: Scene) -> Result:
-        return scene.program.evaluate()
+        return self.read(scene, "evaluating", scene.program.evaluate)
 
 
-class Statistics(Command):
+class Statistics(Reading):
     role = Role.MONITOR
 
     def run(self, scene: Scene) -> Result:
-        return scene.program.statistics()
+        return self.read(scene, "taking statistics", scene.program.statistics)
 
 
-class Export(Command):
+class Export(Reading):
     def run(self, scene: Scene) -> Result:
-        from mesh.views.saved import model_files
+        def files() -> dict[str, bytes]:
+            from mesh.views.saved import model_files
 
-        return model_files(scene.program.card, scene.program.weights()) | {
-            "view.bin": bytes(scene.program.page.data)
-        }
+            weights = scene.program.weights()
+            if (size := sum(array.nbytes for array in weights.values())) > _MAX_FILE_BYTES:
+                raise Refused(f"the weights have {size:,} bytes, and an export carries {_MAX_FILE_BYTES:,}")
+            return model_files(scene.program.card, weights) | {"view.bin": bytes(scene.program.page.data)}
+
+        return self.read(scene, "exporting", files)
 
 
 @dataclass(frozen=True)
 class Predict(Command):
+    needs = Needs.TIME
     rows: Annotated[int, Range(1, 1 << 16)]
     inputs: bytes
 
@@ -192,7 +224,8 @@ class Predict(Command):
         inputs = np.frombuffer(self.inputs, np.float32).reshape(self.rows, -1)
         if not np.isfinite(inputs).all():
             raise BadValue("an input is not finite")
-        outputs = scene.program.predict(fit_shape(inputs, features, "the request"))
+        fitted = fit_shape(inputs, features, "the request")
+        outputs = scene.machine.activity.call_once("predicting", scene.program.predict, fitted)
         return {"outputs": features.in_target_units(outputs).tobytes()}
 
 

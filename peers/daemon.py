@@ -3,26 +3,24 @@
 import ctypes
 import gc
 import logging
-import os
 import random
 import signal
-import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING
 
 from mesh import wire
+from mesh.activity import UNMEASURED_TIMEOUTS
 from mesh.context import Settings
-from mesh.errors import BadMessage, MeshError, WrongVersion
+from mesh.errors import BadMessage, Evicted, WrongVersion
 from mesh.kernels import NUMERICS_VERSION
 from mesh.limits import MAX_SHARDS
 from mesh.lockstep import Lockstep
 from mesh.messages import Beacon, Hello, Phase, Rebuff, Reply, Request, Sums
-from mesh.peers.child import EXIT_WAIT_S
 from mesh.peers.chronicler import Chronicler
 from mesh.peers.desk import Desk
 from mesh.peers.folder import StateFolder
@@ -31,7 +29,9 @@ from mesh.peers.keys import Keys
 from mesh.peers.ledger import Charter
 from mesh.peers.link import LARGE_FRAME_BYTES, Link, libzmq_addresses
 from mesh.peers.shared import PageLane, SharedPages
+from mesh.peers.stand_in import StandIn
 from mesh.peers.status import Reporter
+from mesh.peers.tether import Tether
 from mesh.schema import plain
 from mesh.tree import most_subtrees
 
@@ -61,14 +61,20 @@ class Options:
     metrics: tuple[str, int] | None = None
     #: Exit when standard input closes, as it does when a launcher dies.
     tethered: bool = False
+    #: The job file's bytes as a launcher read them, to use in place of what it holds now.
+    job_text: bytes | None = None
 
 
 def run_daemon(options: Options) -> None:
-    settings, rank = options.settings, options.settings.rank
+    settings, rank = (
+        replace(options.settings, clock_offset_s=time.time() - time.monotonic()),
+        options.settings.rank,
+    )
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)
+    tether = Tether()
     if options.tethered:
-        threading.Thread(target=_terminate_at_end_of_input, daemon=True).start()
+        tether.start()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         address = options.bind or options.endpoints[rank]
         keys = Keys(options.keys) if options.keys else None
@@ -80,25 +86,24 @@ def run_daemon(options: Options) -> None:
         reporter = Reporter(rank, options.endpoints, folder, handshake)
         desk = Desk(link, handshake, reporter)
         stack.push(lambda _kind, error, _trace: desk.close(str(error or "") or "it was told to stop"))
+        stand_in = StandIn(lambda: desk.serve(is_main=False), settings.timeout_s)
+        stack.callback(stand_in.close)
         if options.metrics:
             from mesh.peers.metrics import serve_metrics
 
-            serve_metrics(*options.metrics, lambda: reporter.status(desk.machine, False, False, busy=True))
-        # The desk answers from here on, so the slow imports come only now.
+            serve_metrics(*options.metrics, reporter.publish())
+        # The stand-in answers from here on, so the slow imports come only now.
         from mesh.peers.lane import SocketLane
         from mesh.views.cubic import Cubic
         from mesh.views.programs import load_program
 
-        program = load_program(options.job, options.device, options.threads)
+        program = load_program(options.job, options.device, options.threads, options.job_text)
         facts = {"numerics version": str(NUMERICS_VERSION), **program.facts}
         job_folder = str(options.job.absolute().parent) if options.job else ""
         folder.claim(Charter(rank, settings.peers, facts, plain(program.job), job_folder))
         machine = Lockstep(settings, program, folder, random.Random(), time.monotonic())
-        reporter.device, reporter.device_name = program.tier.name, program.tier.description
+        reporter.program = program
         slot_bytes = wire.SUMS_HEADER_BYTES + most_subtrees(MAX_SHARDS) * program.width * 4
-        link.dial(
-            {other: seat.endpoint for other, seat in handshake.seats.items()}, handshake.boot, slot_bytes
-        )
         if settings.shares_memory:
             handshake.shared = SharedPages(rank, handshake.boot, slot_bytes)
         held: list[tuple[int, wire.Frame]] = []
@@ -111,20 +116,15 @@ def run_daemon(options: Options) -> None:
                 )
                 held = lane.held
         link_kind = "shm" if settings.shares_memory else "zmq"
+        daemon = Daemon(machine, program, link, handshake, desk, reporter, folder, stand_in, held)
+        tether.is_working = lambda: not machine.activity.is_stuck if machine.activity.name else None
+        stand_in.lock.acquire()
+        link.dial(
+            {other: seat.endpoint for other, seat in handshake.seats.items()}, handshake.boot, slot_bytes
+        )
         handshake.facts = {"the number of peers": str(settings.peers), "--link": link_kind, **facts}
         _log.info("listening on %s, with %s", link.address, program.tier.description)
-        Daemon(
-            machine, program, link, handshake, desk, reporter, Chronicler(folder.path, machine), held
-        ).run()
-
-
-def _terminate_at_end_of_input() -> None:
-    with open(0, "rb", buffering=0, closefd=False) as stream:
-        stream.read()
-    signal.raise_signal(signal.SIGTERM)
-    # A user's data set may block for ever, and a launcher that has died cannot kill us.
-    time.sleep(EXIT_WAIT_S)
-    os._exit(1)
+        daemon.run()
 
 
 def _keep_freed_memory() -> None:
@@ -143,29 +143,34 @@ class Daemon:
         handshake: Handshake,
         desk: Desk,
         reporter: Reporter,
-        chronicler: Chronicler,
+        folder: StateFolder,
+        stand_in: StandIn,
         held: list[tuple[int, wire.Frame]],
     ) -> None:
         """An express may leave frames in `held`, by rank."""
         self._machine, self._program, self._link = machine, program, link
         self._handshake, self._desk, self._reporter = handshake, desk, reporter
-        self._context, self._shared, self._chronicler = machine.context, handshake.shared, chronicler
+        self._context, self._shared, self._stand_in = machine.context, handshake.shared, stand_in
+        self._folder, self._chronicler = folder, Chronicler(folder.path, machine)
         self._context.flush, self._context.room, self._held = self._send, self._room, held
-        self._tick_interval_s = min(_TICK_INTERVAL_S, machine.beacon_interval_s)
+        self._tick_interval_s = min(_TICK_INTERVAL_S, machine.control.interval_s)
         self._tick_due_s = self._flush_due_s = 0.0
         self._running = True
         self._complaints: dict[int, str] = {}
 
     def run(self) -> None:
+        """The caller holds the stand-in's lock."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._terminate)
         # Numba leaves many objects behind. A collection that walked them would stall a round.
         gc.freeze()
         _keep_freed_memory()
-        machine, context, desk, link = self._machine, self._context, self._desk, self._link
+        machine, link, stand_in = self._machine, self._link, self._stand_in
         rounds, clock, look_due_s = machine.rounds, time.monotonic, 0.0
+        machine.activity.release, machine.activity.acquire = stand_in.lock.release, stand_in.lock.acquire
+        stand_in.act = self._attend
+        self._desk.open(machine, self._program)
         self._tick()
-        desk.machine = machine
         while self._running:
             now_s = clock()
             if now_s >= look_due_s:
@@ -184,11 +189,9 @@ class Daemon:
                 self._look(self._tick_interval_s)
         self._chronicler.flush()
         machine.close(clock())
+        machine.activity.call_once("writing a checkpoint", self._folder.drain)
         if machine.evicted:
-            raise MeshError(
-                f"rank {context.rank} was evicted from its group. "
-                "To join afresh, start it on an empty --state folder"
-            )
+            raise Evicted(self._context.rank)
         _log.info("stopping at step %d", machine.replica.step)
 
     def _terminate(self, _number: int, _frame: FrameType | None) -> None:
@@ -211,16 +214,20 @@ class Daemon:
 
     def _look(self, wait_s: float) -> None:
         """Take what has arrived on any socket."""
-        desk, link = self._desk, self._link
-        desk.attended_s = time.monotonic()
-        with desk.lock:
-            called, control, ranks = link.ready(0.0 if desk.has_work else wait_s, True)
-        must_tick = called or desk.has_work
-        if must_tick:
-            desk.serve(self._machine, self._program)
-        for rank, frame in link.control_frames(control):
-            must_tick |= self._receive(rank, frame, b"")
-        for rank in ranks:
+        desk, link, stand_in = self._desk, self._link, self._stand_in
+        if stand_in.failure:
+            raise stand_in.failure
+        stand_in.attended_s = now_s = time.monotonic()
+        takes_calls = desk.takes_calls(now_s)
+        if desk.has_work or not takes_calls:
+            wait_s = min(wait_s, _LOOK_INTERVAL_S)
+        called, control, data = link.ready(wait_s, takes_calls)
+        if control:
+            for rank, frame in link.control_frames(control):
+                self._receive(rank, frame, b"")
+            self._tick()
+        must_tick = (called or desk.has_work) and desk.serve(is_main=True)
+        for rank in data:
             for _ in range(_FRAMES_A_TURN):
                 must_tick |= self._receive(rank, *link.receive(rank))
                 if not link.has_frame(rank):
@@ -229,15 +236,27 @@ class Daemon:
             self._tick()
 
     def _tick(self) -> None:
-        machine, context, now_s = self._machine, self._context, time.monotonic()
-        if now_s >= self._flush_due_s or machine.phase is not Phase.RUNNING:
+        now_s = time.monotonic()
+        if now_s >= self._flush_due_s or self._machine.phase is not Phase.RUNNING:
             self._flush_due_s = now_s + _FLUSH_INTERVAL_S
             self._chronicler.flush()
         self._tick_due_s = now_s + self._tick_interval_s
+        self._advance(self._machine.tick, now_s)
+
+    def _attend(self) -> None:
+        """On the stand-in's thread, while the main one is inside a long call. Sums stay in their queue."""
+        for rank, frame in self._link.control_frames():
+            self._receive(rank, frame, b"")
+        self._desk.serve(is_main=False)
+        self._advance(self._machine.attend, time.monotonic())
+
+    def _advance(self, tick: Callable[[float], None], now_s: float) -> None:
+        machine, context = self._machine, self._context
         self._handshake.has_run = bool(machine.log.run)
         self._handshake.greet(now_s)
-        machine.tick(now_s)
-        self._reporter.observe(machine, now_s)
+        context.is_sending = self._is_sending(now_s)
+        tick(now_s)
+        self._reporter.observe(machine, time.monotonic())
         self._send()
         for reply in context.replies:
             self._desk.reply(reply)
@@ -250,6 +269,14 @@ class Daemon:
         context.replies.clear()
         if machine.pace.stopped or machine.evicted:
             self._running = False
+
+    def _is_sending(self, now_s: float) -> bool:
+        stuck_s = now_s - UNMEASURED_TIMEOUTS * self._context.settings.timeout_s
+        return any(
+            (self._link.sending_since(routes.data) or stuck_s) > stuck_s
+            and self._machine.contacts.takes_part(rank, now_s)
+            for rank, routes in self._handshake.routes.items()
+        )
 
     def _room(self, step: int, size: int) -> memoryview:
         if not self._shared or self._program.tier.name == "cuda":
@@ -270,8 +297,9 @@ class Daemon:
                 frame, payload = wire.encode(message), None
             for rank in ranks:
                 if rank in routes:
-                    with self._desk.lock:
-                        send(routes[rank][type(message) is not Beacon], frame, payload)
+                    send(
+                        routes[rank].control if type(message) is Beacon else routes[rank].data, frame, payload
+                    )
         self._context.messages.clear()
 
     def _receive(self, rank: int, frame: wire.Frame, payload: wire.Frame) -> bool:

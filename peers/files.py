@@ -8,13 +8,19 @@ from typing import BinaryIO
 from mesh.errors import StorageError
 
 PARTIAL_SUFFIX = ".partial"
+# Gigabytes of unsynced data would stall the ledger's next write, and the beacons behind it.
+_SYNCED_BYTES = 32 << 20
 
 
-def write_atomically(path: Path, *pieces: bytes) -> None:
+def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     try:
         with partial.open("wb") as file:
-            file.writelines(pieces)
+            for piece in pieces:
+                for start in range(0, len(piece), _SYNCED_BYTES):
+                    if start:
+                        os.fsync(file.fileno())
+                    file.write(memoryview(piece)[start : start + _SYNCED_BYTES])
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

@@ -86,6 +86,9 @@ class Handshake:
         if hello.rank != rank:
             kind = "duplicate rank: " if hello.rank == self._rank else ""
             self._mismatch(rank, f"{kind}it is rank {hello.rank}, not {rank}", hello, now_s)
+        elif hello.protocol != wire.PROTOCOL_VERSION:
+            cause = f"protocol version differs: got {hello.protocol}, expected {wire.PROTOCOL_VERSION}"
+            self._mismatch(rank, cause, hello, now_s)
         elif difference := hello.facts and first_difference(self.facts, hello.facts):
             self._mismatch(rank, difference, hello, now_s)
         elif hello.facts and is_new and self.shared and (obstacle := self.shared.attach(hello)):
@@ -120,9 +123,8 @@ class Handshake:
 
     def _hello(self, now_s: float) -> wire.Frame:
         uptime_s, page = now_s - self._started_s, self.shared.descriptor if self.shared else 0
-        return wire.encode(
-            Hello(self._rank, self.boot, os.getpid(), uptime_s, self._settled(), self.facts, page)
-        )
+        who = self._rank, self.boot, os.getpid()
+        return wire.encode(Hello(*who, uptime_s, self._settled(), self.facts, page, wire.PROTOCOL_VERSION))
 
     def _update_routes(self) -> None:
         routes = {rank: routes_of(seat.holder.boot) for rank, seat in self.seats.items() if seat.holder}

@@ -1,7 +1,7 @@
 """Read a stored run: its job, its control log, its digests and its newest good checkpoint."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,8 @@ from mesh.errors import StorageError
 from mesh.log import ControlLog
 from mesh.peers import checkpoints
 from mesh.peers.ledger import LEDGER_NAME, Charter, Ledger, Mark
-from mesh.replica import Snapshot
+from mesh.recovery import choose
+from mesh.snapshot import Snapshot
 
 _log = logging.getLogger("mesh")
 
@@ -23,33 +24,35 @@ class History:
     #: Every peer's digests of the latest run, by step.
     marks: Sequence[Mark]
 
-    def newest_checkpoint(self, by_step: int) -> Snapshot | None:
-        found = sorted(
-            (item for folder in self.folders for item in checkpoints.listing(folder)), reverse=True
-        )
-        for run, step, path in found:
-            if run != self.log.run or step > by_step:
-                continue
+    def starting_points(self) -> tuple[Snapshot | None, Snapshot | None]:
+        """The newest base, and the newest state after it that one peer reached alone and none disputes."""
+        return choose(filter(self._is_usable, self._checkpoints()), self.log)
+
+    def _is_usable(self, snapshot: Snapshot) -> bool:
+        is_disputed = any(m.step == snapshot.step and m.digest != snapshot.digest for m in self.marks)
+        return snapshot.is_base or not (snapshot.sources or is_disputed)
+
+    def _checkpoints(self) -> Iterator[Snapshot]:
+        found = (item for folder in self.folders for item in checkpoints.listing(folder))
+        for run, _, path in sorted(found, reverse=True):
             try:
-                snapshot = checkpoints.read(path)
+                if run == self.log.run:
+                    yield checkpoints.read(path)
             except checkpoints.Damaged as error:
                 _log.warning("%s; using another", error)
-                continue
-            if self.log.supports(snapshot.tag, snapshot.step):
-                return snapshot
-        return None
 
 
 def read_history(folders: Sequence[Path]) -> History | None:
     """Merge one group's state folders. None if no run has begun in them."""
-    ledgers, failures = [], []
+    ledgers, identities, failures = [], {}, []
     for folder in folders:
         if not (folder / LEDGER_NAME).exists():
             continue
         try:
             with closing(Ledger(folder)) as ledger:
                 log = ControlLog(ledger.entries())
-                if (charter := ledger.charter()) and log.run:
+                if (charter := ledger.charter()) and (vows := ledger.vows()) and log.run:
+                    identities[folder] = vows.identity
                     ledgers.append((folder, charter, log, ledger.marks(log.run)))
         except StorageError as error:
             failures.append(error)
@@ -59,8 +62,9 @@ def read_history(folders: Sequence[Path]) -> History | None:
         return None
     for failure in failures:
         _log.warning("skipping a peer's folder: %s", failure)
-    # Every entry in any log is committed, so the longest log holds them all.
-    _, charter, log, _ = max(ledgers, key=lambda item: len(item[2]))
+    # The longest log of a member holds every commit. An evicted peer's may hold a void one.
+    retired = {folder for folder, who in identities.items() if any(i[2].has_retired(who) for i in ledgers)}
+    _, charter, log, _ = max(ledgers, key=lambda item: (item[0] not in retired, len(item[2])))
     marks = {mark for *_, marks in ledgers for mark in marks if log.supports(mark.tag, mark.step)}
     ordered = sorted(marks, key=lambda mark: (mark.step, mark.digest))
     return History([folder for folder, *_ in ledgers], charter, log, ordered)

@@ -67,6 +67,9 @@ class SocketLane:
         last = self._last
         return last[3] if last and rank == self._rank and last[:3] == (step, span, era) else None
 
+    def forget(self) -> None:
+        self._last = None
+
     def _lay_out(self, spans: Mapping[int, Span], era: Era, routes: Mapping[int, bytes]) -> None:
         link, shards, seats, inboxes = self._link, self._program.shards, list[int](), []
         self._laid_out, self._kept_alive = (spans, era, routes), list[Array]()

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mesh.errors import MeshError
+from mesh.errors import Evicted, MeshError
 from mesh.peers.child import Child, Exit
+from mesh.peers.descriptors import require_descriptors
 from mesh.peers.logs import relay
 
 _log = logging.getLogger("mesh")
@@ -31,6 +32,10 @@ class Launch:
     max_restarts: int
     #: A private folder with a short path.
     scratch: Path
+    #: The job file as the run found it. An edit meant for the next run must not reach a restarted daemon.
+    job: bytes = b""
+    #: Whether the others go on without a peer.
+    covers: bool = False
 
 
 class Launcher:
@@ -43,6 +48,8 @@ class Launcher:
         self.endpoints = ["" for _ in self.ranks]
         self.pids = [0 for _ in self.ranks]
         self.restarts = [0 for _ in self.ranks]
+        #: The ranks that have not been evicted or given up.
+        self.present = list(self.ranks)
         #: Whether a daemon left in good order, which it does only when told to.
         self.was_stopped = False
 
@@ -55,7 +62,7 @@ class Launcher:
 
     def check(self, restart: bool) -> None:
         """Restart whoever crashed, or raise MeshError with the cause."""
-        for rank in self.ranks:
+        for rank in list(self.present):
             if (end := self._exit_of(rank)) is None:
                 continue
             if not end.status:
@@ -64,11 +71,24 @@ class Launcher:
             if not restart:
                 raise MeshError(end.cause if end.status > 0 else f"rank {rank}: {end.cause}")
             done, most = self.restarts[rank], self._launch.max_restarts
-            if done >= most:
-                raise MeshError(f"rank {rank} crashed, and {done} restarts are the limit: {end.cause}")
-            self.restarts[rank] += 1
-            _log.warning("rank %d crashed (%s); restart %d of %d", rank, end.cause, done + 1, most)
-            self._restart(rank)
+            if Evicted.WORDS in end.cause:
+                self._give_up(rank, f"rank {rank} {Evicted.WORDS}", True)
+            elif done >= most:
+                cause = f"rank {rank} crashed, and {done} restarts are the limit: {end.cause}"
+                self._give_up(rank, cause, self._launch.covers)
+            else:
+                self.restarts[rank] += 1
+                _log.warning("rank %d crashed (%s); restart %d of %d", rank, end.cause, done + 1, most)
+                self._restart(rank)
+
+    def has_exited(self, rank: int) -> bool:
+        return rank not in self.present or self._exit_of(rank) is not None
+
+    def _give_up(self, rank: int, cause: str, others_go_on: bool) -> None:
+        self.present.remove(rank)
+        if not (others_go_on and self.present):
+            raise MeshError(cause)
+        _log.warning("%s; the others go on without it", cause)
 
     def _exit_of(self, rank: int) -> Exit | None:
         raise NotImplementedError
@@ -92,6 +112,7 @@ class LocalLauncher(Launcher):
         ]
 
     def start(self) -> None:
+        require_descriptors(len(self.ranks))
         for rank in self.ranks:
             self._restart(rank)
 
@@ -111,7 +132,9 @@ class LocalLauncher(Launcher):
     def _restart(self, rank: int) -> None:
         threads, cores = share_cores(self._launch.devices, self._launch.threads)
         arguments = [*self._arguments(rank, threads), f"--state={self._launch.folders[rank]}"]
-        self._children[rank] = child = Child(arguments, lambda line: relay(rank, line), cores[rank])
+        self._children[rank] = child = Child(
+            arguments, self._launch.job, lambda line: relay(rank, line), cores[rank]
+        )
         self.pids[rank] = child.pid
 
 

@@ -18,7 +18,7 @@ from mesh.wire import pack, unpack
 T = TypeVar("T")
 
 LEDGER_NAME = "ledger.sqlite"
-LEDGER_VERSION = 1
+LEDGER_VERSION = 2
 
 _TABLES = (
     "CREATE TABLE records (name TEXT PRIMARY KEY, body BLOB NOT NULL)",
@@ -39,6 +39,13 @@ class Charter:
     #: The job as it was read, and the folder that its paths start from. None for the cubic.
     job: dict[str, Any] | None
     job_folder: str
+
+
+@dataclass(frozen=True)
+class Seal:
+    """When the folder's lock file was made. No copy can have the same time, so it shows a restored backup."""
+
+    changed_ns: int
 
 
 @dataclass(frozen=True)
@@ -84,23 +91,31 @@ class Ledger:
     def vows(self) -> Vows | None:
         return next(iter(self._select(Vows, "records WHERE name = 'vows'")), None)
 
+    def seal(self) -> Seal | None:
+        return next(iter(self._select(Seal, "records WHERE name = 'seal'")), None)
+
     def entries(self) -> list[Entry]:
         return self._select(Entry, "log ORDER BY place")
 
     def marks(self, run: int) -> list[Mark]:
         return self._select(Mark, "marks WHERE run = ? ORDER BY step", run)
 
-    def write(self, vows: Vows, entries: Sequence[Entry], charter: Charter | None = None) -> None:
+    def write(self, vows: Vows, kept: int, entries: Sequence[Entry], **records: Charter | Seal) -> None:
+        """Replace the vows, and all entries but the first `kept`."""
         with self._transaction() as database:
-            for name, record in (("vows", vows), ("charter", charter)):
-                if record:
-                    database.execute("REPLACE INTO records VALUES (?, ?)", (name, _seal(record)))
-            database.executemany("INSERT INTO log (body) VALUES (?)", [(_seal(entry),) for entry in entries])
+            # Version 1's records are valid as they are, but its readers would not know our new fields.
+            database.execute(f"PRAGMA user_version = {LEDGER_VERSION}")
+            for name, record in {"vows": vows, **records}.items():
+                database.execute("REPLACE INTO records VALUES (?, ?)", (name, _checked(record)))
+            database.execute("DELETE FROM log WHERE place > ?", (kept,))
+            database.executemany(
+                "INSERT INTO log (body) VALUES (?)", [(_checked(entry),) for entry in entries]
+            )
 
     def add_marks(self, run: int, marks: Sequence[Mark]) -> None:
         with self._transaction() as database:
             database.executemany(
-                "REPLACE INTO marks VALUES (?, ?, ?)", [(run, m.step, _seal(m)) for m in marks]
+                "REPLACE INTO marks VALUES (?, ?, ?)", [(run, m.step, _checked(m)) for m in marks]
             )
 
     def drop_marks_after(self, run: int, step: int) -> None:
@@ -111,7 +126,7 @@ class Ledger:
         with self._transaction() as database:
             rows = database.execute(f"SELECT CAST(body AS BLOB) FROM {source}", arguments).fetchall()
         try:
-            return [_unseal(kind, body or b"") for (body,) in rows]
+            return [_unchecked(kind, body or b"") for (body,) in rows]
         except BadValue as error:
             raise self._failure(error) from error
 
@@ -133,13 +148,13 @@ class Ledger:
         )
 
 
-def _seal(record: object) -> bytes:
+def _checked(record: object) -> bytes:
     body = pack(record)
     return hashlib.sha256(body).digest()[:_CHECK_BYTES] + body
 
 
-def _unseal(kind: type[T], sealed: bytes) -> T:
-    check, body = sealed[:_CHECK_BYTES], sealed[_CHECK_BYTES:]
+def _unchecked(kind: type[T], stored: bytes) -> T:
+    check, body = stored[:_CHECK_BYTES], stored[_CHECK_BYTES:]
     if hashlib.sha256(body).digest()[:_CHECK_BYTES] != check:
         raise BadValue("a record fails its checksum")
     return unpack(kind, body)

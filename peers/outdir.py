@@ -2,24 +2,25 @@
 
 Each start gets a new generation of state folders, state/generation-N/RANK, seeded from the one before. The
 old one is removed only once the new daemons have accepted theirs, so a refused start changes nothing.
+A generation gets its name only when it is whole, and loses it before it is removed.
 """
 
+import random
 import shutil
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from mesh.context import Vows
+from mesh.context import Vows, new_identity
 from mesh.errors import BadValue, StorageError
-from mesh.limits import NEVER
 from mesh.log import ControlLog
 from mesh.ops import Op
 from mesh.peers import checkpoints
 from mesh.peers.chronicle import Chronicle
 from mesh.peers.files import lock_folder, sync_folder
-from mesh.peers.folder import new_identity
 from mesh.peers.history import History, read_history
 from mesh.peers.ledger import LEDGER_NAME, Ledger
+from mesh.snapshot import Stretch, hull
 
 _RESULTS = ("weights.safetensors", "view.bin", "model.json", "losses.csv", "events.csv")
 # Folders of this name get removed, so it must be none that a user would choose.
@@ -27,9 +28,14 @@ _PREFIX = "generation-"
 
 
 def state_folders(out: Path) -> list[Path]:
-    """Those of the latest generation."""
-    generations = _generations(out)
-    return sorted(generations[max(generations)].iterdir()) if generations else []
+    """Those of the newest generation that holds the run. A later one may be half removed."""
+    found = [
+        sorted(filter(Path.is_dir, path.iterdir()))
+        for _, path in sorted(_generations(out).items(), reverse=True)
+    ]
+    with_ledger = [folders for folders in found if any((f / LEDGER_NAME).exists() for f in folders)]
+    with_state = [folders for folders in with_ledger if any(map(checkpoints.listing, folders))]
+    return next(iter(with_state + with_ledger), [])
 
 
 def history_in(folder: Path) -> History:
@@ -46,8 +52,9 @@ class OutDir:
         self._lock = lock_folder(path, "`mesh run`")
         self._earlier = _generations(path)
         self.history = read_history(state_folders(path))
-        if self.history is None and (taken := next((n for n in _RESULTS if (path / n).exists()), None)):
-            raise BadValue(f"{path / taken} is not from a run that can be resumed; choose another --out")
+        precious = [*(path / name for name in _RESULTS), *path.glob(f"state/{_PREFIX}[0-9]*/*/*.ckpt")]
+        if self.history is None and (taken := next(filter(Path.exists, precious), None)):
+            raise BadValue(f"{taken} is not from a run that can be resumed; choose another --out")
         self._number = max(self._earlier, default=0) + 1
         self._generation = path / "state" / f"{_PREFIX}{self._number}"
         self._accepted = False
@@ -63,12 +70,16 @@ class OutDir:
         if shards not in (None, init.shards):
             raise BadValue(f"{self.path} holds a run of {init.shards} shards, which are part of its result")
         end = init.end if steps is None else init.step + steps
-        snapshot = history.newest_checkpoint(NEVER)
-        if snapshot and end is not None and snapshot.step > end:
-            raise BadValue(
-                f"{self.path} is already at step {snapshot.step}; raise --steps, or choose another --out"
-            )
-        roster = tuple(new_identity() for _ in range(peers))
+        base, own = history.starting_points()
+        start = max([init.step, *(snapshot.step for snapshot in (base, own) if snapshot)])
+        if end is not None and start > end:
+            raise BadValue(f"{self.path} is already at step {start}; raise --steps, or choose another --out")
+        # Only rank 0 gets an unaudited state, and the others check it. A lone peer's run never had an audit.
+        if own and history.charter.peers == 1 and peers > 1:
+            stretch = Stretch(base.step if base else init.step, own.step)
+            own = replace(own, is_base=True, unaudited=hull(own.unaudited, stretch))
+        marks = [mark for mark in history.marks if mark.step <= start]
+        roster = tuple(new_identity(random.SystemRandom()) for _ in range(peers))
         rates = [entry for entry in history.log.entries[history.log.run :] if entry.op is Op.SET_LR]
         log = ControlLog(
             replace(entry, roster=roster) for entry in (replace(init, end=end, paused=False), *rates)
@@ -81,20 +92,20 @@ class OutDir:
                 folder = draft / str(rank)
                 folder.mkdir(parents=True)
                 with closing(Ledger(folder)) as ledger:
-                    ledger.write(
-                        Vows(roster[rank]), log.entries, replace(history.charter, rank=rank, peers=peers)
-                    )
-                    ledger.add_marks(log.run, [replace(mark, tag=log.tag) for mark in history.marks])
+                    charter = replace(history.charter, rank=rank, peers=peers)
+                    ledger.write(Vows(roster[rank]), 0, log.entries, charter=charter)
+                    ledger.add_marks(log.run, [replace(mark, tag=log.tag) for mark in marks])
                 chronicle.write(folder, log.run)
-                if snapshot:
-                    checkpoints.write(folder, log.run, replace(snapshot, tag=log.tag))
+                for snapshot in (own, base):
+                    if snapshot and (snapshot.is_base or rank == 0):
+                        checkpoints.write(folder, log.run, replace(snapshot, tag=log.tag))
             sync_folder(draft)
             draft.rename(self._generation)
             sync_folder(draft.parent)
         except (OSError, StorageError):
             shutil.rmtree(draft, ignore_errors=True)
             raise
-        return snapshot.step if snapshot else init.step
+        return start
 
     def accept(self) -> None:
         """The new daemons are up, so their folders now hold the run."""
@@ -102,13 +113,18 @@ class OutDir:
         if self.history:
             self._keep_earlier_runs(self.history)
         for generation in self._earlier.values():
-            shutil.rmtree(generation)
+            _remove(generation)
+
+    def steps_done(self) -> int:
+        """As far as this start's checkpoints go."""
+        history = read_history(state_folders(self.path)) if self._accepted else None
+        return history.marks[-1].step - history.log.init.step if history and history.marks else 0
 
     def close(self, publish: bool) -> None:
         """With `publish`, the peers' records of losses and faults are merged at the top of the folder."""
         with self._lock:
             if not self._accepted:
-                shutil.rmtree(self._generation, ignore_errors=True)
+                _remove(self._generation)
             elif publish and (history := read_history(state_folders(self.path))):
                 Chronicle.read(history.folders, history.log.run).write(self.path)
 
@@ -117,6 +133,14 @@ class OutDir:
         for run, _, path in checkpoints.listing(history.folders[0]):
             if run != history.log.run:
                 path.replace(self.path / "state" / f"earlier{self._number - 1}-{path.name}")
+
+
+def _remove(generation: Path) -> None:
+    if generation.exists():
+        shutil.rmtree(doomed := generation.with_name(f"{_PREFIX}removed"), ignore_errors=True)
+        generation.rename(doomed)
+        sync_folder(doomed.parent)
+        shutil.rmtree(doomed, ignore_errors=True)
 
 
 def _generations(out: Path) -> dict[int, Path]:

@@ -7,6 +7,8 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from mesh.peers.text import printable, speed
+
 _log = logging.getLogger("mesh")
 # Without a terminal there is no bar, only a line this often.
 _LINE_INTERVAL_S = 10.0
@@ -18,7 +20,7 @@ class TrainingBar:
         self._progress = Progress(
             TextColumn("{task.description}"),
             BarColumn(),
-            TextColumn("{task.fields[figures]}"),
+            TextColumn("{task.fields[figures]}", markup=False),
             TimeRemainingColumn(),
             console=console,
             transient=True,
@@ -40,7 +42,9 @@ class TrainingBar:
         step, end = status["step"], status.get("end")
         figures = f"step {step:,}" + (f" of {end:,}" if end else "")
         if status.get("loss") is not None:
-            figures += f"  loss {status['loss']:.4g}  {status['steps_per_s']:,.0f} steps/s"
+            figures += f"  loss {status['loss']:.4g}  {speed(status['steps_per_s'])} steps/s"
+        if status["state"] != "running" and status.get("waiting_for"):
+            figures += f"  waiting for {printable(status['waiting_for'])}"
         self._progress.update(
             self._task, description=status["state"], completed=step, total=end, figures=figures
         )

@@ -44,11 +44,11 @@ class Host:
             probe.bind((host, 0))
             return f"tcp://{f'[{host}]' if ':' in host else host}:{port or probe.getsockname()[1]}"
 
-    def start(self, arguments: Sequence[str]) -> int:
+    def start(self, arguments: Sequence[str], job: bytes = b"") -> int:
         """Start the daemon, in place of any that runs. Returns its process id."""
         self.stop()
         self._child = Child(
-            [*arguments, f"--state={self._state}", f"--keys={self._keys}"], self._lines.append
+            [*arguments, f"--state={self._state}", f"--keys={self._keys}"], job, self._lines.append
         )
         return self._child.pid
 

@@ -91,7 +91,7 @@ class RayLauncher(Launcher):
         else:
             # The newcomer has another address, which the others learn by starting again.
             self._place(rank, {})
-            for other in self.ranks:
+            for other in self.present:
                 self._start(other)
 
     def _place(self, rank: int, state: Files) -> None:
@@ -119,7 +119,7 @@ class RayLauncher(Launcher):
         """A slot that is lost meanwhile shows at the next poll."""
         self._polls.pop(rank, None)
         with suppress(RayError):
-            call = self._hosts[rank].start.remote(self._arguments(rank, self._threads))
+            call = self._hosts[rank].start.remote(self._arguments(rank, self._threads), self._launch.job)
             self.pids[rank] = ray.get(call, timeout=_CALL_S)
 
     def _collect(self, timeout_s: float) -> bool:

@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from mesh.peers.text import printable
+from mesh.peers.text import printable, speed
 
 _CHART_ROWS = 8
 _BARS = " ▁▂▃▄▅▆▇█"
@@ -79,8 +79,8 @@ def render(sightings: Sequence[Sighting], history: LossHistory, width: int) -> R
 def digest_verdict(sightings: Sequence[Sighting]) -> Text:
     """Running peers are never seen at one step, so their recent audits are compared too."""
     digests: dict[tuple[int, str], dict[int, str]] = {}
-    for status in (s.status for s in sightings if s.status and s.status["digest"]):
-        for step, digest in (*status["audits"], (status["step"], status["digest"])):
+    for status in (s.status for s in sightings if s.status and "audits" in s.status):
+        for step, digest in status["audits"] + [(status["step"], status["digest"])] * bool(status["digest"]):
             digests.setdefault((step, status["run"]), {})[status["rank"]] = digest
     shared = [(len(ranks), key) for key, ranks in digests.items() if len(ranks) > 1]
     if not shared:
@@ -109,7 +109,7 @@ def _row(sighting: Sighting, sightings: Sequence[Sighting]) -> list[Text]:
         status["state"],
         status["device"],
         f"{status['step']:,}",
-        f"{status.get('steps_per_s', 0):,.0f}",
+        speed(status.get("steps_per_s", 0)),
         "" if status["lr"] is None else f"{status['lr']:.4g}",
         "" if status["loss"] is None else f"{status['loss']:.4g}",
         "{steps}/{timeouts}/{inits}".format(**status["counters"]),
@@ -123,11 +123,17 @@ def _remarks(sighting: Sighting) -> list[Text]:
     status = sighting.status
     if status is None:
         return [] if sighting.failure == "connecting" else [Text(printable(sighting.failure), "red")]
-    lines = [f"says: {trouble}" for trouble in (*status["trouble"], status.get("repair")) if trouble]
+    lines = [
+        f"says: {trouble}"
+        for trouble in (*status["trouble"], status.get("caution"), status.get("repair"))
+        if trouble
+    ]
     if status.get("waiting_on") and status["waiting_s"] >= _NOTABLE_WAIT_S:
         lines.append(
             f"has waited {status['waiting_s']:.1f} s on rank {', '.join(map(str, status['waiting_on']))}"
         )
+    if status.get("activity"):
+        lines.append(f"is {status['activity']}")
     if status.get("covering"):
         lines.append(f"covers for rank {', '.join(map(str, status['covering']))}")
     return [Text(printable(f"rank {status['rank']} {line}"), "yellow") for line in lines]

@@ -123,6 +123,9 @@ class PageLane:
                 values.append(word % 2**32)
         return struct.pack(f"<{len(values)}I", *values)
 
+    def forget(self) -> None:
+        self._pages[self._rank][:PAGE_BYTES] = 0
+
     def _open(self, spans: Mapping[int, Span], era: Era) -> bool:
         posts = [
             (even, even + 8 * _HALF_WORDS, node[0], node[1] - node[0], _salt(era, node), rank == self._rank)

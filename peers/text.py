@@ -18,3 +18,7 @@ def cell(text: str) -> str:
 def printable_lines(text: str) -> str:
     """As `printable`, but newlines and tabs stay."""
     return "".join(c if c in "\n\t" else printable(c) for c in text)
+
+
+def speed(steps_per_s: float) -> str:
+    return f"{steps_per_s:.2g}" if steps_per_s < 10 else f"{steps_per_s:,.0f}"

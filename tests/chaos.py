@@ -23,7 +23,7 @@ class Chaos:
         )
         cluster.loss, cluster.duplication = rng.choice((0, 0, 0.02, 0.2)), rng.choice((0, 0.1))
         cluster.straggling, cluster.latency_s = rng.choice((0, 0, 0.03)), rng.choice((0.005, 0.05))
-        cluster.step_s = rng.choice((0.04, 0.12, 0.12))
+        cluster.step_s = rng.choice((0.03, 0.12, 0.12, 0.2))
         self.sent, self.backups, self.is_corrupt = [], {}, False
         #: The longest that one call of the program takes.
         self.slowest_s = rng.choice((0, 0, 0, 0, 0, 0, 0.3, 1.5)) * TIMEOUT_S
@@ -40,7 +40,7 @@ class Chaos:
             self.evict,
             self.crash_all,
             self.restore,
-            *(self.corrupt, self.corrupt_then_fault) * (rng.random() < 0.4),
+            *(self.corrupt, self.corrupt_then_fault, self.corrupt_unheard) * (rng.random() < 0.4),
         )
         ops = (
             *(self.set_lr, self.init, self.pace, self.retry, self.two_rates),
@@ -102,6 +102,17 @@ class Chaos:
         self.corrupt(node)
         self.cluster.run(self.rng.random() * 0.4)
         self.strike(node)
+
+    def corrupt_unheard(self, node):
+        """Its sums mislead the others, and its digests never reach them."""
+        self.corrupt(node)
+        until_s = self.cluster.now + self.rng.random() * 2 * TIMEOUT_S
+
+        def tap(sender, _, message):
+            has_digest = getattr(getattr(message, "progress", message), "digest", b"")
+            return not (has_digest and sender == node.rank and self.cluster.now < until_s)
+
+        self.cluster.tap = tap
 
     def evict_beside_op(self, node):
         """Evict somebody while an op, or another eviction, is undecided."""
@@ -185,7 +196,7 @@ class Chaos:
     def has_witness(self, node, backup):
         """Whether the others have all seen the folder's later state, and will be heard at once."""
         cluster = self.cluster
-        return not (cluster.cuts or cluster.loss or cluster.straggling) and all(
+        return not (cluster.cuts or cluster.loss or cluster.straggling or self.is_corrupt) and all(
             other.machine
             and not (other.evicted or other.stalled_until > cluster.now)
             and (beacon := other.machine.contacts.live(node.rank, cluster.now))
@@ -230,6 +241,7 @@ class Chaos:
         cluster = self.cluster
         cluster.loss = cluster.straggling = 0
         cluster.cuts.clear()
+        cluster.tap = lambda *_: True
         for node in cluster.nodes:
             node.store.full, node.store.fates = False, []
             if node.evicted and not node.misled:

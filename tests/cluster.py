@@ -15,7 +15,7 @@ from mesh.errors import Refused
 from mesh.lockstep import Lockstep
 from mesh.log import Entry
 from mesh.messages import Beacon, Reply, Sums
-from mesh.ops import Op, rate_to_bits
+from mesh.ops import rate_to_bits
 from mesh.tree import subtrees
 from tests.invariants import Invariants
 from tests.toy import MemoryStore, Toy
@@ -32,6 +32,11 @@ class Words:
 
     def __init__(self, rank, program, board):
         self.rank, self.program, self.board = rank, program, board
+        self.forget()
+
+    def forget(self):
+        for parity in range(2):
+            self.board.pop((self.rank, parity), None)
 
     def run(self, step, count, spans, era):
         for now in range(step, step + count if all(first < end for first, end in spans.values()) else step):

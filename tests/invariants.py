@@ -1,9 +1,27 @@
 """The invariants of docs/protocol.md, checked on a simulated cluster against an oracle."""
 
+import inspect
 import itertools
+import sys
+import textwrap
 
 from mesh.ops import Op, rate_from_bits
 from tests.toy import Toy, whole_step
+
+
+def plant(monkeypatch, owner, method, right, wrong):
+    """Put a bug into the source of a method, to show that the invariants catch it."""
+    source, scope = textwrap.dedent(inspect.getsource(getattr(owner, method))), {}
+    assert right in source
+    exec(source.replace(right, wrong), vars(sys.modules[owner.__module__]), scope)
+    monkeypatch.setattr(owner, method, scope[method])
+
+
+def require_lawful_promises(vows):
+    for earlier, later in itertools.combinations(vows.promises, 2):
+        assert earlier.identity not in later.entry.roster, (
+            "a peer holds a second promise whose roster has the first one's origin"
+        )
 
 
 class Promises:
@@ -13,11 +31,8 @@ class Promises:
         self.stored = set()
 
     def note(self, vows, length):
-        for index, promise in enumerate(vows.promises):
-            self.stored.add((vows.identity, length, promise.entry))
-            assert not any(earlier.identity in promise.entry.roster for earlier in vows.promises[:index]), (
-                "a peer holds a second promise whose roster has the first one's origin"
-            )
+        require_lawful_promises(vows)
+        self.stored.update((vows.identity, length, promise.entry) for promise in vows.promises)
 
     def require(self, place, entry):
         assert all((who, place, entry) in self.stored for who in entry.roster if who), (
@@ -33,7 +48,7 @@ class Invariants:
 
     def watch(self, node):
         """See each write of a node's store, until it crashes."""
-        context, store = node.machine.context, node.store
+        machine, context, store = node.machine, node.machine.context, node.store
         promises = self._promises
 
         class Watched:
@@ -41,6 +56,10 @@ class Invariants:
                 return getattr(store, name)
 
             def write(self, vows, kept, entries):
+                for promise in set(vows.promises) - set(context.vows.promises):
+                    if promise.entry.op is Op.SET_LR and machine.replica.run == machine.log.run:
+                        begun = machine.replica.step + (machine.rounds._own is not None)
+                        assert begun <= promise.entry.step, "a peer promised a step that it had begun"
                 try:
                     store.write(vows, kept, entries)
                 finally:

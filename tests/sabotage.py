@@ -85,7 +85,7 @@ def die_saving(at_step):
 def die_donating():
     honest = Transfer.serve
     Transfer.chunk_bytes = 256
-    Transfer.serve = lambda self, rank, want, epoch: (die if want.offset else honest)(self, rank, want, epoch)
+    Transfer.serve = lambda self, rank, want, now_s: (die if want.offset else honest)(self, rank, want, now_s)
 
 
 def seldom_looks():

@@ -12,7 +12,9 @@ from mesh.messages import (
     Finding,
     Gate,
     Hello,
+    Move,
     Phase,
+    Progress,
     Proposal,
     Rebuff,
     Reply,
@@ -23,25 +25,53 @@ from mesh.messages import (
 )
 from mesh.ops import Op
 from mesh.peers import checkpoints
-from mesh.replica import Snapshot
+from mesh.snapshot import Snapshot, Stretch
 
-ENTRY = Entry(Op.SET_LR, 2**40, (5, 6), "request", 0x3A83126F)
+ENTRY = Entry(Op.SET_LR, 2**40, (5, 6), "request", 0x3A83126F, is_immediate=True)
 MESSAGES = [
     Sums(2**33, 9, 1, (2, 5), True, bytes(range(32)), bytes(40)),
     Beacon(
-        *(1, 5, Phase.RUNNING, 7, 8, True, 0, 0, 3, 2, 4, (ENTRY,), 3, 1, (Proposal(0, 1, ENTRY),)),
-        *(Gate(1, 2, 1, 64), None, b"", Alarm(), Finding(3, False), True, "trouble"),
+        sequence=1,
+        identity=5,
+        hears=True,
+        retired=0,
+        forked=0,
+        restored=6,
+        group=3,
+        length=2,
+        stored=1,
+        tag=4,
+        tail=(ENTRY,),
+        tail_after=3,
+        serial=1,
+        writes=9,
+        promises=(Proposal(0, 1, ENTRY),),
+        has_request=True,
+        gate=Gate(1, 2, 1, 64, (Move("task", 0),)),
+        stop_at=None,
+        trouble="trouble",
+        progress=Progress(
+            phase=Phase.RUNNING,
+            step=7,
+            frontier=8,
+            tag=4,
+            base_step=5,
+            alarm=Alarm(1, 6, 1, 1),
+            finding=Finding(3, False, (1,), True),
+            unaudited=Stretch(2, 4),
+            activity="updating",
+        ),
     ),
     WantSums(3),
-    WantState(bytes(32), 10),
-    Chunk(1, 2, 3, bytes(32), 0, b"state"),
-    Hello(1, 2, 3, 0.5, False, {"job": "the cubic"}),
+    WantState(bytes(32), 10, 6),
+    Chunk(1, 2, 3, bytes(32), 0, b"state", Stretch(0, 1)),
+    Hello(1, 2, 3, 0.5, False, {"job": "the cubic"}, 0, 2),
     Rebuff("no"),
     Request("id", "init", {"steps": 5}),
     Reply("id", {"step": 1}),
 ]
 _STATE = (77).to_bytes(8, "little") + bytes(range(200))
-SNAPSHOT = Snapshot(77, 5, _STATE, hashlib.sha256(_STATE).digest(), True)
+SNAPSHOT = Snapshot(77, 5, _STATE, hashlib.sha256(_STATE).digest(), False, Stretch(3, 9), frozenset({1, 63}))
 CHECKPOINT = checkpoints.encode_head(SNAPSHOT) + _STATE
 
 
@@ -56,12 +86,13 @@ def check_frame(frame):
 
 def check_checkpoint(raw):
     """Also with the header's checksum mended, which no fuzzer would get past."""
-    for candidate in (raw, raw[:72] + hashlib.sha256(raw[:72]).digest() + raw[104:]):
+    mended = raw[:72] + hashlib.sha256(raw[:72]).digest() + raw[104:128]
+    for candidate in (raw, mended + hashlib.sha256(mended).digest() + raw[160:]):
         try:
             snapshot = checkpoints.decode(candidate)
         except StorageError:
             continue
-        assert hashlib.sha256(candidate[104:]).digest() == snapshot.digest
+        assert candidate.endswith(snapshot.data) and hashlib.sha256(snapshot.data).digest() == snapshot.digest
 
 
 TARGETS = {

@@ -1,48 +1,54 @@
 """The real state machine in a simulated cluster: random seeds, planted bugs and named scenarios."""
 
-import inspect
-import sys
-import textwrap
-
 import pytest
 
 from mesh.agreement import Agreement
+from mesh.audit import Auditor
+from mesh.control import Control
 from mesh.errors import BadMessage
 from mesh.lockstep import Lockstep
 from mesh.messages import Phase, Sums
 from mesh.ops import Op
+from mesh.replica import Replica
 from mesh.rounds import Rounds
+from mesh.transfer import Transfer
 from tests.chaos import Chaos
 from tests.cluster import SLICED, TIMEOUT_S, Cluster
+from tests.invariants import plant
 
 
-@pytest.mark.parametrize("first", range(0, 300, 20))
+@pytest.mark.parametrize("first", range(0, 400, 40))
 def test_random_faults_never_split_the_group(first):
-    for seed in range(first, first + 20):
+    for seed in range(first, first + 40):
         print(f"replay with: python -m tests.chaos {seed} 1")
         assert Chaos(seed).play().acknowledged
 
 
 BUGS = {
-    "passing a promised step": (Lockstep, "tick", "min(self._limit, hold)", "self._limit"),
+    "passing a promised step": (Lockstep, "tick", "min(self._limit, self.agreement.hold)", "self._limit"),
     "committing without every promise": (Agreement, "_decide", "if not lacking:", "if len(lacking) < 2:"),
     "promising a step that has begun": (Agreement, "_promise", "frontier > entry.step", "False"),
+    "promising a step that is being computed": (Replica, "run_alone", "self.step + count", "self.step"),
+    "a double promise": (Agreement, "_promise", "self._free_for(entry.roster)", "True"),
+    "a promise that is not durable": (Agreement, "_promise", "context.keep(", "context.believe("),
+    "an early acknowledgement": (Agreement, "_receipt", "if not unconfirmed:", "if True:"),
+    "acknowledging what is not on disk": (Agreement, "_receipt", "beacon.stored", "beacon.length"),
+    "an older rate that wins": (Agreement, "_propose", "log.rate_floor", "0"),
     "taking sums of another history": (Rounds, "take", "sums.tag == log.tag", "True"),
     "never asking for lost sums": (Rounds, "_time_out", "self._resend(self.missing)", "pass"),
     "never welcoming a peer back": (Rounds, "welcome", "self.lost.remove(rank)", "pass"),
-    "believing only older beacons": (Lockstep, "_hear", "<= earlier.sequence", "> earlier.sequence"),
+    "believing only older beacons": (Control, "hear", "<= earlier.sequence", "> earlier.sequence"),
+    "trusting a folder from a backup": (Control, "hear", "self._renounce(rank)", "pass"),
+    "an audit without every source": (Auditor, "compare", "self.sources <= digests.keys()", "True"),
+    "offering an unaudited state": (Transfer, "serve", "auditor.base, 0", "self._replica.snapshot(), 0"),
 }
 
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_the_simulator_catches_a_planted_bug(monkeypatch, bug):
-    owner, method, right, wrong = BUGS[bug]
-    source, scope = textwrap.dedent(inspect.getsource(getattr(owner, method))), {}
-    assert right in source
-    exec(source.replace(right, wrong), vars(sys.modules[owner.__module__]), scope)
-    monkeypatch.setattr(owner, method, scope[method])
+    plant(monkeypatch, *BUGS[bug])
     with pytest.raises((AssertionError, BadMessage)):
-        for seed in range(300):
+        for seed in range(2000):
             Chaos(seed).play()
 
 
@@ -82,7 +88,7 @@ def test_a_peer_sends_under_twice_the_model_and_begins_before_its_pass_ends(peer
         not (sender == 0 and type(message) is Sums and sent.append(message))
     )
     machines[0].context.flush = lambda: early.append(
-        machines[0].rounds.frontier == machines[0].replica.step and bool(machines[0].context.messages)
+        machines[0].activity.name.startswith("computing") and bool(machines[0].context.messages)
     )
     assert cluster.run(20, lambda: machines[0].replica.step > first + 11)
     size = sum(len(sums.payload) for sums in sent if first < sums.step <= first + 10) / 10 / (4 * SLICED)

@@ -140,16 +140,38 @@ class Job:
     def is_classifier(self) -> bool:
         return self.data.classes or self.model.loss == "cross_entropy"
 
+    def caution(self, steps: int | None) -> str:
+        """A warning, if a run of so many steps, or of no end, would outlast its schedule."""
+        spec, length = self.optimizer, self.optimizer.decay_steps or self.steps or 0
+        if spec.schedule == "cosine" and not spec.floor:
+            end = max(length, spec.warmup + 1)
+        elif spec.schedule == "step" and not spec.gamma:
+            end = max(length, spec.warmup)
+        else:
+            return ""
+        if steps is not None and steps <= end:
+            return ""
+        return (
+            f"the {spec.schedule} schedule is at rate 0 after {end} steps, so later steps learn nothing. "
+            "To train on, start a new run from these weights with model.weights"
+        )
 
-def read_job(path: Path) -> Job:
+
+def read_job_text(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_JOB_BYTES + 1)
-        if len(raw) > MAX_JOB_BYTES:
-            raise BadValue(f"a job file may have at most {MAX_JOB_BYTES} bytes")
-        return parse(Job, tomllib.loads(raw.decode("utf-8-sig")))
+            return file.read(MAX_JOB_BYTES + 1)
     except OSError as error:
         raise BadValue(f"cannot read the job file {path}: {error.strerror}") from error
+
+
+def read_job(path: Path, text: bytes | None = None) -> Job:
+    """`text` stands for the file's contents."""
+    text = read_job_text(path) if text is None else text
+    try:
+        if len(text) > MAX_JOB_BYTES:
+            raise BadValue(f"a job file may have at most {MAX_JOB_BYTES} bytes")
+        return parse(Job, tomllib.loads(text.decode("utf-8-sig")))
     except (ValueError, RecursionError) as error:
         raise BadValue(f"{path} is not a TOML file in UTF-8: {error}") from error
     except BadValue as error:

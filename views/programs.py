@@ -51,10 +51,11 @@ class Served(Program, Protocol):
         """Each parameter's min, max, mean, std and norm."""
 
 
-def load_program(job_path: Path | None, device: str, threads: int = 1) -> Served:
+def load_program(job_path: Path | None, device: str, threads: int = 1, text: bytes | None = None) -> Served:
+    """`text` stands for the contents of the job's file."""
     if job_path is None:
         return Cubic(open_tier(device))
-    return build_program(read_job(job_path), job_path.parent, device, threads)
+    return build_program(read_job(job_path, text), job_path.parent, device, threads)
 
 
 def build_program(job: Job, folder: Path, device: str, threads: int = 1) -> Served:

@@ -31,13 +31,16 @@ def read_card(folder: Path) -> Card:
     try:
         fields = json.loads(path.read_bytes())
         for key, ours in (("version", CARD_VERSION), ("numerics", NUMERICS_VERSION)):
-            if isinstance(fields, dict) and fields.get(key, ours) != ours:
+            if isinstance(fields, dict) and fields.get(key, ours) not in range(1, ours + 1):
                 raise BadValue(f"it has {key} {fields[key]!r}, from a newer lockstep-mesh; upgrade")
         return parse(Card, fields)
     except FileNotFoundError as error:
-        raise BadValue(
-            f"{folder} has no model.json: give the --out of `mesh run` or `mesh export`"
-        ) from error
+        remedy = (
+            "its run was stopped before its end, and `mesh run` with --steps writes the model of that step"
+            if (folder / "state").is_dir()
+            else "give the --out of `mesh run` or `mesh export`"
+        )
+        raise BadValue(f"{folder} has no model.json: {remedy}") from error
     except (OSError, ValueError, RecursionError, BadValue) as error:
         raise BadValue(f"cannot read {path}: {error}") from error
 

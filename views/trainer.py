@@ -81,8 +81,8 @@ class Trainer:
             self._take_step(step + slot, slot, (self._total(step + slot),))
         return self._conclude(step, count)
 
-    def save(self) -> bytes:
-        return download(self.tier, self._states[self._current]).tobytes()
+    def save(self) -> memoryview:
+        return download(self.tier, self._states[self._current]).data.cast("B")
 
     def load(self, state: memoryview) -> None:
         # No update writes frozen weights, so both copies need them.

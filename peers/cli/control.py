@@ -1,6 +1,7 @@
 """Commands for a live group."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -34,7 +35,10 @@ def init(
     keys: KeysDir = None,
 ) -> None:
     """OP_INIT: begin a new run on every member."""
-    Client(to, keys=keys).init(steps=steps, shards=shards, paused=paused, first_step=first_step)
+    client = Client(to, keys=keys)
+    client.init(steps=steps, shards=shards, paused=paused, first_step=first_step)
+    if caution := client.status(digest=False).get("caution"):
+        logging.getLogger("mesh").warning("%s", caution)
     print(f"the run {'is paused' if paused else 'begins'} at step {first_step}")
 
 

@@ -1,5 +1,7 @@
 """Commands that start daemons, and what they need first."""
 
+import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -86,9 +88,8 @@ def run(
         return [f"--{name}={value}" for name, value in (passed | own).items()]
 
     devices, shows_bar = devices_for(device, peers), log_format is LogFormat.TEXT
-    result = run_job(
-        RunOptions(job, devices, threads, steps, shards, out, port, restarts, ray, arguments, shows_bar)
-    )
+    options = RunOptions(job, devices, threads, steps, shards, out, port, restarts, ray, arguments, shows_bar)
+    result = run_job(replace(options, covers=on_loss is OnLoss.COVER, timeout_s=timeout))
     if not as_json:
         result["peers"] = ", ".join(status["device"] for status in result["peers"])
         result["steps_per_s"] = round(result["steps_per_s"], 1)
@@ -125,6 +126,7 @@ def peer(
     log_format: Logs = LogFormat.TEXT,
     quiet: Annotated[bool, Option("--quiet", help="Log only faults and their repair.")] = False,
     tethered: Annotated[bool, Option("--tethered", hidden=True)] = False,
+    job_from_input: Annotated[bool, Option("--job-from-input", hidden=True)] = False,
 ) -> None:
     """Run one daemon. A fresh one waits for OP_INIT; a restarted one goes on by itself."""
     from mesh.context import Settings
@@ -145,11 +147,9 @@ def peer(
         link is LinkKind.SHM,
     )
     served = split_host_port(metrics, "--metrics") if metrics else None
-    run_daemon(
-        Options(
-            settings, endpoints, state, job, device.value, threads, bind, keys, insecure, served, tethered
-        )
-    )
+    text = bytes.fromhex(sys.stdin.readline()) if job_from_input else None
+    where = bind, keys, insecure, served
+    run_daemon(Options(settings, endpoints, state, job, device.value, threads, *where, tethered, text))
 
 
 @app.command(epilog="Example: mesh selftest")

@@ -67,7 +67,7 @@ OneDevice = Annotated[
 ]
 Linked = Annotated[LinkKind, Option(help="What carries the sums: ZeroMQ, or on one host, shared memory.")]
 Timeout = Annotated[
-    float, Option(metavar="SECONDS", help="The bound on a round's wait. Keep it above a step's time.")
+    float, Option(metavar="SECONDS", help="How long a peer may be silent. A slow step is no silence.")
 ]
 Loss = Annotated[OnLoss, Option(help="Wait for a lost peer, or compute its shards until it returns.")]
 Logs = Annotated[LogFormat, Option(help="One line an event, on standard error.")]

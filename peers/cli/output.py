@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from mesh.peers.text import printable
+from mesh.snapshot import Stretch
 
 
 def print_fields(fields: dict[str, Any], as_json: bool) -> None:
@@ -12,7 +13,9 @@ def print_fields(fields: dict[str, Any], as_json: bool) -> None:
         return
     width = max(map(len, fields))
     for key, value in fields.items():
-        if isinstance(value, dict):
+        if key == "unaudited" and value:
+            value = Stretch(*value)
+        elif isinstance(value, dict):
             value = ", ".join(
                 f"{name} {item:.5g}" if isinstance(item, float) else f"{name} {item}"
                 for name, item in value.items()

@@ -59,7 +59,7 @@ class TorchProgram(Trainer):
     def compute(self, step: int, node: Span, out: Floats, ready: Ready | None = None) -> None:
         self.tier.read(self._sums(step, node, 0), out)
 
-    def save(self) -> bytes:
+    def save(self) -> memoryview:
         self._tensors.check_constants()
         return super().save()
 
