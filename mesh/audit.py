@@ -7,8 +7,9 @@ confirm a state only if they include one from each of its sources: the peers who
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from mesh.contacts import Contacts
 from mesh.context import Context, name_ranks
@@ -21,6 +22,13 @@ from mesh.tree import Span, subtrees
 # Hashing runs at about 1 GB/s, so spacing audits by this keeps a large model's under 1% of the time.
 _AUDITED_BYTES_PER_S = 10e6
 _MAX_STRIKES = 3
+_LARGE_BYTES = 1 << 20
+
+
+class Opinion(NamedTuple):
+    digest: bytes
+    #: Whether that state has unaudited steps before its base, and so may be a copy of another peer's.
+    is_marked: bool
 
 
 class Auditor:
@@ -43,6 +51,10 @@ class Auditor:
         self.settled = True
         # Our last state without sources, if it is past the base.
         self._unaided: Snapshot | None = None
+        # The steps that we took alone before a restart. We may have let a peer copy them, and forgotten it.
+        self._resumed: Stretch | None = None
+        # Shorter than `interval_s` after a loss, so that frequent losses do not undo all progress.
+        self._spacing_s = math.inf
         self._published: dict[int, tuple[Span, int]] = {}
         # Whether `_published` has all that the others may have taken from this rank since their base.
         self._has_record = False
@@ -65,10 +77,12 @@ class Auditor:
     def open_run(self) -> None:
         self.alarm, self.settled, self.finding, self.verdict = Alarm(run=self._replica.run), True, None, ""
 
-    def adopt(self, base: Snapshot, now_s: float, sources: Iterable[int] = ()) -> None:
-        """The replica has been given `base`, or a later state of our own that has these sources."""
+    def adopt(self, base: Snapshot, now_s: float, own: Snapshot | None = None) -> None:
+        """The replica has been given `base`, or a later state of our own."""
         self._rebase(base, now_s)
-        self.sources.update(sources)
+        if own:
+            self.sources.update(own.sources)
+            self._resumed = None if own.sources else Stretch(base.step, own.step)
         self.suspect, self._has_record, self.due_s = None, False, now_s
 
     def own_state(self) -> Snapshot:
@@ -78,7 +92,8 @@ class Auditor:
 
     def record(self, step: int, span: Span, payload: memoryview) -> None:
         """Remember what we published. One wrong peer misleads all, so states cannot show who was first."""
-        self._published[step] = span, xxh3_64_intdigest(payload)
+        is_small = len(payload) < _LARGE_BYTES
+        self._published[step] = span, xxh3_64_intdigest(payload) if is_small else self._checksum([payload])
 
     def rely_on(self, ranks: Iterable[int]) -> None:
         """Call before their sums are applied."""
@@ -86,14 +101,15 @@ class Auditor:
             self._unaided = self._replica.current or self._unaided
         self.sources.update(ranks)
 
-    def compare(self, digests: Mapping[int, bytes], now_s: float) -> bool:
+    def compare(self, digests: Mapping[int, Opinion], now_s: float) -> bool:
         """Check others' digests of the current step. Return whether the run may go on."""
         own = self._replica.snapshot()
-        if differing := [rank for rank, digest in digests.items() if digest != own.digest]:
+        if differing := [rank for rank, theirs in digests.items() if theirs.digest != own.digest]:
             self.sound(f"our state differs from that of {name_ranks(differing)}", now_s)
             return False
         if digests and self.sources <= digests.keys():
-            self._rebase(replace(own, is_base=True, unaudited=self.base.unaudited), now_s)
+            doubt = self._resumed if all(theirs.is_marked for theirs in digests.values()) else None
+            self._rebase(replace(own, is_base=True, unaudited=hull(self.base.unaudited, doubt)), now_s)
             self.settled = self._has_record = True
         return True
 
@@ -107,6 +123,8 @@ class Auditor:
     def fall_back(self, ranks: list[int], now_s: float) -> None:
         """Drop the steps that rest on the sums of peers whose state can no longer be compared."""
         left = self._replica.step
+        self._spacing_s = max(self._context.settings.audit_s, (now_s - self.based_s) / 4)
+        self.due_s = min(self.due_s, now_s + self._spacing_s)
         self._go_back(self._unaided or self.base, now_s)
         self._published = {step: sent for step, sent in self._published.items() if step < self._replica.step}
         self._has_record = False
@@ -139,8 +157,10 @@ class Auditor:
         if replica.step in self._published:
             span, checksum = self._published.pop(replica.step)
             known = {node: replica.compute(node) for node in subtrees(replica.shards, span)}
-            payload = b"".join(sums.data for sums in known.values())
-            if self._first_wrong_sums is None and xxh3_64_intdigest(payload) != checksum:
+            if (
+                self._first_wrong_sums is None
+                and self._checksum([s.data for s in known.values()]) != checksum
+            ):
                 self._first_wrong_sums = replica.step
             if replica.step < suspect.step and replica.apply(known):
                 return
@@ -165,9 +185,17 @@ class Auditor:
         self.verdict = f"mismatch at step {self.alarm.step} repaired: {_blame(findings)}"
         self._context.notes.append(self.verdict)
 
+    def _checksum(self, parts: list[memoryview]) -> int:
+        checksum = xxh3_64()
+        for part in parts:
+            self._replica.activity.call_once("hashing its sums", checksum.update, part)
+        return checksum.intdigest()
+
     def _rebase(self, base: Snapshot, now_s: float) -> None:
-        self.base, self.based_s, self._unaided = base, now_s, None
-        self.due_s = now_s + self.interval_s
+        has_lasted = now_s - self.based_s >= self._spacing_s
+        self.base, self.based_s, self._unaided, self._resumed = base, now_s, None, None
+        self._spacing_s = min(self._spacing_s * (1 + has_lasted), self.interval_s)
+        self.due_s = now_s + self._spacing_s
         self.sources.clear()
         self._published.clear()
 
@@ -185,33 +213,41 @@ class Auditor:
                 f"peers still differ at step {alarm.step} after replaying: a device computes wrongly "
                 "every time, or no good checkpoint is left. `mesh verify` on each device tells which"
             )
-        elif alarm.strikes > 1 and self.base.unaudited and self._another_is_audited(now_s):
+        elif alarm.strikes > 1 and self._another_is_better_audited(now_s):
             context.notes.append(f"audit at step {alarm.step}: {cause} again; dropping unaudited steps")
-            self._start_over(now_s)
+            self._start_over(now_s, audited=True)
             self.suspect, self.finding = None, Finding(None, True, (), self._has_record)
         else:
             self._go_back(self.base, now_s)
             context.notes.append(f"audit at step {alarm.step}: {cause}; replaying from step {replica.step}")
 
-    def _another_is_audited(self, now_s: float) -> bool:
-        live = self._contacts.everyone_live(now_s).values()
-        return any(b.progress.alarm.run == self.alarm.run and not b.progress.unaudited for b in live)
+    def _another_is_better_audited(self, now_s: float) -> bool:
+        """Whether a peer has come through the steps that are unaudited here, with no such doubt."""
+        doubt, live = self.base.unaudited, self._contacts.everyone_live(now_s).values()
+        return doubt is not None and any(
+            peer.alarm.run == self.alarm.run and not peer.unaudited and peer.frontier >= doubt.end
+            for peer in (beacon.progress for beacon in live)
+        )
 
     def _go_back(self, snapshot: Snapshot, now_s: float) -> None:
         replica = self._replica
         # The initial state was never compared, and a fault of memory may have struck any snapshot since.
         is_initial = snapshot.step == replica.log.init.step
         if is_initial or not replica.activity.call_once(HASHING, lambda: snapshot.intact):
-            self._start_over(now_s)
+            self._start_over(now_s, audited=False)
             return
         replica.load(snapshot)
         self.sources.clear()
         self._discard_later_checkpoints()
 
-    def _start_over(self, now_s: float) -> None:
-        """Take the newest checkpoint whose whole history is audited, or else the initial state."""
-        replica, published = self._replica, dict(self._published)
-        base, _ = read_checkpoints(self._context, replica, min(self.base.step, replica.step), audited=True)
+    def _start_over(self, now_s: float, audited: bool) -> None:
+        """Take the newest base on disk, or the initial state. With `audited`, only one without a mark."""
+        published, newest = dict(self._published), self.base.step
+        base, _ = read_checkpoints(
+            self._context,
+            self._replica,
+            lambda stored: stored.is_base and stored.step <= newest and not (audited and stored.unaudited),
+        )
         self._rebase(base, now_s)
         self._published = published
         self._discard_later_checkpoints()

@@ -10,7 +10,7 @@ import random
 from collections.abc import Collection, Mapping
 
 from mesh.activity import Activity
-from mesh.audit import Auditor
+from mesh.audit import Auditor, Opinion
 from mesh.contacts import BEHIND
 from mesh.context import Context, Settings, Store, name_ranks
 from mesh.control import Control
@@ -260,22 +260,30 @@ class Lockstep:
         replica.page.clear_pending()
         replica.page.clear_err()
         digests = {
-            rank: peer.digest for rank, peer in peers.items() if peer.digest and peer.step == replica.step
+            rank: Opinion(peer.digest, bool(peer.unaudited))
+            for rank, peer in peers.items()
+            if peer.digest and peer.step == replica.step
         }
         if not auditor.compare(digests, now_s):
             self._start_afresh()
-        elif auditor.base.step == replica.step:
-            self._checkpoint(False, now_s)
-        elif not (rounds.partners and all(self.contacts.live(rank, now_s) for rank in rounds.partners)):
+        elif auditor.base.step == replica.step or not self._expects_digests(now_s):
             self._checkpoint(True, now_s)
         gone = [rank for rank in auditor.sources if self.contacts.is_gone(rank, now_s)]
         self._must_tick |= rounds.cover(gone)
 
+    def _expects_digests(self, now_s: float) -> bool:
+        partners = self.rounds.partners
+        return bool(partners) and all(self.contacts.live(rank, now_s) for rank in partners)
+
     def _checkpoint(self, with_own: bool, now_s: float) -> None:
         """Save the base and, `with_own`, the state that we have reached since."""
         auditor, store, run = self.auditor, self.context.store, self.replica.run
-        is_past = with_own and self.replica.step > auditor.base.step
-        for snapshot in (auditor.base, auditor.own_state()) if is_past else (auditor.base,):
+        # The initial state can be drawn again, so it is saved only as the state at which a run rests.
+        is_initial = auditor.base.step == self.replica.log.init.step
+        snapshots = [] if is_initial else [auditor.base]
+        if with_own and (self.replica.step > auditor.base.step or is_initial):
+            snapshots.append(auditor.own_state())
+        for snapshot in snapshots:
             if self._saved.get(snapshot.is_base) != snapshot.digest:
                 self._saved[snapshot.is_base] = snapshot.digest
                 self._save_due_s = now_s + self.context.settings.checkpoint_s
@@ -292,20 +300,22 @@ class Lockstep:
         self._discard_after(replica.step)
         if is_new_run:
             auditor.open_run()
-        auditor.adopt(base, now_s, own.sources if own else ())
+        auditor.adopt(base, now_s, own)
         self._own_save_due_s, self._ready_run = now_s + auditor.interval_s, replica.run
         self._limit = self._reach = self.pace.limit(0)
         self._start_afresh()
 
     def _adopt_copy(self, rank: int, snapshot: Snapshot, now_s: float) -> None:
         replica = self.replica
-        self._discard_after(self.auditor.base.step)
         is_ours = all(log.supports(snapshot.tag, snapshot.step) for log in (self.log, replica.log))
         if is_ours and replica.step < snapshot.step <= self.agreement.hold:
             replica.load(snapshot)
             doubt = f", in which {snapshot.unaudited} are unaudited" if snapshot.unaudited else ""
             self.context.notes.append(f"copied the state of step {snapshot.step} from rank {rank}{doubt}")
+            given_up = self.auditor.base.step
             self.auditor.adopt(snapshot, now_s)
+            self._discard_after(given_up)
+            self._save_due_s = now_s
             self._start_afresh()
 
     def _discard_after(self, step: int) -> None:

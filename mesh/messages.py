@@ -1,6 +1,6 @@
 """Everything that peers and clients say to each other."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -174,9 +174,11 @@ class Sums:
     piece: int | None = None
     #: Whether the payload only says where the sums lie in the sender's shared memory.
     is_shared: bool = False
+    #: Whether the state with that digest has unaudited steps before its base.
+    is_marked: bool = False
 
     def slice(self, node: Span, piece: int, payload: memoryview) -> "Sums":
-        return Sums(self.step, self.tag, self.epoch, node, self.audit_next, self.digest, payload, piece)
+        return replace(self, span=node, payload=payload, piece=piece)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,10 @@
 """Choose the stored state from which a peer goes on."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from mesh.context import Context
 from mesh.errors import StorageError
-from mesh.limits import NEVER
 from mesh.log import ControlLog
 from mesh.replica import Replica
 from mesh.snapshot import Snapshot, hull
@@ -23,19 +22,11 @@ def choose(snapshots: Iterable[Snapshot], log: ControlLog) -> tuple[Snapshot | N
 
 
 def read_checkpoints(
-    context: Context, replica: Replica, by_step: int = NEVER, audited: bool = False
+    context: Context, replica: Replica, will_do: Callable[[Snapshot], bool] = lambda _: True
 ) -> tuple[Snapshot, Snapshot | None]:
-    """Load the newest checkpoint, or else the initial state. Return the base, and our own state after it.
-
-    With `audited`, only a base will do, and only one whose whole history is confirmed.
-    """
+    """Load the newest checkpoint, or else the initial state. Return the base, and our own state after it."""
     log = replica.log
-    stored = (
-        snapshot
-        for snapshot in context.store.checkpoints(log.run)
-        if log.init.step < snapshot.step <= by_step
-        and not (audited and (snapshot.unaudited or not snapshot.is_base))
-    )
+    stored = (s for s in context.store.checkpoints(log.run) if s.step > log.init.step and will_do(s))
     base, own = replica.activity.call_once("reading checkpoints", choose, stored, log)
     replica.reset()
     initial = replace(replica.snapshot(), is_base=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mesh.audit import Auditor
+from mesh.audit import Auditor, Opinion
 from mesh.contacts import Contacts
 from mesh.context import Context, name_ranks
 from mesh.exchange import ExchangePage
@@ -189,6 +189,7 @@ class Rounds:
         payload, parts = self.exchange.claim(self._rank, step, self.span, self._context.room)
         audit_next = not digest and now_s >= auditor.due_s
         own = Sums(step, replica.tag, auditor.alarm.epoch, self.span, audit_next, digest, payload)
+        own.is_marked = bool(digest and auditor.base.unaudited)
         if self._slices and step > self._whole_until:
             for node, out in parts.items():
                 self._scatter(own, self._slices, node, out)
@@ -298,11 +299,11 @@ class Rounds:
             self.missing = sorted(self.lost)
             return False
         audit_next = own.audit_next
-        digests: dict[int, bytes] = {}
+        digests: dict[int, Opinion] = {}
         for rank, sums in others.items():
             if sums and (sums.audit_next or sums.digest):
                 audit_next |= sums.audit_next
-                digests |= {rank: sums.digest} if sums.digest else {}
+                digests |= {rank: Opinion(sums.digest, sums.is_marked)} if sums.digest else {}
         recheck = self._context.settings.recheck
         if recheck and self._rng.random() < recheck:
             mine = self.exchange.parts(self._rank, own.step)
@@ -326,7 +327,7 @@ class Rounds:
 
     def _recheck(self, claims: Iterable[tuple[Span, Floats]], now_s: float) -> bool:
         for node, sums in claims:
-            if not _alike(self._replica.compute(node), sums):
+            if not self._replica.activity.call("comparing sums", _alike, self._replica.compute(node), sums):
                 shards = f"shards {node[0]} to {node[1] - 1}"
                 self._auditor.sound(f"the sums of {shards} differ from our recomputation", now_s)
                 return False

@@ -16,14 +16,13 @@ from mesh.messages import Chunk, Progress, WantState
 from mesh.replica import HASHING, Replica
 from mesh.snapshot import Snapshot
 
-#: How long the group may wait for steps to be computed again: the longer of these.
-_RECOMPUTED_TIMEOUTS, _RECOMPUTED_AUDITS = 12, 2
-
 
 class Transfer:
     """The receiver pulls one chunk at a time, so a slow or dead one costs its donor no queue."""
 
     chunk_bytes = CHUNK_BYTES
+    #: How long the group may wait for steps to be computed again: the longer of so many of each.
+    allowed_timeouts, allowed_audits = 12.0, 2.0
 
     def __init__(self, context: Context, contacts: Contacts, replica: Replica, auditor: Auditor) -> None:
         self._context, self._contacts, self._replica, self._auditor = context, contacts, replica, auditor
@@ -34,6 +33,8 @@ class Transfer:
         self._began = 0.0, 0
         self._is_too_far = False
         self._last_donor = -1
+        # By donor, the step of a base that came with a wrong digest.
+        self._spoilt: dict[int, int] = {}
         self._deadline_s = 0.0
         self._digest, self._data, self._filled = b"", np.empty(0, np.uint8), 0
         self._offers: dict[int, Snapshot] = {}
@@ -41,6 +42,7 @@ class Transfer:
     def cancel(self) -> None:
         """Forget both directions, because the history that they belong to is over."""
         self._offers.clear()
+        self._spoilt.clear()
         self._stop_copying()
         self.target, self._is_too_far = None, False
 
@@ -60,7 +62,10 @@ class Transfer:
         donors = [rank for rank, peer in ahead.items() if self._can_give(rank, peer, now_s)]
         if self.donor in donors:
             assert self.donor is not None
-            if now_s < max(self._deadline_s, self._contacts.patience_s([self.donor], now_s)):
+            if now_s < self._deadline_s:
+                return
+            if now_s < self._contacts.patience_s([self.donor], now_s):
+                self._request(now_s)
                 return
         self._stop_copying()
         if donors:
@@ -101,7 +106,8 @@ class Transfer:
         snapshot = Snapshot(chunk.step, chunk.tag, self._data.data, chunk.digest, True, chunk.unaudited)
         self._stop_copying()
         if not self._replica.activity.call_once(HASHING, lambda: snapshot.intact):
-            self._context.notes.append(f"the state copied from rank {rank} fails its digest; trying again")
+            self._context.notes.append(f"the state copied from rank {rank} fails its digest")
+            self._spoilt[rank] = chunk.step
             return None
         return snapshot
 
@@ -109,22 +115,27 @@ class Transfer:
         step = self._replica.step
         if not ((beacon := self._contacts.live(rank, now_s)) and beacon.hears) or peer.is_stuck:
             return False
+        has_base = peer.base_step > self._useless_step(rank)
         if self._is_too_far:
-            return peer.base_step > step + 1 or not peer.has_sources
-        return peer.base_step > step + 1 and not (peer.unaudited and peer.unaudited.end > step)
+            return has_base or (not peer.has_sources and peer.step > self._useless_step(rank))
+        return has_base and not (peer.unaudited and peer.unaudited.end > step)
+
+    def _useless_step(self, rank: int) -> int:
+        """The latest step of which a state from that rank would be of no use."""
+        return max(self._replica.step + 1, self._spoilt.get(rank, 0))
 
     def _would_take_too_long(self, furthest: int, now_s: float) -> bool:
         (began_s, first), step, timeout_s = self._began, self._replica.step, self._context.settings.timeout_s
-        allowed_s = max(_RECOMPUTED_TIMEOUTS * timeout_s, _RECOMPUTED_AUDITS * self._auditor.interval_s)
+        allowed_s = max(self.allowed_timeouts * timeout_s, self.allowed_audits * self._auditor.interval_s)
         # The last few steps are always worth computing, however slow they are.
-        if now_s - began_s < timeout_s / 2 or step == first or furthest - step <= 2:
+        if now_s - began_s < self.allowed_timeouts * timeout_s / 24 or step == first or furthest - step <= 2:
             return False
         return (now_s - began_s) / (step - first) * (furthest - step) > allowed_s
 
     def _request(self, now_s: float) -> None:
         assert self.donor is not None
         self._deadline_s = now_s + self._context.settings.timeout_s
-        after = self._replica.step + 1 if self._is_too_far else None
+        after = self._useless_step(self.donor) if self._is_too_far else None
         self._context.messages.append(((self.donor,), WantState(self._digest, self._filled, after)))
 
     def _stop_copying(self) -> None:

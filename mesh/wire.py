@@ -42,7 +42,7 @@ def encode(message: Message) -> Frame:
 
 def sums_header(sums: Sums) -> bytes:
     """A large payload follows this as a frame of its own, so that it need not be copied."""
-    flags = sums.audit_next | bool(sums.digest) << 1 | sums.is_shared << 2
+    flags = sums.audit_next | bool(sums.digest) << 1 | sums.is_shared << 2 | sums.is_marked << 3
     piece = 0 if sums.piece is None else sums.piece + 1
     return _SUMS.pack(_SUMS_PREFIX, sums.epoch, sums.step, sums.tag, *sums.span, flags, piece, sums.digest)
 
@@ -55,6 +55,7 @@ def decode(frame: Frame, payload: Frame = b"") -> Message:
             return Sums(
                 *(step, tag, epoch, (first, end), flags & 1 > 0, digest if flags & 2 else b""),
                 *(payload or frame[SUMS_HEADER_BYTES:], piece - 1 if piece else None, flags & 4 > 0),
+                flags & 8 > 0,
             )
     if len(frame) < 4 or frame[:2] != _MAGIC:
         raise BadMessage("malformed message: it does not start as a lockstep-mesh frame")

@@ -19,7 +19,13 @@ class Chaos:
         peers = rng.choices(range(1, 9), weights=(1, 16, 14, 4, 1, 0.3, 0.1, 0.1))[0]
         width = rng.choice((1, 1, 600, SLICED))
         self.cluster = cluster = Cluster(
-            seed, peers, width, seed % 128 == 0, cover=rng.random() < 0.6, shares_memory=seed % 4 == 1
+            seed,
+            peers,
+            width,
+            seed % 128 == 0,
+            rng.choice((1, 1, 0.01)),
+            cover=rng.random() < 0.6,
+            shares_memory=seed % 4 == 1,
         )
         cluster.loss, cluster.duplication = rng.choice((0, 0, 0.02, 0.2)), rng.choice((0, 0.1))
         cluster.straggling, cluster.latency_s = rng.choice((0, 0, 0.03)), rng.choice((0.005, 0.05))

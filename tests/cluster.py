@@ -79,7 +79,7 @@ class Node:
 class Cluster:
     """After every event it checks the invariants of docs/protocol.md."""
 
-    def __init__(self, seed, peers, width=1, through_wire=False, **settings):
+    def __init__(self, seed, peers, width=1, through_wire=False, recomputing=1, **settings):
         self.rng = random.Random(seed)
         self.now = 0.0
         self.settings = Settings(0, peers, TIMEOUT_S, **{"checkpoint_s": 0.7, "audit_s": 0.5, **settings})
@@ -87,6 +87,8 @@ class Cluster:
         self.loss = self.duplication = self.straggling = 0.0
         self.step_s, self.latency_s, self.tick_s = 0.04, 0.01, TICK_S
         self.cuts = set()
+        #: Below 1, a lone peer's steps are copied unaudited sooner than they would be.
+        self.recomputing = recomputing
         self.tap = lambda sender, receiver, message: True
         self.states_must_be_right = True
         self.replies = {}
@@ -117,6 +119,8 @@ class Cluster:
         settings = replace(self.settings, rank=node.rank)
         node.machine = Lockstep(settings, Toy(self.width), node.store, random.Random(node.boot), self.now)
         node.machine.transfer.chunk_bytes = 400
+        node.machine.transfer.allowed_timeouts *= self.recomputing
+        node.machine.transfer.allowed_audits *= self.recomputing
         self.invariants.watch(node)
         if settings.shares_memory and self.width == 1:
             node.machine.rounds.express = Words(node.rank, node.machine.replica.program, self._board)

@@ -1,5 +1,6 @@
 """Real daemons and real commands, on loopback or ipc."""
 
+import contextlib
 import json
 import os
 import random
@@ -10,6 +11,8 @@ import subprocess
 import sys
 import tempfile
 import time
+
+import psutil
 
 from mesh.peers import Client, Unreachable
 from tests.jobs import ROOT
@@ -58,6 +61,21 @@ def eventually(condition, seconds=PATIENCE_S):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
     return result
+
+
+@contextlib.contextmanager
+def launched(*arguments, under=(), past=10):
+    """A `mesh run` that has trained past a step, a client of its rank 0, and its daemons."""
+    command = [*under, *MESH, "run", *map(str, arguments), "--json"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": environment()}
+    with subprocess.Popen(command, **pipes) as launcher:
+        try:
+            hint = next(line for line in launcher.stderr if "mesh monitor" in line)
+            client = Client(hint.split()[-1], timeout=60)
+            eventually(lambda: client.status()["step"] > past, 3 * PATIENCE_S)
+            yield launcher, client, psutil.Process(launcher.pid).children()
+        finally:
+            launcher.kill()
 
 
 class Group:

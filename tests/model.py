@@ -31,6 +31,8 @@ class World:
     proposals: int = 1
     #: Events that come first, in this order.
     prologue: tuple = ()
+    #: Who can hear whom after those, if not everybody everybody.
+    links: tuple = ()
 
 
 def hears(*pairs):
@@ -44,8 +46,9 @@ WORLDS = {
     "an origin that crashes or gives up": World(
         2, ((0, "ask", "a"), (1, "ask", "b"), (0, "crash"), (0, "give_up")), 2
     ),
-    "two ops among three": World(3, ((0, "ask", "a"), (2, "ask", "b"))),
-    "an op whose origin is evicted": World(3, ((2, "ask", "a"), (0, "evict", 2))),
+    "two ops among three": World(3, ((0, "ask", "a"), (2, "ask", "b")), 2),
+    "an op beside an eviction": World(3, ((1, "ask", "a"), (0, "evict", 2), (1, "crash"))),
+    "an op whose origin is evicted": World(3, ((2, "ask", "a"), (0, "evict", 2), (0, "give_up"))),
     "an op whose origin loses its folder": World(3, ((2, "wipe"),), prologue=((2, "ask", "a"),)),
     "a newcomer that meets an evicted peer": World(
         4,
@@ -55,6 +58,7 @@ WORLDS = {
             *((3, "ask", "a"), *hears("03", "13", "23", "30", "31", "32")),
             *((0, "evict", 3), *hears("10", "20")),
         ),
+        hears("01", "02", "10", "12", "21", "23", "32"),
     ),
 }
 
@@ -143,10 +147,13 @@ class Search:
         frontier, seen = [(state, world.events)], {(state, world.events)}
         while frontier:
             state, left = frontier.pop()
-            for event in (*links, *left):
+            for event in (*(world.links or links), *left):
                 after = self._after(state, event)
                 successor = after, left if event[1] == "hear" else tuple(e for e in left if e != event)
-                if successor not in seen and self.peers[after[event[0]]].context.vows.serial <= most[event[0]]:
+                if (
+                    successor not in seen
+                    and self.peers[after[event[0]]].context.vows.serial <= most[event[0]]
+                ):
                     seen.add(successor)
                     frontier.append(successor)
         return len(seen), self.acknowledged

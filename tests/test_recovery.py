@@ -142,4 +142,6 @@ def test_random_kills_and_stalls(make_group, tmp_path, program, link):
         group.advance(rank, 20)
     eventually(lambda: not any(group[rank].status()["covering"] for rank in group.ranks))
     assert_undisturbed(group, rates=rates)
-    assert not any("audit" in group.log(rank) or "Traceback" in group.log(rank) for rank in group.ranks)
+    assert not any(
+        "audit at step" in group.log(rank) or "Traceback" in group.log(rank) for rank in group.ranks
+    )

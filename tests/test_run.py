@@ -5,32 +5,16 @@ import csv
 import json
 import re
 import signal
-import subprocess
 
 import numpy as np
 import psutil
 import pytest
 
-from mesh.peers import Client, Refused, checkpoints
+from mesh.peers import Refused, checkpoints
 from mesh.peers.ledger import Ledger, Mark
 from mesh.peers.outdir import state_folders
-from tests.daemons import MESH, environment, eventually, mesh, run
+from tests.daemons import eventually, launched, mesh, run
 from tests.jobs import EXAMPLES, noise, undisturbed, write_job
-
-
-@contextlib.contextmanager
-def launched(*arguments, under=()):
-    """A `mesh run` that is training, a client of its rank 0, and its daemons."""
-    command = [*under, *MESH, "run", *map(str, arguments), "--json"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": environment()}
-    with subprocess.Popen(command, **pipes) as launcher:
-        try:
-            hint = next(line for line in launcher.stderr if "mesh monitor" in line)
-            client = Client(hint.split()[-1], timeout=60)
-            eventually(lambda: client.status()["step"] > 10)
-            yield launcher, client, psutil.Process(launcher.pid).children()
-        finally:
-            launcher.kill()
 
 
 def is_gone(process):
