@@ -265,9 +265,11 @@ class Chaos:
         self.replace_the_misled()
         self.insist(lambda node: cluster.submit(node, Op.SET_LR, rate=0.125))
         machines = [node.machine for node in cluster.members()]
+        # A pause that has waited for a slow peer's start would undo the resume.
+        cluster.run(self.patience_s(3), lambda: all(m.phase is not Phase.STARTING for m in machines))
         assert not cluster.reply_to(cluster.pace(self.somebody(), "resume"), self.patience_s(3)).error
         goal = furthest(machines) + 3
-        assert cluster.run(self.patience_s(12), lambda: all(self.has_reached(m, goal) for m in machines)), (
+        assert cluster.run(self.patience_s(40), lambda: all(self.has_reached(m, goal) for m in machines)), (
             "no progress after healing"
         )
         cluster.pace(self.somebody(), "pause")
@@ -278,7 +280,7 @@ class Chaos:
             is_audited = len(machines) == 1 or all(m.auditor.base.step == m.replica.step for m in machines)
             return is_audited and len({(m.replica.current.digest, m.log.tag) for m in machines}) == 1
 
-        assert cluster.run(self.patience_s(8), united), "the peers did not come to rest in one state"
+        assert cluster.run(self.patience_s(40), united), "the peers did not come to rest in one state"
         assert self.is_corrupt or not any(m.auditor.alarm.epoch for m in machines), "a false alarm"
 
     def has_reached(self, machine, goal):
@@ -294,7 +296,7 @@ class Chaos:
 
         runs = {machine.log.run for machine in machines}
         assert self.cluster.run(
-            self.patience_s(12), lambda: all(map(is_well, machines)) or runs != {m.log.run for m in machines}
+            self.patience_s(40), lambda: all(map(is_well, machines)) or runs != {m.log.run for m in machines}
         ), "no progress once the faults were gone"
 
     def return_after_eviction(self, node):

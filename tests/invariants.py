@@ -140,6 +140,12 @@ class Invariants:
         replica, base = node.machine.replica, node.machine.auditor.base
         if not replica.run or node.machine.activity.name or node.machine.replica.log.run != replica.run:
             return
+        # A backup's checkpoint may lie past an op that came later. Nobody follows it, and it will learn.
+        is_unmoved_stranger = replica.step == replica.landed and not node.machine.contacts.is_admitted(
+            node.rank
+        )
+        if is_unmoved_stranger and len(replica.log) < len(self.longest_log()):
+            return
         if self._cluster.states_must_be_right:
             assert self._cluster.state_is_right(node), f"rank {node.rank} has a wrong state"
         # The initial state is never copied, and is drawn anew for each replay.

@@ -4,10 +4,14 @@ import json
 import os
 import signal
 import sys
+import time
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
 from mesh import wire
+from mesh.context import Context
 from mesh.peers import checkpoints, cli, daemon, link
 from mesh.peers.lane import SocketLane
 from mesh.replica import Replica
@@ -16,7 +20,7 @@ from mesh.views.cubic import Cubic
 from mesh.views.network import Network
 
 
-def die(*_):
+def die(*_, **__):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -46,6 +50,44 @@ def raises(at_step):
     after_compute(at_step, harm)
 
 
+def hangs(at_step):
+    after_compute(at_step, lambda _: time.sleep(1e6))
+
+
+def before_each_call(delay):
+    def delayed(name, honest):
+        def method(*arguments):
+            delay(name)
+            return honest(*arguments)
+
+        return method
+
+    for name in ("reset", "compute", "save"):
+        setattr(Network, name, delayed(name, getattr(Network, name)))
+
+
+def slow(seconds):
+    before_each_call(lambda _: time.sleep(seconds))
+
+
+def braked(path):
+    """A call waits until the file names it, or is gone."""
+
+    def delay(name):
+        with suppress(FileNotFoundError):
+            while name not in Path(path).read_text():
+                time.sleep(0.01)
+
+    before_each_call(delay)
+
+
+def die_committing():
+    honest = Context.keep
+    Context.keep = lambda self, entries=(), **changes: (die if entries and self.log.run else honest)(
+        self, entries, **changes
+    )
+
+
 def nan_sums(at_step):
     after_compute(at_step, lambda out: out.fill(np.nan))
 
@@ -57,14 +99,19 @@ def flip_sums(at_step):
     after_compute(at_step, harm)
 
 
-def flip_weight(at_step):
-    honest, armed = Replica.advance, [True]
+def always_wrong(from_step):
+    """It counts up, since a second flip would undo the first."""
+    flip_weight(from_step, 10**6, lambda byte: (byte + 1) % 256)
+
+
+def flip_weight(at_step, times=1, harm=lambda byte: byte ^ 8):
+    honest, armed = Replica.advance, [True] * times
 
     def advance(self, done, asked):
         honest(self, done, asked)
         if self.step >= at_step and armed and armed.pop():
             state = bytearray(self.program.save())
-            state[6] ^= 8
+            state[6] = harm(state[6])
             self.program.load(memoryview(state))
         return done
 

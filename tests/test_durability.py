@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from mesh.peers import Refused, checkpoints
+from mesh.snapshot import Snapshot, Stretch
 from tests.daemons import eventually, mesh
 from tests.jobs import undisturbed
 
@@ -91,6 +92,31 @@ def test_a_damaged_ledger_is_reported_with_the_remedy(make_group):
     shutil.rmtree(group.state(1))
     group.start(1)
     assert group.agree("finished")["digest"] == undisturbed(None, 500, 2)
+
+
+def test_a_folder_from_a_backup_is_not_trusted_until_all_have_admitted_it(make_group, tmp_path):
+    """Alone and under cover, it would train on at a rate that an acknowledged op has replaced."""
+    group = make_group(2, on_loss="cover", timeout=0.5)
+    group[0].init(steps=300, paused=True)
+    shutil.copytree(group.state(1), tmp_path / "backup")
+    rates = [(group[0].set_lr(0.01), 0.01)]
+    group.kill(0, 1)
+    shutil.copytree(tmp_path / "backup", group.state(1), dirs_exist_ok=True)
+    group.start(1)
+    group[1].resume()
+    status = group.until(1, lambda status: status["trouble"])
+    assert "is a copy" in group.log(1) and "rank 0 is away" in status["trouble"][0] and status["step"] == 0
+    group.start(0)
+    assert group.agree("finished")["digest"] == undisturbed(None, 300, 2, rates)
+
+
+def test_later_states_do_not_push_out_the_last_audited_checkpoint(tmp_path):
+    marked = Stretch(2, 3)
+    for step in range(1, 9):
+        snapshot = Snapshot(step, 0, b"", b"", is_base=step <= 4, unaudited=marked if step > 2 else None)
+        checkpoints.write(tmp_path, 1, snapshot)
+        checkpoints.prune(tmp_path)
+    assert [step for _, step, _ in checkpoints.listing(tmp_path)] == [8, 7, 6, 4, 2]
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import tracemalloc
 
 import msgpack
 import pytest
+import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -25,6 +26,7 @@ from tests.daemons import mesh, run
 from tests.jobs import EXAMPLES, ROOT, undisturbed
 from tests.samples import CHECKPOINT, MESSAGES, SNAPSHOT, TARGETS, check_frame
 
+STORED = ROOT / "tests/stored"
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text() | st.binary(),
     lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
@@ -114,14 +116,65 @@ def test_a_checkpoint_that_cannot_be_read_is_not_taken_for_damaged(tmp_path):
     assert unreadable.exists()
 
 
-def test_a_run_stored_in_format_1_predicts_verifies_and_resumes(tmp_path):
-    """tests/stored/1 is never regenerated: it stands for what users have on their disks."""
-    folder = shutil.copytree(ROOT / "tests/stored/1", tmp_path / "1")
-    job, out = folder / "job.toml", folder / "out"
-    for name in ("spirals.csv", "spirals_test.csv"):
-        shutil.copy(EXAMPLES / name, folder)
-    assert (
-        mesh("predict", out, folder / "spirals_test.csv", "--json") == (folder / "outputs.json").read_text()
+def stored_frames(version):
+    """tests/stored is never regenerated: it stands for what users have on their disks."""
+    return {path.stem: path.read_bytes() for path in (STORED / f"{version}/frames").iterdir()}
+
+
+def test_frames_are_written_as_format_2_has_them():
+    assert {type(message).__name__: bytes(wire.encode(message)) for message in MESSAGES} == stored_frames(2)
+
+
+def test_frames_of_format_1_are_read_and_a_clients_are_still_written_so():
+    frames = stored_frames(1)
+    read = {name: wire.decode(frame) for name, frame in frames.items()}
+    assert sorted(read) == sorted(type(message).__name__ for message in MESSAGES)
+    assert all(type(message).__name__ == name for name, message in read.items())
+    assert (read["Beacon"].progress.frontier, read["Beacon"].tail[0].step, read["Hello"].protocol) == (
+        8,
+        2**40,
+        1,
     )
+    assert all(wire.encode(read[name]) == frames[name] for name in ("Request", "Reply", "Rebuff"))
+
+
+def test_a_request_of_format_1_is_served_and_a_peer_of_it_is_refused_by_name(make_group):
+    lone, frames = make_group(1), stored_frames(1)
+    pair = make_group(2, start=False)
+    with zmq.Context() as context, context.socket(zmq.DEALER) as client, context.socket(zmq.ROUTER) as old:
+        client.linger = old.linger = 0
+        client.connect(lone.endpoints[0])
+        client.send(frames["Request"])
+        assert client.recv().startswith(b"LM\x01\x08") and lone.agree("finished")["step"] == 5
+        old.bind(pair.endpoints[1])
+        pair.start(0)
+        while "protocol version differs: got 1, expected 2" not in pair.log(0):
+            if old.poll(50):
+                old.send_multipart([old.recv_multipart()[0], frames["Hello"]])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_predicts_verifies_and_resumes(tmp_path, version):
+    out = shutil.copytree(STORED / f"{version}/out", tmp_path / "out")
+    for path in (STORED / "1/job.toml", EXAMPLES / "spirals.csv", EXAMPLES / "spirals_test.csv"):
+        shutil.copy(path, tmp_path)
+    job, outputs = tmp_path / "job.toml", (STORED / "1/outputs.json").read_text()
+    assert mesh("predict", out, tmp_path / "spirals_test.csv", "--json") == outputs
     assert json.loads(mesh("verify", out, "--job", job, "--json"))["step"] == 40
-    assert run(job, "--steps", 60, "--out", out)["digest"] == undisturbed(job, 60)
+    result = run(job, "--steps", 60, "--out", out)
+    assert (result["digest"], result["peers"][0]["counters"]["steps"]) == (undisturbed(job, 60), 20)
+    assert result["unaudited"] == [0, {1: 40, 2: 10}[version]]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_pair_goes_on_from_where_it_was_stopped(make_group, version):
+    group = make_group(2, start=False)
+    for rank in group.ranks:
+        shutil.copytree(STORED / f"{version}/cubic/{rank}", group.state(rank))
+    step = checkpoints.listing(group.state(0))[0][1]
+    group.start_all()
+    rates = [(64, 0.01), (10**6, 0.002), (group[1].set_lr(0.004), 0.004)]
+    assert rates[-1][0] < 10**6 and f"resuming from the checkpoint of step {step}" in group.log(0)
+    group.until(0, lambda status: status["step"] > rates[-1][0])
+    status = group.settle()
+    assert status["digest"] == undisturbed(None, status["step"], 3, rates)

@@ -34,7 +34,9 @@ LAYERS = [
 def test_a_pair_takes_a_rate_and_a_kill_and_reports_the_lone_peers_digest(tmp_path, options):
     np.save(tmp_path / "tokens.npy", (np.random.default_rng(0).zipf(1.2, 1 << 21) % 50257).astype(np.uint16))
     fields = {
-        "batch": 16, "shards": 2, "steps": STEPS,
+        "batch": 16,
+        "shards": 2,
+        "steps": STEPS,
         "data": {"train": "tokens.npy", "context": 1024, "vocabulary": 50304, "holdout": 0.002},
         "model": {"loss": "cross_entropy", "layers": LAYERS},
         "optimizer": {"type": "adamw", "lr": 0.0003, "clip": 1.0},
