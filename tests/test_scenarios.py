@@ -12,6 +12,7 @@ from mesh.page import STEPS_PER_TASK
 from mesh.peers.status import Reporter
 from mesh.waits import present_wait
 from tests.cluster import SLICED, TICK_S, TIMEOUT_S, Cluster
+from tests.invariants import plant
 
 #: An audit interval that outlasts the scenario, as a large state's does.
 SELDOM = 1000
@@ -369,6 +370,12 @@ def test_peers_that_were_misled_alike_do_not_confirm_each_other():
     cluster.tap = lambda *_: True
     finish(cluster, *nodes)
     assert all(map(cluster.state_is_right, nodes))
+
+
+def test_an_audit_without_every_source_would_be_caught(monkeypatch):
+    plant(monkeypatch, audit.Auditor, "compare", "self.sources <= digests.keys()", "True")
+    with pytest.raises(AssertionError, match="wrong state for audited"):
+        test_peers_that_were_misled_alike_do_not_confirm_each_other()
 
 
 @pytest.mark.parametrize("donor_restarts", [False, True])

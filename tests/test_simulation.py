@@ -3,7 +3,6 @@
 import pytest
 
 from mesh.agreement import Agreement
-from mesh.audit import Auditor
 from mesh.control import Control
 from mesh.errors import BadMessage
 from mesh.lockstep import Lockstep
@@ -39,7 +38,6 @@ BUGS = {
     "never welcoming a peer back": (Rounds, "welcome", "self.lost.remove(rank)", "pass"),
     "believing only older beacons": (Control, "hear", "<= earlier.sequence", "> earlier.sequence"),
     "trusting a folder from a backup": (Control, "hear", "self._renounce(rank)", "pass"),
-    "an audit without every source": (Auditor, "compare", "self.sources <= digests.keys()", "True"),
     "offering an unaudited state": (Transfer, "serve", "auditor.base, 0", "self._replica.snapshot(), 0"),
 }
 
