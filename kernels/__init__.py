@@ -1,9 +1,15 @@
 """Arithmetic with the same bits on every device. Each CPU kernel lies beside its CUDA twin."""
 
 from enum import IntEnum
+from pathlib import Path
 
 #: Raised by any edit that changes a result's bits. Peers compare it, and runs record it.
 NUMERICS_VERSION = 1
+
+
+def source_files(pattern: str) -> list[Path]:
+    """Of this package and all inside it."""
+    return sorted(Path(__file__).parent.rglob(pattern))
 
 
 class DeviceError(Exception):

@@ -6,12 +6,14 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from mesh.kernels import source_files
 from mesh.kernels.manifest import KERNELS, Variant
 
 
 def all_variants() -> list[Variant]:
-    for path in Path(__file__).parent.glob("*.cu"):
-        importlib.import_module(f"mesh.kernels.{path.stem}")
+    for path in source_files("*.cu"):
+        names = path.with_suffix("").relative_to(Path(__file__).parent).parts
+        importlib.import_module(".".join(["mesh.kernels", *names]))
     return [variant for name in sorted(KERNELS) for variant in KERNELS[name].variants()]
 
 

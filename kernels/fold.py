@@ -15,6 +15,11 @@ def fold(parts: Tensor, out: Tensor) -> Launch:
     return _fold(parts, out, groups, outer, inner, width, tuning=crowd)
 
 
+def is_copy(launch: Launch) -> bool:
+    """Whether a launch is this kernel's, with a single part to add."""
+    return launch.kernel is _fold and launch.arguments["outer"] == launch.arguments["inner"] == 1
+
+
 @inline
 def fold_in_place(parts: F32, count: int, width: int) -> None:
     """The total replaces the first of `count` rows."""

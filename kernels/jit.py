@@ -42,6 +42,20 @@ class Bytes(Pointer, Protocol):
     """A tensor of any type."""
 
 
+class Element(NamedTuple):
+    dtype: np.dtype[Any]
+    c_name: str
+
+
+#: What each kind of pointer points at.
+ELEMENTS: dict[Any, Element] = {
+    F32: Element(np.dtype(np.float32), "float"),
+    I32: Element(np.dtype(np.int32), "int"),
+    I64: Element(np.dtype(np.int64), "i64"),
+    Bytes: Element(np.dtype(np.uint8), "unsigned char"),
+}
+
+
 #: An argument for each value of which both twins are compiled anew.
 Const = Annotated[int, "constant"]
 

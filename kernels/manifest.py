@@ -6,20 +6,18 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from mesh.kernels import LaunchError, Refusal
-from mesh.kernels.jit import F32, I32, I64, Bytes, Const, blocks
+from mesh.kernels.jit import ELEMENTS, Bytes, Const, blocks
 from mesh.kernels.tensor import Tensor
 
 Argument = Tensor | int | float | None
 
 THREADS = 256
 _MAX_GRID = 2**31 - 1
-_DTYPES: dict[Any, Any] = {F32: np.float32, I32: np.int32, I64: np.int64}
-_C_TYPES = {F32: "float*", I32: "int*", I64: "i64*", Bytes: "unsigned char*", int: "i64", float: "float"}
+_C_TYPES = {kind: f"{element.c_name}*" for kind, element in ELEMENTS.items()} | {int: "i64", float: "float"}
 
 #: Every kernel that has been imported, by name.
 KERNELS: dict[str, "Kernel"] = {}
@@ -53,10 +51,20 @@ class Kernel:
     constants: Mapping[str, Sequence[int]] = field(default_factory=dict)
     #: Named tuples of template arguments for the CUDA twin alone. They never change the bits.
     tunings: Sequence[Any] = ((),)
+    #: The name that `mesh kernels` lists, where that is not the file's and the function's.
+    listed_as: str = ""
 
     @cached_property
     def name(self) -> str:
-        return f"{self.function.__module__.rpartition('.')[2]}.{self.function.__name__.lstrip('_')}"
+        return self.listed_as or f"{self.twin_file.stem}.{self.twin_name}"
+
+    @property
+    def twin_file(self) -> Path:
+        return Path(self.function.__code__.co_filename).with_suffix(".cu")
+
+    @property
+    def twin_name(self) -> str:
+        return self.function.__name__.lstrip("_")
 
     @cached_property
     def parameters(self) -> dict[str, Any]:
@@ -87,7 +95,9 @@ class Kernel:
 def kernel(grid: str, **manifest: Any) -> Callable[[Callable[..., None]], Kernel]:
     def declare(function: Callable[..., None]) -> Kernel:
         declared = Kernel(function, grid, **{"reads": {}, **manifest})
-        KERNELS[declared.name] = declared
+        # Both caches of compiled code go by the name.
+        if (first := KERNELS.setdefault(declared.name, declared)) is not declared:
+            raise ValueError(f"{first.function.__module__} already has a kernel named {declared.name}")
         return declared
 
     return declare
@@ -103,8 +113,11 @@ class Variant:
 
     @property
     def name(self) -> str:
-        values = ", ".join(map(str, self.settings.values()))
-        return self.kernel.name + (f"<{values}>" if values else "")
+        return self.kernel.name + self.template_arguments
+
+    @property
+    def template_arguments(self) -> str:
+        return f"<{', '.join(map(str, self.settings.values()))}>" if self.settings else ""
 
     @cached_property
     def settings(self) -> dict[str, int]:
@@ -181,7 +194,7 @@ class Launch:
 
     def _access(self, name: str) -> Access:
         kernel, tensor, kind = self.kernel, self.arguments[name], self.kernel.parameters[name]
-        if not isinstance(tensor, Tensor) or (kind is not Bytes and tensor.dtype != _DTYPES[kind]):
+        if not isinstance(tensor, Tensor) or (kind is not Bytes and tensor.dtype != ELEMENTS[kind].dtype):
             raise self._refusal(Refusal.ARGUMENT, f"{name} must be a tensor of {kind.__name__}")
         if name not in kernel.strided and not tensor.is_dense:
             raise self._refusal(Refusal.LAYOUT, f"{name} must be dense, but has strides {tensor.strides}")

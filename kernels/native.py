@@ -5,22 +5,19 @@ import re
 import types as python
 from collections.abc import Callable, Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 from numba.core.ccallback import CFunc
 
+from mesh.kernels import source_files
 from mesh.kernels.cache import open_cache
-from mesh.kernels.jit import F32, I32, I64, Bytes, Const, Team, inline, intrinsic
+from mesh.kernels.jit import ELEMENTS, F32, I64, Const, Team, inline, intrinsic
 from mesh.kernels.manifest import Kernel
 
-_TYPES = {
-    F32: types.CPointer(types.float32),
-    I32: types.CPointer(types.int32),
-    I64: types.CPointer(types.int64),
-    Bytes: types.CPointer(types.uint8),
+_TYPES: dict[Any, Any] = {
+    **{kind: types.CPointer(from_dtype(element.dtype)) for kind, element in ELEMENTS.items()},
     int: types.int64,
     Const: types.int64,
     float: types.float32,
@@ -60,7 +57,7 @@ def c_function(
 
 @cache
 def _sources_digest() -> str:
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    sources = [path.read_bytes() for path in source_files("*.py")]
     return hashlib.sha256(b"\0".join(sources)).hexdigest()[:12]
 
 

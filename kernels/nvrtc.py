@@ -13,10 +13,9 @@ from pathlib import Path
 
 from cuda.bindings import nvrtc
 
-from mesh.kernels import DeviceError
+from mesh.kernels import DeviceError, source_files
 from mesh.kernels.manifest import Variant
 
-FOLDER = Path(__file__).parent
 # The first four make every operation the correctly rounded one that the CPU does.
 _OPTIONS = (
     *("--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"),
@@ -39,10 +38,10 @@ def entry_name(variant: Variant) -> str:
 def source(variant: Variant) -> str:
     """The twin's file and an entry point made from the manifest, so that the compiler compares the two."""
     kernel, layout = variant.kernel, variant.kernel.layout
-    file, call = variant.name.split(".")
+    call = kernel.twin_name + variant.template_arguments
     bounds = f"{variant.evaluate(kernel.block)}, {variant.evaluate(kernel.resident)}"
     parameters = ", ".join(f"{kind} {name}_" for name, kind in layout.items())
-    return (FOLDER / f"{file}.cu").read_text() + (
+    return kernel.twin_file.read_text() + (
         f'\nextern "C" __global__ void __launch_bounds__({bounds}) {entry_name(variant)}({parameters}) {{\n'
         f"  twin::{call}({', '.join(f'{name}_' for name in layout)});\n}}\n"
     )
@@ -73,7 +72,7 @@ def require_support(arch: str, gpu: str) -> None:
 def _image(variant: Variant, arch: str) -> Image:
     """Cached by its source, the options, the compiler's version and `arch`."""
     text = source(variant).encode()
-    headers = {path.name.encode(): path.read_bytes() for path in sorted(FOLDER.glob("*.cuh"))}
+    headers = _headers()
     options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={arch}")]
     key = hashlib.sha256(repr((text, headers, options, version())).encode()).hexdigest()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep-mesh"
@@ -82,7 +81,7 @@ def _image(variant: Variant, arch: str) -> Image:
         stored = cached.read_bytes()
         if hashlib.sha256(stored[32:]).digest() == stored[:32]:
             return Image(stored[32 + _USAGE.size :], *_USAGE.unpack_from(stored, 32))
-    image = _compile(variant.name, text, headers, options)
+    image = _compile(variant, text, headers, options)
     body = _USAGE.pack(image.registers, image.shared_bytes) + image.cubin
     # A cache that cannot be written only costs time.
     with contextlib.suppress(OSError):
@@ -93,8 +92,18 @@ def _image(variant: Variant, arch: str) -> Image:
     return image
 
 
-def _compile(name: str, text: bytes, headers: dict[bytes, bytes], options: list[bytes]) -> Image:
-    file = name.partition(".")[0].encode() + b".cu"
+def _headers() -> dict[bytes, bytes]:
+    """A source includes them by their bare names."""
+    headers: dict[bytes, bytes] = {}
+    for path in source_files("*.cuh"):
+        if path.name.encode() in headers:
+            raise DeviceError(f"two CUDA headers are named {path.name}")
+        headers[path.name.encode()] = path.read_bytes()
+    return headers
+
+
+def _compile(variant: Variant, text: bytes, headers: dict[bytes, bytes], options: list[bytes]) -> Image:
+    file = variant.kernel.twin_file.name.encode()
     _, program = nvrtc.nvrtcCreateProgram(text, file, len(headers), list(headers.values()), list(headers))
     try:
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
@@ -102,7 +111,7 @@ def _compile(name: str, text: bytes, headers: dict[bytes, bytes], options: list[
         nvrtc.nvrtcGetProgramLog(program, raw)
         log = raw[:-1].decode(errors="replace")
         if failed:
-            raise DeviceError(f"NVRTC cannot build {name}: {log}")
+            raise DeviceError(f"NVRTC cannot build {variant.name}: {log}")
         cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
     finally:

@@ -42,7 +42,7 @@ class Agreement:
     def hold(self) -> int:
         """The first step that must not begin until an outcome is known."""
         promises = self._context.vows.promises
-        return min((p.entry.step for p in promises if p.entry.op is Op.SET_LR), default=NEVER)
+        return min((p.entry.step for p in promises if p.entry.op.changes_bits), default=NEVER)
 
     @property
     def has_request(self) -> bool:
@@ -130,7 +130,7 @@ class Agreement:
         lacking = [live[rank] for rank in self._others(own.entry.roster) if own not in live[rank].promises]
         if not lacking:
             self._context.keep([own.entry], promises=())
-        elif own.entry.op is Op.SET_LR and any(
+        elif own.entry.op.changes_bits and any(
             beacon.tag == self._log.tag and beacon.progress.frontier > own.entry.step for beacon in lacking
         ):
             if wish := self._wishes.get(own.entry.request):
@@ -144,7 +144,7 @@ class Agreement:
             if proposal is None or beacon.tag != self._log.tag or proposal in context.vows.promises:
                 continue
             entry = proposal.entry
-            if not self._present(entry.roster, live) or (entry.op is Op.SET_LR and frontier > entry.step):
+            if not self._present(entry.roster, live) or (entry.op.changes_bits and frontier > entry.step):
                 continue
             if any(self._drops(promise.entry, rank, beacon.identity) for promise in context.vows.promises):
                 continue

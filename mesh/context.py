@@ -9,6 +9,7 @@ from mesh.errors import StorageError
 from mesh.exchange import Room, fresh_room
 from mesh.log import VACANT, ControlLog, Entry
 from mesh.messages import Gate, PeerMessage, Proposal, Reply
+from mesh.schema import added
 from mesh.snapshot import Snapshot
 
 
@@ -38,7 +39,7 @@ class Vows:
     promises: tuple[Proposal, ...] = ()
     gate: Gate = field(default_factory=Gate)
     #: How often the vows have been stored. A number that goes back shows a folder from a backup.
-    writes: int = 0
+    writes: int = added(0)
 
 
 def new_identity(rng: random.Random) -> int:

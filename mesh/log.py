@@ -7,10 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated
 
+import msgpack
+
 from mesh.errors import BadValue
 from mesh.limits import MAX_PEERS, NEVER, RequestId, Shards, Step
 from mesh.ops import Op, rate_from_bits
-from mesh.schema import Range
+from mesh.schema import Range, added, plain
 
 #: In a roster, the place of an evicted rank.
 VACANT = 0
@@ -29,12 +31,16 @@ class Entry:
     end: Step | None = None
     paused: bool = False
     #: Whether the group chose the step of an OP_SET_LR, as the earliest that it could.
-    is_immediate: bool = False
+    is_immediate: bool = added(False)
 
     def __post_init__(self) -> None:
         if self.op is Op.TASK:
             raise BadValue("OP_TASK is not an entry of the control log")
         rate_from_bits(self.rate_bits)
+
+
+#: The fields that a tag packs by place. Any other counts by its name, once it is set.
+_PACKED = {"op", "step", "roster", "request", "rate_bits", "shards", "end", "paused", "is_immediate"}
 
 
 def next_tag(tag: int, entry: Entry) -> int:
@@ -44,6 +50,8 @@ def next_tag(tag: int, entry: Entry) -> int:
     packed = struct.pack(f"<B{len(numbers)}Q", len(numbers), *numbers) + entry.request.encode()
     # No text has this byte, and without it the tags of stored logs stay as they are.
     packed += b"\xff" * entry.is_immediate
+    if others := {key: value for key, value in plain(entry).items() if key not in _PACKED}:
+        packed += b"\xfe" + msgpack.packb(others)
     return int.from_bytes(hashlib.sha256(packed).digest()[:8], "little")
 
 
@@ -129,4 +137,4 @@ class ControlLog:
             return False
         if tag == self.tag:
             return True
-        return all(entry.step >= step for entry in self.entries[length:] if entry.op is Op.SET_LR)
+        return all(entry.step >= step for entry in self.entries[length:] if entry.op.changes_bits)

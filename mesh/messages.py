@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from mesh.limits import CHUNK_BYTES, MAX_LOG_TAIL, MAX_PEERS, REMEMBERED_MOVES, Rank, RequestId, Step
 from mesh.log import Entry
-from mesh.schema import Range
+from mesh.schema import Range, added
 from mesh.snapshot import Stretch
 from mesh.tree import Span
 
@@ -63,7 +63,7 @@ class Gate:
     rank: Rank = 0
     limit: Step | None = None
     #: The latest ones, so that a request that is sent again applies once.
-    moves: Annotated[tuple[Move, ...], Range(0, REMEMBERED_MOVES)] = ()
+    moves: Annotated[tuple[Move, ...], Range(0, REMEMBERED_MOVES)] = added(())
 
     @property
     def order(self) -> tuple[int, ...]:

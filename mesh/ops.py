@@ -17,6 +17,11 @@ class Op(IntEnum):
     #: Changes the members. It occurs only as an entry of the control log.
     ROSTER = 0x100
 
+    @property
+    def changes_bits(self) -> bool:
+        """Whether its entry changes a run's result from a step on. A new op does, unless it is listed."""
+        return self not in (Op.INIT, Op.ROSTER)
+
 
 def rate_to_bits(rate: float) -> int:
     """The bits of the float32 nearest to a valid learning rate."""

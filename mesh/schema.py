@@ -37,10 +37,20 @@ def parse(kind: type[T], value: object, where: str = "") -> T:
     return typing.cast(T, _parse(kind, value, where, None))
 
 
+def added(default: T) -> T:
+    """The default of a field that an earlier release lacks.
+
+    `plain` leaves the field out while it has that value. So earlier readers go on reading the record, and
+    refuse by name only one that makes use of the field.
+    """
+    return dataclasses.field(default=default, metadata={"added": True})
+
+
 def plain(value: Any) -> Any:
     """The inverse of `parse`: nested dicts, lists and scalars."""
     if dataclasses.is_dataclass(value):
-        return {_key(field): plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        items = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return {_key(f): plain(item) for f, item in items if not (f.metadata and item == f.default)}
     if isinstance(value, tuple | list):
         return [plain(item) for item in value]
     if isinstance(value, dict):
@@ -77,7 +87,7 @@ def _parse(kind: Any, value: object, where: str, bounds: Range | None) -> Any:
     if origin is Annotated:
         return _parse(arguments[0], value, where, arguments[1])
     if origin in (types.UnionType, typing.Union):
-        return None if value is None else _parse(arguments[0], value, where, bounds)
+        return _union(arguments, value, where, bounds)
     if origin is Literal:
         return choose(value, arguments, where)
     if origin is tuple:
@@ -96,6 +106,19 @@ def _parse(kind: Any, value: object, where: str, bounds: Range | None) -> Any:
     if origin is dict:
         return {key: _parse(arguments[1], item, prefix + key, None) for key, item in value.items()}
     return _record(kind, value, prefix)
+
+
+def _union(kinds: tuple[Any, ...], value: object, where: str, bounds: Range | None) -> Any:
+    """The first kind that fits."""
+    if value is None and types.NoneType in kinds:
+        return None
+    faults = []
+    for kind in (kind for kind in kinds if kind is not types.NoneType):
+        try:
+            return _parse(kind, value, where, bounds)
+        except BadValue as error:
+            faults.append(str(error))
+    raise BadValue("; or ".join(faults))
 
 
 def _record(kind: Any, value: dict[str, object], prefix: str) -> Any:

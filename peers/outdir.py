@@ -14,7 +14,6 @@ from pathlib import Path
 from mesh.context import Vows, new_identity
 from mesh.errors import BadValue, StorageError
 from mesh.log import ControlLog
-from mesh.ops import Op
 from mesh.peers import checkpoints
 from mesh.peers.chronicle import Chronicle
 from mesh.peers.files import lock_folder, sync_folder
@@ -80,9 +79,9 @@ class OutDir:
             own = replace(own, is_base=True, unaudited=hull(own.unaudited, stretch))
         marks = [mark for mark in history.marks if mark.step <= start]
         roster = tuple(new_identity(random.SystemRandom()) for _ in range(peers))
-        rates = [entry for entry in history.log.entries[history.log.run :] if entry.op is Op.SET_LR]
+        changes = [entry for entry in history.log.entries[history.log.run :] if entry.op.changes_bits]
         log = ControlLog(
-            replace(entry, roster=roster) for entry in (replace(init, end=end, paused=False), *rates)
+            replace(entry, roster=roster) for entry in (replace(init, end=end, paused=False), *changes)
         )
         draft = self._generation.with_name(f"{_PREFIX}draft")
         chronicle = Chronicle.read(history.folders, history.log.run)

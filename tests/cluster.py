@@ -5,6 +5,7 @@ import heapq
 import itertools
 import random
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 from greenlet import getcurrent, greenlet
@@ -24,7 +25,7 @@ TIMEOUT_S = 1.0
 TICK_S = 0.125
 #: A toy of this width trades slices, as only a large model otherwise would.
 SLICED = 700
-slices.PAIR_BYTES = slices.GROUP_BYTES = 4 * SLICED
+patch.multiple(slices, PAIR_BYTES=4 * SLICED, GROUP_BYTES=4 * SLICED).start()
 
 
 class Words:

@@ -20,6 +20,12 @@ from mesh.views.cubic import Cubic
 from mesh.views.network import Network
 
 
+def swap(owner, name, value):
+    """Unlike an assignment, this fails once the name has moved, instead of planting nothing."""
+    getattr(owner, name)
+    setattr(owner, name, value)
+
+
 def die(*_, **__):
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -34,13 +40,13 @@ def after_compute(at_step, harm):
             if step == at_step and armed and armed.pop():
                 harm(out)
 
-        program.compute = compute
+        swap(program, "compute", compute)
 
     def run(self, step, count, *rest, compiled=SocketLane.run):
         count = min(count, at_step - step) if armed and step <= at_step else count
         return compiled(self, step, count, *rest) if count else (0, True)
 
-    SocketLane.run = run
+    swap(SocketLane, "run", run)
 
 
 def raises(at_step):
@@ -63,7 +69,7 @@ def before_each_call(delay):
         return method
 
     for name in ("reset", "compute", "save"):
-        setattr(Network, name, delayed(name, getattr(Network, name)))
+        swap(Network, name, delayed(name, getattr(Network, name)))
 
 
 def slow(seconds):
@@ -83,9 +89,11 @@ def braked(path):
 
 def die_committing():
     honest = Context.keep
-    Context.keep = lambda self, entries=(), **changes: (die if entries and self.log.run else honest)(
-        self, entries, **changes
-    )
+
+    def keep(self, entries=(), **changes):
+        return (die if entries and self.log.run else honest)(self, entries, **changes)
+
+    swap(Context, "keep", keep)
 
 
 def nan_sums(at_step):
@@ -115,7 +123,7 @@ def flip_weight(at_step, times=1, harm=lambda byte: byte ^ 8):
             self.program.load(memoryview(state))
         return done
 
-    Replica.advance = advance
+    swap(Replica, "advance", advance)
 
 
 def die_saving(at_step):
@@ -123,35 +131,39 @@ def die_saving(at_step):
 
     def write(folder, run, snapshot):
         if snapshot.step == at_step:
-            os.fsync = lambda descriptor: die(os.ftruncate(descriptor, 200))
+            swap(os, "fsync", lambda descriptor: die(os.ftruncate(descriptor, 200)))
         honest(folder, run, snapshot)
 
-    checkpoints.write = write
+    swap(checkpoints, "write", write)
 
 
 def die_donating():
     honest = Transfer.serve
-    Transfer.chunk_bytes = 256
-    Transfer.serve = lambda self, rank, want, now_s: (die if want.offset else honest)(self, rank, want, now_s)
+    swap(Transfer, "chunk_bytes", 256)
+    swap(
+        Transfer,
+        "serve",
+        lambda self, rank, want, now_s: (die if want.offset else honest)(self, rank, want, now_s),
+    )
 
 
 def seldom_looks():
     """Many steps pass between two looks at the sockets, as on a very quick machine."""
-    daemon._LOOK_INTERVAL_S = 0.1
+    swap(daemon, "_LOOK_INTERVAL_S", 0.1)
 
 
 def hidden_libzmq():
     """pyzmq's backend seems to be no shared library."""
-    link._backend = json.JSONDecoder
+    swap(link, "_backend", json.JSONDecoder)
 
 
 def numerics(version):
-    daemon.NUMERICS_VERSION = version
+    swap(daemon, "NUMERICS_VERSION", version)
 
 
 def protocol(version):
-    wire.PROTOCOL_VERSION = version
-    wire._PREFIXES = {kind: b"LM" + bytes([version, old[3]]) for kind, old in wire._PREFIXES.items()}
+    swap(wire, "PROTOCOL_VERSION", version)
+    swap(wire, "_PREFIXES", {kind: b"LM" + bytes([version, old[3]]) for kind, old in wire._PREFIXES.items()})
 
 
 if __name__ == "__main__":

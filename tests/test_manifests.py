@@ -13,6 +13,7 @@ from mesh.kernels.activations import Curve, activate
 from mesh.kernels.boxes import add
 from mesh.kernels.catalog import all_variants
 from mesh.kernels.devices import open_tier
+from mesh.kernels.manifest import KERNELS, kernel
 from mesh.kernels.order import prerequisites
 from mesh.kernels.tensor import Memory
 from tests.daemons import mesh
@@ -42,6 +43,12 @@ def test_a_launch_that_breaks_its_manifest_is_refused_with_a_stable_code(tier):
             launch()
         assert failure.value.code == code
     assert {code for code, _ in refusals} == set(Refusal)
+
+
+def test_two_kernels_cannot_share_a_name():
+    with pytest.raises(ValueError, match="already has a kernel named activations"):
+        kernel("1", writes={})(activate.function)
+    assert KERNELS["activations.activate"] is activate
 
 
 def test_launches_wait_only_for_those_that_share_a_written_byte(cpu):

@@ -80,7 +80,11 @@ def test_an_installed_copy_runs_outside_the_checkout(source, tmp_path):
     call(sys.executable, "-m", "pip", "install", *options, "--target", site, what)
     shutil.rmtree(tree)
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "mesh"}
-    assert len(list(site.glob("mesh/kernels/*.cu*"))) == len(list(ROOT.glob("kernels/*.cu*")))
+    shipped, written = (
+        {path.relative_to(folder) for path in folder.rglob("*.cu*")}
+        for folder in (site / "mesh/kernels", ROOT / "kernels")
+    )
+    assert shipped == written and len(written) > 30
     result = call(site / "bin/mesh", "run", "--steps", "100", "--json", env={"PYTHONPATH": str(site)})
     assert json.loads(result)["digest"] == undisturbed(None, 100, 2)
-    assert list(site.glob("mesh/kernels/__pycache__/*.nbi")), "the daemons ran another copy"
+    assert list(site.rglob("*.nbi")), "the daemons ran another copy"

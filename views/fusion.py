@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from mesh.kernels.activations import Curve
+from mesh.kernels.activations import Curve, activate, derivative
+from mesh.kernels.fold import is_copy
 from mesh.kernels.manifest import Launch
 from mesh.kernels.tensor import Memory, Tensor
 
@@ -46,11 +47,11 @@ def fuse(launches: Sequence[Launch], kept: Collection[Memory]) -> list[Launch]:
 def _as_finish(launch: Launch) -> tuple[Tensor | None, Any, dict[str, Any]]:
     """What a launch reads and writes, and the arguments with which a product would do the same."""
     arguments: dict[str, Any] = launch.arguments
-    if launch.kernel.name == "activations.activate" and arguments["curve"] == Curve.RELU:
+    if launch.kernel is activate and arguments["curve"] == Curve.RELU:
         return arguments["x"], arguments["y"], {"rectify": True}
-    if launch.kernel.name == "activations.derivative" and arguments["curve"] == Curve.RELU:
+    if launch.kernel is derivative and arguments["curve"] == Curve.RELU:
         return arguments["g"], arguments["out"], {"gate": arguments["at"]}
-    if launch.kernel.name == "fold.fold" and arguments["outer"] == arguments["inner"] == 1:
+    if is_copy(launch):
         return arguments["parts"], arguments["out"], {}
     return None, None, {}
 

@@ -58,13 +58,17 @@ class Tape:
         self.proposals: dict[str, Tensor] = {}
         self._parameters, self._weights, self._wrt = parameters, weights, wrt
         self._values: list[Value] = []
+        self._by_name: dict[str, Value] = {}
 
     def source(self, name: str, data: Tensor) -> Value:
         self._values.append(Value(data, name in self._wrt, name=name))
         return self._values[-1]
 
     def parameter(self, name: str) -> Value:
-        return self.source(name, self._parameters.within(self._weights, name))
+        """One value however often it is asked for, so that a shared weight gets all its gradients."""
+        if name not in self._by_name:
+            self._by_name[name] = self.source(name, self._parameters.within(self._weights, name))
+        return self._by_name[name]
 
     def result(self, data: Tensor, *edges: Edge | None) -> Value:
         live = tuple(edge for edge in edges if edge and edge.source.varies)
@@ -119,4 +123,11 @@ class Tape:
         return known[output]
 
     def _sum(self, earlier: Tensor | None, later: Tensor) -> Tensor:
-        return self.plan.make(later, lambda out: add(earlier, later, out)) if earlier else later
+        if earlier is None:
+            return later
+        terms = earlier, later
+        if earlier.shape != later.shape:
+            # Each use of a weight may cut its gradient into another number of pieces.
+            left, right = (self.by_shard(term).reshape(self.batch.shards, 1, -1) for term in terms)
+            terms = left, right
+        return self.plan.make(terms[1], lambda out: add(*terms, out))
