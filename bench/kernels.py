@@ -6,10 +6,10 @@ import time
 import numpy as np
 import torch
 
-from mesh.kernels.cross_entropy import cross_entropy, mean_of_rows
 from mesh.kernels.devices import open_tier
-from mesh.kernels.matmul import matmul
-from mesh.views.sampler import Draws, Sampling
+from mesh.kernels.linalg.matmul import matmul
+from mesh.kernels.nn.cross_entropy import cross_entropy, mean_of_rows
+from mesh.views.inference.sampler import Draws, Sampling
 
 tier_of = functools.cache(open_tier)
 

@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn import functional as fn
 
 from bench.works import FASHION_TRAIN, TEXT
-from mesh.views.arrays import idx_labels_beside, read_idx
+from mesh.views.data.arrays import idx_labels_beside, read_idx
 
 
 class Block(nn.Module):

@@ -17,8 +17,8 @@ import numpy as np
 import psutil
 
 from bench.works import FASHION_TRAIN, MESH, ROOT, SCRATCH, free_port, job_of, ours, output_of
-from mesh.views.arrays import idx_labels_beside, read_idx
-from tests.daemons import Group, free_endpoint
+from mesh.views.data.arrays import idx_labels_beside, read_idx
+from tests.support.daemons import Group, free_endpoint
 
 _ONE_STEP = """
 import torch

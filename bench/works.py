@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.daemons import free_port
+from tests.support.daemons import free_port
 
 ROOT = Path(__file__).parent.parent
 MESH = (sys.executable, "-m", "mesh")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mesh.kernels.counter import uniform
-from mesh.views.arrays import read_idx
+from mesh.kernels.common.counter import uniform
+from mesh.views.data.arrays import read_idx
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 SHOWN, ZOOM = 12, 3

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mesh.kernels import source_files
-from mesh.kernels.manifest import KERNELS, Variant
+from mesh.kernels.core.manifest import KERNELS, Variant
 
 
 def all_variants() -> list[Variant]:
@@ -32,7 +32,7 @@ def describe(variants: list[Variant], arch: str) -> list[dict[str, Any]]:
         for variant in variants
     ]
     try:
-        from mesh.kernels import nvrtc
+        from mesh.kernels.cuda import nvrtc
     except ImportError:
         logging.getLogger("mesh").warning("the images need the [cuda] extra of lockstep-mesh")
         return manifests

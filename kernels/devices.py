@@ -3,8 +3,8 @@
 import logging
 
 from mesh.kernels import DeviceError
-from mesh.kernels.cpu import CpuTier
-from mesh.kernels.tier import Tier
+from mesh.kernels.core.backend import Tier
+from mesh.kernels.cpu.backend import CpuTier
 
 _log = logging.getLogger("mesh")
 
@@ -29,7 +29,7 @@ def open_tier(device: str, threads: int = 1) -> Tier:
 
 def _open_cuda() -> Tier:
     try:
-        from mesh.kernels.cuda import CudaTier
+        from mesh.kernels.cuda.backend import CudaTier
     except ImportError as error:
         raise DeviceError(f"the [cuda] extra of lockstep-mesh is not installed ({error})") from error
     return CudaTier()

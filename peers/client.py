@@ -15,9 +15,9 @@ from mesh.errors import BadValue, Refused, Unreachable
 from mesh.limits import MAX_REQUEST_BYTES
 from mesh.messages import Rebuff, Reply, Request
 from mesh.ops import Op, rate_to_bits
-from mesh.peers.addresses import check_endpoint
-from mesh.peers.dialler import Dialler
-from mesh.peers.keys import Keys, Role
+from mesh.peers.net.addresses import check_endpoint
+from mesh.peers.net.dialer import Dialler
+from mesh.peers.net.keys import Keys, Role
 
 if TYPE_CHECKING:
     import numpy as np

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from mesh.kernels import DeviceError
 from mesh.kernels.devices import open_tier
-from tests.jobs import FASHION, write_job
+from tests.support.jobs import FASHION, write_job
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -80,7 +80,7 @@ def any_job(request):
 @pytest.fixture
 def make_group(tmp_path):
     """Makes groups of real daemons, and kills what is left of them afterwards."""
-    from tests.daemons import Group
+    from tests.support.daemons import Group
 
     groups = []
 

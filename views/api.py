@@ -2,10 +2,10 @@
 
 from mesh.errors import MeshError
 from mesh.kernels import DeviceError, LaunchError
-from mesh.views.functions import Function, define
-from mesh.views.layout import JvpLayout, Layout
-from mesh.views.operations import Tensors
-from mesh.views.sampler import Sampler, Sampling
+from mesh.views.engine.layout import JvpLayout, Layout
+from mesh.views.functional.functions import Function, define
+from mesh.views.functional.operations import Tensors
+from mesh.views.inference.sampler import Sampler, Sampling
 
 __all__ = [
     "DeviceError",

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mesh.kernels import NUMERICS_VERSION, cubic
-from mesh.kernels.cubic import COUNT, DONE, FIRST, LANES, MAX_POSTS, SAMPLES, STEP, WIDTH
-from mesh.kernels.statistics import statistics
-from mesh.kernels.tier import Tier
+from mesh.kernels import NUMERICS_VERSION
+from mesh.kernels.basic.statistics import statistics
+from mesh.kernels.core.backend import Tier
+from mesh.kernels.cubic import step as cubic
+from mesh.kernels.cubic.step import COUNT, DONE, FIRST, LANES, MAX_POSTS, SAMPLES, STEP, WIDTH
 from mesh.page import PAGE_BYTES, ViewPage
 from mesh.program import Floats, Ready, add_by_tree
 from mesh.tree import Span
-from mesh.views.card import CARD_VERSION, Card
-from mesh.views.features import Features, spread
+from mesh.views.spec.card import CARD_VERSION, Card
+from mesh.views.spec.features import Features, spread
 
 # Longer than a partner's look at its sockets between two bursts.
 _PATIENCE_NS = 1_000_000

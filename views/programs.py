@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Protocol
 
+from mesh.kernels.core.backend import Tier
 from mesh.kernels.devices import open_tier
-from mesh.kernels.tier import Tier
 from mesh.program import Floats, Program
-from mesh.views.card import Card
 from mesh.views.cubic import Cubic
-from mesh.views.job import Job, read_job
+from mesh.views.spec.card import Card
+from mesh.views.spec.job import Job, read_job
 
 #: Among a PyTorch model's facts, the number of threads that a replay must use too.
 THREADS_FACT = "--threads"
@@ -65,10 +65,10 @@ def build_program(job: Job, folder: Path, device: str, threads: int = 1) -> Serv
         from mesh.views.pytorch.program import TorchProgram
 
         return TorchProgram(job, folder, open_tier(device), threads)
-    from mesh.views.blueprint import expand
-    from mesh.views.data import load_data
-    from mesh.views.network import Network
-    from mesh.views.saved import read_weights
+    from mesh.views.data.datasets import load_data
+    from mesh.views.inference.saved import read_weights
+    from mesh.views.model.blueprint import expand
+    from mesh.views.training.network import Network
 
     tier, takes_ids = open_tier(device, threads), expand(job.model.layers)[0].type == "embedding"
     pretrained = read_weights(folder / Path(job.model.weights).expanduser()) if job.model.weights else {}

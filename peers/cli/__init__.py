@@ -18,7 +18,7 @@ from mesh.kernels import DeviceError
 from mesh.peers import logs
 from mesh.peers.cli import control, launch, models
 from mesh.peers.cli.options import app
-from mesh.peers.descriptors import raise_limit
+from mesh.peers.net.descriptors import raise_limit
 
 # Importing these adds their commands.
 __all__ = ["control", "launch", "main", "models"]

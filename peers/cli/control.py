@@ -173,7 +173,7 @@ def monitor(
     keys: KeysDir = None,
 ) -> None:
     """Watch a group. Ctrl-C leaves."""
-    from mesh.peers.addresses import split_endpoints
-    from mesh.peers.monitor import monitor as watch
+    from mesh.peers.cli.monitor import monitor as watch
+    from mesh.peers.net.addresses import split_endpoints
 
     watch([endpoint for text in endpoints for endpoint in split_endpoints(text)], keys, once)

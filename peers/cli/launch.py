@@ -10,7 +10,6 @@ from typer import Argument, Option
 from mesh.errors import BadValue, MeshError
 from mesh.limits import MAX_PEERS
 from mesh.peers import logs
-from mesh.peers.addresses import split_endpoints, split_host_port
 from mesh.peers.cli.options import (
     AuditEvery,
     CheckpointEvery,
@@ -33,6 +32,7 @@ from mesh.peers.cli.options import (
     within,
 )
 from mesh.peers.cli.output import print_fields
+from mesh.peers.net.addresses import split_endpoints, split_host_port
 from mesh.peers.text import printable
 
 
@@ -74,7 +74,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Start daemons, train to the end, and stop them."""
-    from mesh.peers.run import RunOptions, devices_for, run_job
+    from mesh.peers.launch.run import RunOptions, devices_for, run_job
 
     logs.configure(log_format is LogFormat.JSON)
     if ray and link is LinkKind.SHM:
@@ -129,8 +129,8 @@ def peer(
     job_from_input: Annotated[bool, Option("--job-from-input", hidden=True)] = False,
 ) -> None:
     """Run one daemon. A fresh one waits for OP_INIT; a restarted one goes on by itself."""
-    from mesh.context import Settings
-    from mesh.peers.daemon import Options, run_daemon
+    from mesh.control.context import Settings
+    from mesh.peers.node.daemon import Options, run_daemon
 
     logs.configure(log_format is LogFormat.JSON, rank, quiet)
     endpoints = split_endpoints(peers)
@@ -155,7 +155,7 @@ def peer(
 @app.command(epilog="Example: mesh selftest")
 def selftest() -> None:
     """Train one job on 1, 2 and 3 peers, on each device and through a kill, and compare the digests."""
-    from mesh.peers.selftest import REFERENCE, trials
+    from mesh.peers.cli.selftest import REFERENCE, trials
 
     print(f"{'peers':<14} {'fault':<8} digest\n{'reference':<23} {REFERENCE}", flush=True)
     verdicts = []
@@ -171,7 +171,7 @@ def selftest() -> None:
 @app.command(epilog="Example: mesh keygen keys")
 def keygen(folder: Annotated[Path, Argument(metavar="DIR", help="A new folder.")]) -> None:
     """Write keys for peers, operators and monitors."""
-    from mesh.peers.keys import generate
+    from mesh.peers.net.keys import generate
 
     generate(folder)
     print(printable(f"wrote the peer, operator and monitor keys to {folder}"))

@@ -36,7 +36,7 @@ def predict(
     """Print a line for each example: its class, or its outputs. The cubic needs no INPUT."""
     import numpy as np
 
-    from mesh.peers.predict import predict_finished, predict_live, print_predictions
+    from mesh.peers.cli.predict import predict_finished, predict_live, print_predictions
 
     given = paths or []
     if out and out.suffix != ".npy":
@@ -61,7 +61,7 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Replay a run from its first step, and confirm its digests."""
-    from mesh.peers.verify import verify as replay
+    from mesh.peers.cli.verify import verify as replay
 
     result = replay(folder, job, device.value)
     sentence = "recorded digests: {confirmed} confirmed on {device}; step {step} has {digest}"
@@ -76,7 +76,7 @@ def plot(
     ] = None,
 ) -> None:
     """Draw a run's loss, with its changes of rate and its faults. It may still be running."""
-    from mesh.peers.plot import plot as draw
+    from mesh.peers.cli.plot import plot as draw
 
     draw(folder, out := out or folder / "loss.png")
     print(printable(f"wrote {out}"))
@@ -106,8 +106,8 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Stream a language model's continuation of a prompt."""
-    from mesh.peers.generate import print_continuation
-    from mesh.views.sampler import Sampling
+    from mesh.peers.cli.generate import print_continuation
+    from mesh.views.inference.sampler import Sampling
 
     ends = tuple(end_token or ())
     settings = Sampling(temperature, top_k, top_p, repeat_penalty, repeat_window, seed, ends, tokens)

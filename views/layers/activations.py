@@ -4,12 +4,12 @@ import zlib
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
-from mesh.kernels.activations import Curve, activate, derivative
-from mesh.kernels.dropout import CHANCES, drop
-from mesh.kernels.tensor import Tensor
+from mesh.kernels.core.tensor import Tensor
+from mesh.kernels.nn.activations import Curve, activate, derivative
+from mesh.kernels.nn.dropout import CHANCES, drop
 from mesh.schema import Range
+from mesh.views.engine.tape import Edge, Tape, Value
 from mesh.views.layers.base import Layer
-from mesh.views.tape import Edge, Tape, Value
 
 Slope = Annotated[float, Range(-1e6, 1e6)]
 

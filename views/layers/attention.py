@@ -4,17 +4,17 @@ import math
 from dataclasses import dataclass
 
 from mesh.errors import BadValue
-from mesh.kernels import softmax
-from mesh.kernels.boxes import add
-from mesh.kernels.matmul import matmul
-from mesh.kernels.tensor import Shape, Tensor
-from mesh.kernels.tilings import crowd_for_row
-from mesh.views.features import Size
+from mesh.kernels.basic.elementwise import add
+from mesh.kernels.common.tilings import crowd_for_row
+from mesh.kernels.core.tensor import Shape, Tensor
+from mesh.kernels.linalg.matmul import matmul
+from mesh.kernels.nn import softmax
+from mesh.views.engine.parameters import Parameter
+from mesh.views.engine.tape import Edge, Tape, Value
 from mesh.views.layers.base import Layer, Site
 from mesh.views.layers.dense import project
 from mesh.views.layers.weighted import xavier_bound
-from mesh.views.parameters import Parameter
-from mesh.views.tape import Edge, Tape, Value
+from mesh.views.spec.features import Size
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from mesh.errors import BadValue
-from mesh.kernels.boxes import copy
-from mesh.kernels.tensor import Shape, Tensor
-from mesh.views.parameters import Parameter
-from mesh.views.tape import Edge, Tape, Value
+from mesh.kernels.basic.elementwise import copy
+from mesh.kernels.core.tensor import Shape, Tensor
+from mesh.views.engine.parameters import Parameter
+from mesh.views.engine.tape import Edge, Tape, Value
 
 
 @dataclass

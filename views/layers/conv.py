@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from mesh.kernels.convolution import Window, correlate, gather, spread
-from mesh.kernels.matmul import pieces_for
-from mesh.kernels.padding import pad, unpad
-from mesh.kernels.tensor import Shape, Tensor
+from mesh.kernels.core.tensor import Shape, Tensor
+from mesh.kernels.linalg.convolution import Window, correlate, gather, spread
+from mesh.kernels.linalg.matmul import pieces_for
+from mesh.kernels.linalg.padding import pad, unpad
 from mesh.schema import Range
-from mesh.views.features import Size
+from mesh.views.engine.tape import Edge, Tape, Value
 from mesh.views.layers.base import Site, shift_edge
 from mesh.views.layers.weighted import Weighted
-from mesh.views.tape import Edge, Tape, Value
+from mesh.views.spec.features import Size
 
 
 @dataclass(frozen=True)

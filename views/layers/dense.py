@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 
 from mesh.errors import BadValue
-from mesh.kernels.matmul import matmul, matmul_in_pieces, pieces_for
-from mesh.kernels.tensor import Shape, Tensor
-from mesh.views.features import Size
+from mesh.kernels.core.tensor import Shape, Tensor
+from mesh.kernels.linalg.matmul import matmul, matmul_in_pieces, pieces_for
+from mesh.views.engine.tape import Edge, Tape, Value
 from mesh.views.layers.base import Site, shift_edge
 from mesh.views.layers.weighted import Weighted
-from mesh.views.tape import Edge, Tape, Value
+from mesh.views.spec.features import Size
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from mesh.errors import BadValue
-from mesh.kernels.boxes import Blend, blend, copy
-from mesh.kernels.tensor import Shape, Tensor
+from mesh.kernels.basic.elementwise import Blend, blend, copy
+from mesh.kernels.core.tensor import Shape, Tensor
 from mesh.schema import Range
+from mesh.views.engine.tape import Edge, Tape, Value
 from mesh.views.layers.base import Layer, Site
-from mesh.views.tape import Edge, Tape, Value
 
 
 @dataclass(frozen=True, kw_only=True)

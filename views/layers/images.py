@@ -7,13 +7,13 @@ from typing import Annotated
 import numpy as np
 
 from mesh.errors import BadValue
-from mesh.kernels.pooling import pool, unpool
-from mesh.kernels.resampling import lanczos_taps, resample
-from mesh.kernels.tensor import Shape, Tensor
+from mesh.kernels.core.tensor import Shape, Tensor
+from mesh.kernels.linalg.resampling import lanczos_taps, resample
+from mesh.kernels.nn.pooling import pool, unpool
 from mesh.schema import Range
-from mesh.views.features import Size
+from mesh.views.engine.tape import Edge, Tape, Value
 from mesh.views.layers.base import Layer, Site
-from mesh.views.tape import Edge, Tape, Value
+from mesh.views.spec.features import Size
 
 
 @dataclass(frozen=True, kw_only=True)

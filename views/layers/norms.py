@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Literal
 
-from mesh.kernels import batch_norm, layer_norm
-from mesh.kernels.columns import Term, affine
-from mesh.kernels.tensor import Shape, Tensor
-from mesh.kernels.tilings import crowd_for_row
+from mesh.kernels.common.tilings import crowd_for_row
+from mesh.kernels.core.tensor import Shape, Tensor
+from mesh.kernels.nn import batch_norm, layer_norm
+from mesh.kernels.nn.columns import Term, affine
 from mesh.schema import Range
+from mesh.views.engine.parameters import Parameter
+from mesh.views.engine.tape import Edge, Tape, Value
 from mesh.views.layers.base import Layer, Site, shift_edge
-from mesh.views.parameters import Parameter
-from mesh.views.tape import Edge, Tape, Value
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 
 from mesh.errors import BadValue
-from mesh.kernels.columns import affine
-from mesh.kernels.embedding import collect, look_up
-from mesh.kernels.matmul import pieces_for
-from mesh.kernels.tensor import Shape, Tensor
-from mesh.views.features import Size
+from mesh.kernels.core.tensor import Shape, Tensor
+from mesh.kernels.linalg.matmul import pieces_for
+from mesh.kernels.nn.columns import affine
+from mesh.kernels.nn.embedding import collect, look_up
+from mesh.views.engine.parameters import Parameter
+from mesh.views.engine.tape import Edge, Tape, Value
 from mesh.views.layers.base import Layer, Site, shift_edge
-from mesh.views.parameters import Parameter
-from mesh.views.tape import Edge, Tape, Value
+from mesh.views.spec.features import Size
 
 _BOUND = math.sqrt(3)
 

@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from mesh.kernels.boxes import Blend, blend, copy
-from mesh.kernels.matmul import matmul
-from mesh.kernels.reductions import Reduce, reduce
-from mesh.kernels.spectral import rescale, to_unit
-from mesh.kernels.tensor import Shape, Tensor
+from mesh.kernels.basic.elementwise import Blend, blend, copy
+from mesh.kernels.basic.reductions import Reduce, reduce
+from mesh.kernels.core.tensor import Shape, Tensor
+from mesh.kernels.linalg.matmul import matmul
+from mesh.kernels.linalg.spectral import rescale, to_unit
+from mesh.views.engine.parameters import Parameter
+from mesh.views.engine.tape import Edge, Tape, Value
 from mesh.views.layers.base import Layer, Site
-from mesh.views.parameters import Parameter
-from mesh.views.tape import Edge, Tape, Value
 
 _BSSN_GAIN = 1.2
 

@@ -11,10 +11,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from mesh.errors import BadValue
-from mesh.kernels.tier import Array
-from mesh.views.data import Examples
-from mesh.views.features import Features
-from mesh.views.text import Stream
+from mesh.kernels.core.backend import Array
+from mesh.views.data.datasets import Examples
+from mesh.views.data.text import Stream
+from mesh.views.spec.features import Features
 
 _log = logging.getLogger("mesh")
 # Stored runs hold digests that depend on these three, which so must stay as they are.

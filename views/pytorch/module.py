@@ -10,16 +10,16 @@ import torch
 from torch.nn import functional
 
 from mesh.errors import BadValue
-from mesh.kernels.counter import derive_key
-from mesh.kernels.tier import Array
+from mesh.kernels.common.counter import derive_key
+from mesh.kernels.core.backend import Array
 from mesh.program import Floats
-from mesh.views.features import Features
-from mesh.views.job import ModelSpec, names_function
-from mesh.views.model import frozen_names
-from mesh.views.parameters import INIT_STREAM
+from mesh.views.engine.parameters import INIT_STREAM
+from mesh.views.model.model import frozen_names
 from mesh.views.pytorch.code import Code
 from mesh.views.pytorch.examples import Batch, as_inputs, each_tensor
 from mesh.views.pytorch.runtime import Runtime
+from mesh.views.spec.features import Features
+from mesh.views.spec.job import ModelSpec, names_function
 
 _log = logging.getLogger("mesh")
 #: The examples that are run at once outside training.

@@ -9,23 +9,23 @@ import torch
 
 from mesh.errors import BadValue
 from mesh.kernels import NUMERICS_VERSION
-from mesh.kernels.counter import draw_once, shuffled_range
-from mesh.kernels.tensor import Tensor
-from mesh.kernels.tier import Array, Tier
+from mesh.kernels.common.counter import draw_once, shuffled_range
+from mesh.kernels.core.backend import Array, Tier
+from mesh.kernels.core.tensor import Tensor
 from mesh.program import Floats, Ready
 from mesh.tree import Span, children, share
-from mesh.views.card import CARD_VERSION, Card
-from mesh.views.data import load_data
-from mesh.views.facts import EXAMPLES_FACT
-from mesh.views.features import Features
-from mesh.views.job import Job, names_function
+from mesh.views.data.datasets import load_data
+from mesh.views.inference.saved import read_weights
 from mesh.views.pytorch.code import Code
 from mesh.views.pytorch.examples import FromDataset, FromFiles, Source, raw_bytes
 from mesh.views.pytorch.module import INFERENCE_ROWS, UserModule
 from mesh.views.pytorch.runtime import Runtime
 from mesh.views.pytorch.tensors import ModuleTensors
-from mesh.views.saved import read_weights
-from mesh.views.trainer import Trainer
+from mesh.views.spec.card import CARD_VERSION, Card
+from mesh.views.spec.features import Features
+from mesh.views.spec.fingerprint import EXAMPLES_FACT
+from mesh.views.spec.job import Job, names_function
+from mesh.views.training.trainer import Trainer
 
 _SHUFFLED_AT_ONCE = 1 << 14
 _shuffled_range = lru_cache(maxsize=4)(shuffled_range)

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 
 from mesh.kernels import DeviceError
-from mesh.kernels.tensor import Tensor
-from mesh.kernels.tier import Tier
-from mesh.views.facts import TF32_FACT
+from mesh.kernels.core.backend import Tier
+from mesh.kernels.core.tensor import Tensor
 from mesh.views.programs import THREADS_FACT
+from mesh.views.spec.fingerprint import TF32_FACT
 
 if TYPE_CHECKING:
-    from mesh.kernels.cuda import CudaTier
+    from mesh.kernels.cuda.backend import CudaTier
 
 _TF32_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
 

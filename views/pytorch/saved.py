@@ -4,13 +4,13 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from mesh.kernels.tier import Array, Tier
+from mesh.kernels.core.backend import Array, Tier
 from mesh.program import Floats
-from mesh.views.features import Features
-from mesh.views.job import ModelSpec
 from mesh.views.pytorch.code import Code
 from mesh.views.pytorch.module import UserModule
 from mesh.views.pytorch.runtime import Runtime
+from mesh.views.spec.features import Features
+from mesh.views.spec.job import ModelSpec
 
 
 def predict_module(

@@ -7,7 +7,7 @@ import torch
 
 from mesh.errors import BadValue
 from mesh.program import Floats
-from mesh.views.parameters import Parameter, Parameters
+from mesh.views.engine.parameters import Parameter, Parameters
 from mesh.views.pytorch.examples import raw_bytes
 
 

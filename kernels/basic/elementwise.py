@@ -1,0 +1,123 @@
+"""Elementwise operations on boxes of up to four axes, each operand with its own origin and strides."""
+
+from enum import IntEnum
+from typing import Any
+
+from mesh.kernels.common.tile import transpose_four
+from mesh.kernels.core.jit import F32, Const, F, Team, inline, is_same, share
+from mesh.kernels.core.manifest import Launch, kernel
+from mesh.kernels.core.tensor import Tensor
+
+
+class Blend(IntEnum):
+    """s; a; a + b; (1 - s) a + s b; s a; s a + b. All are unfused."""
+
+    FILL = 0
+    COPY = 1
+    ADD = 2
+    MIX = 3
+    SCALE = 4
+    SCALE_ADD = 5
+
+
+def blend(
+    kind: Blend, out: Tensor, a: Tensor | None = None, b: Tensor | None = None, s: float = 0.0
+) -> Launch:
+    """`out` may be one of the operands."""
+    operands = out, a or out, b or out
+    assert all(operand.shape == out.shape for operand in operands)
+    assert (a is None) == (kind is Blend.FILL) and (b is None) == (
+        kind in (Blend.FILL, Blend.COPY, Blend.SCALE)
+    )
+    # Axes that run on from each other in every operand become one.
+    axes: list[tuple[int, ...]] = []
+    for axis, length in enumerate(out.shape):
+        strides = tuple(operand.strides[axis] for operand in operands)
+        if axes and axes[-1][1:] == tuple(length * stride for stride in strides):
+            axes[-1] = axes[-1][0] * length, *strides
+        elif length > 1:
+            axes.append((length, *strides))
+    columns = zip(*[(1, 0, 0, 0)] * (4 - len(axes)), *axes, strict=True)
+    return _blend(kind, out, a, b, s, *(number for column in columns for number in column))
+
+
+def copy(source: Tensor, out: Tensor) -> Launch:
+    return blend(Blend.COPY, out, source)
+
+
+def add(a: Tensor, b: Tensor, out: Tensor) -> Launch:
+    return blend(Blend.ADD, out, a, b)
+
+
+def _extent(name: str) -> str:
+    return "1" + "".join(f" + (n{axis} - 1) * {name}{axis}" for axis in range(4))
+
+
+@inline
+def _result(kind: int, a: F32, a_at: int, b: F32, b_at: int, s: Any) -> Any:
+    if kind == Blend.FILL:
+        return s
+    if kind == Blend.COPY:
+        return a[a_at]
+    if kind == Blend.ADD:
+        return a[a_at] + b[b_at]
+    if kind == Blend.MIX:
+        return (F(1) - s) * a[a_at] + s * b[b_at]
+    return s * a[a_at] if kind == Blend.SCALE else s * a[a_at] + b[b_at]
+
+
+@inline
+def _transpose(
+    source: F32, source_stride: int, target: F32, target_stride: int, rows: int, columns: int
+) -> None:
+    """In squares of four. The last ones overlap their neighbours."""
+    for top in range(0, rows, 4):
+        for left in range(0, columns, 4):
+            i, j = min(top, rows - 4), min(left, columns - 4)
+            transpose_four(
+                source + j * source_stride + i, source_stride, target + i * target_stride + j, target_stride
+            )
+
+
+@kernel(
+    "blocks(n0 * n1 * n2 * blocks(n3, 4))",
+    reads={"a": _extent("a"), "b": _extent("b")},
+    writes={"out": _extent("out")},
+    optional=("a", "b"),
+    strided=("out", "a", "b"),
+    in_place=True,
+    constants={"kind": list(Blend)},
+)
+def _blend(
+    team: Team, kind: Const, out: F32, a: F32, b: F32, s: float, n0: int, n1: int, n2: int, n3: int,
+    out0: int, out1: int, out2: int, out3: int, a0: int, a1: int, a2: int, a3: int,
+    b0: int, b1: int, b2: int, b3: int,
+) -> None:  # fmt: skip
+    if (
+        kind == Blend.COPY
+        and out3 == a2 == 1
+        and min(n2, n3) >= 4
+        and n0 * n1 >= team.parts
+        and not is_same(out, a)
+    ):
+        for matrix in share(team, n0 * n1):
+            i0, i1 = matrix // n1, matrix % n1
+            _transpose(a + i0 * a0 + i1 * a1, a3, out + i0 * out0 + i1 * out1, out2, n2, n3)
+        return
+    lines, along = share(team, n0 * n1 * n2), range(n3)
+    if n0 * n1 * n2 == 1:
+        lines, along = range(1), share(team, n3)
+    for line in lines:
+        i0, i1, i2 = line // n2 // n1, line // n2 % n1, line % n2
+        z = out + i0 * out0 + i1 * out1 + i2 * out2
+        x, y = a + i0 * a0 + i1 * a1 + i2 * a2, b + i0 * b0 + i1 * b1 + i2 * b2
+        if out3 != 1 or a3 != 1 or b3 != 1:
+            for j in along:
+                z[j * out3] = _result(kind, x, j * a3, y, j * b3, s)
+        elif is_same(z, x):
+            # Said with one pointer, so that the loop's check for overlap does not turn it scalar.
+            for j in along:
+                z[j] = _result(kind, z, j, y, j, s)
+        else:
+            for j in along:
+                z[j] = _result(kind, x, j, y, j, s)

@@ -1,0 +1,48 @@
+"""Reduce a whole tensor: chunks of 8192 elements first, then their results in the same way."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from mesh.kernels.basic.reductions import Reduce, reduce
+from mesh.kernels.core.backend import Tier, download
+from mesh.kernels.core.jit import blocks
+from mesh.kernels.core.manifest import Launch
+from mesh.kernels.core.tensor import Tensor
+
+_CHUNK = 8192
+
+
+def reduce_whole(
+    kind: Reduce,
+    x: Tensor,
+    out: Tensor,
+    buffer: Callable[[int], Tensor],
+    centre: Tensor | None = None,
+    scale: float = 1.0,
+) -> list[Launch]:
+    if x.size <= _CHUNK:
+        return [reduce(kind, x, _CHUNK, out, centre, scale)]
+    partials = buffer(blocks(x.size, _CHUNK))
+    rest = reduce_whole(Reduce.SUM if kind is Reduce.SQUARED else kind, partials, out, buffer, scale=scale)
+    return [reduce(kind, x, _CHUNK, partials, centre), *rest]
+
+
+def statistics(tier: Tier, tensors: Sequence[Tensor]) -> list[dict[str, float]]:
+    """The standard deviation is the population's, from a second pass around the mean."""
+    results, launches = tier.zeros((len(tensors), 5, 1)), []
+
+    def buffer(size: int) -> Tensor:
+        return tier.zeros((size,))
+
+    for index, x in enumerate(tensors):
+        least, most, mean, variance, squares = (results[index][i] for i in range(5))
+        launches += reduce_whole(Reduce.MIN, x, least, buffer) + reduce_whole(Reduce.MAX, x, most, buffer)
+        launches += reduce_whole(Reduce.SUM, x, mean, buffer, scale=1 / x.size)
+        launches += reduce_whole(Reduce.SQUARED, x, variance, buffer, mean, 1 / x.size)
+        launches += reduce_whole(Reduce.SQUARED, x, squares, buffer)
+    run = tier.bind(launches)
+    run()
+    return [
+        {"min": least, "max": most, "mean": mean, "std": math.sqrt(variance), "norm": math.sqrt(squares)}
+        for least, most, mean, variance, squares in download(tier, results)[..., 0].tolist()
+    ]

@@ -1,0 +1,70 @@
+"""What a device offers: memory, copies, and sequences of kernel launches."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from mesh.kernels.core.tensor import Shape, Tensor
+
+if TYPE_CHECKING:
+    from mesh.kernels.core.manifest import Launch
+
+Array = NDArray[Any]
+Floats = NDArray[np.float32]
+
+
+class Tier(Protocol):
+    """Work is done in the order of the calls. Only `read` and `wait` must block."""
+
+    #: "cpu" or "cuda".
+    name: str
+    description: str
+    #: Bytes of memory in all.
+    capacity: int
+    #: Shards share one pass while its buffers take less than this.
+    pass_bytes: int
+    #: The most steps that are worth queueing before a wait.
+    queue_depth: int
+
+    def zeros(self, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor: ...
+
+    def upload(self, array: Array) -> Tensor:
+        """A tensor with the array's values. It may share the array's memory."""
+
+    def mailbox(self, shape: Shape, dtype: DTypeLike) -> tuple[Tensor, Array]:
+        """Zeroed memory that kernels and, between a `wait` and the next launch, the host may both use."""
+
+    def share(self, array: Array) -> Tensor:
+        """Let kernels reach the array's own memory."""
+
+    def staging(self, size: int) -> memoryview:
+        """Host memory that ports reach quickest. It is used again once nobody holds it."""
+
+    def port(self, size: int) -> Tensor:
+        """A vector of floats for `feed`, `aim` and `drain`, which copy only if the device has own memory."""
+
+    def feed(self, port: Tensor, array: Floats) -> None:
+        """Let launches read `array` through the port. It must not change before the next `wait`."""
+
+    def aim(self, port: Tensor, out: Floats) -> None:
+        """Say where `drain` will put what launches write to the port."""
+
+    def drain(self, port: Tensor, out: Floats, start: int, end: int) -> None:
+        """Wait until that stretch of the port is in the same stretch of `out`."""
+
+    def write(self, tensor: Tensor, array: Array) -> None: ...
+
+    def read(self, tensor: Tensor, out: Array) -> None: ...
+
+    def bind(self, launches: Sequence["Launch"]) -> Callable[[], None]:
+        """Compile launches into one call, which allocates nothing."""
+
+    def wait(self) -> None: ...
+
+
+def download(tier: Tier, tensor: Tensor) -> Array:
+    out = np.empty(tensor.shape, tensor.dtype)
+    tier.read(tensor, out)
+    return out

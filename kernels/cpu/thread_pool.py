@@ -1,0 +1,120 @@
+"""Run a sequence of CPU kernels on one or more threads, without returning to Python between them.
+
+A script is int64 words: the number of launches, and for each its function's address, the number of its
+arguments, and those. Threads meet after every launch.
+"""
+
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from mesh.kernels.common.system import (
+    increment,
+    load_acquire,
+    sched_yield,
+    sem_init,
+    sem_post,
+    sem_trywait,
+    sem_wait,
+    store_release,
+)
+from mesh.kernels.core.jit import I64, SCRATCH_BYTES, inline, intrinsic, pointer_to
+from mesh.kernels.cpu.compiler import c_function
+
+# The crew's shared words. Each thread has a semaphore after them, and each has its own cache lines.
+_LINE = 16
+_PARTS, _SCRATCH, _SCRIPT = range(3)
+_ARRIVED, _MEETINGS, _SEMAPHORES = _LINE, 2 * _LINE, 3 * _LINE
+# As scripts, these set the crew up and send it home.
+_BEGIN, _END = 1, 2
+_SPINS = 2000
+
+
+class Crew:
+    """One thread at a time may call `run(address, script)`."""
+
+    def __init__(self, threads: int) -> None:
+        scratch = np.zeros(threads * SCRATCH_BYTES + 64, np.uint8)
+        words = np.zeros(_SEMAPHORES + threads * _LINE, np.int64)
+        words[_PARTS], words[_SCRATCH] = threads, scratch.ctypes.data + -scratch.ctypes.data % 64
+        self.address = words.ctypes.data
+        self._lead = c_function(_lead, types.void(types.int64, types.int64))
+        self.run = self._lead.ctypes
+        self.run(self.address, _BEGIN)
+        serve = c_function(_serve, types.void(types.int64, types.int64)) if threads > 1 else None
+        helpers = [
+            threading.Thread(target=serve.ctypes, args=(self.address, part), name="kernels", daemon=True)
+            for part in range(1, threads)
+            if serve
+        ]
+        for helper in helpers:
+            helper.start()
+        weakref.finalize(self, _dismiss, self._lead, words, helpers, (scratch, serve))
+
+
+def _dismiss(lead: Any, words: Any, helpers: list[threading.Thread], _kept_alive: object) -> None:
+    lead.ctypes(words.ctypes.data, _END)
+    for helper in helpers:
+        helper.join()
+
+
+def _lead(address: int, script: int) -> None:
+    crew = pointer_to(np.int64, address)
+    crew[_SCRIPT] = script
+    for part in range(1, crew[_PARTS]):
+        if script == _BEGIN:
+            sem_init((crew + _SEMAPHORES + part * _LINE, np.int32(0), np.int32(0)))
+        else:
+            sem_post((crew + _SEMAPHORES + part * _LINE,))
+    if script > _END:
+        _perform(crew, 0)
+
+
+def _serve(address: int, part: int) -> None:
+    crew = pointer_to(np.int64, address)
+    semaphore = crew + _SEMAPHORES + part * _LINE
+    while True:
+        # The next script often comes at once. If it does not, sleep.
+        tries = 0
+        while sem_trywait((semaphore,)) if tries < _SPINS else sem_wait((semaphore,)):
+            tries += 1
+            sched_yield(())
+        if crew[_SCRIPT] == _END:
+            return
+        _perform(crew, part)
+
+
+@inline
+def _perform(crew: I64, part: int) -> None:
+    script, parts = pointer_to(np.int64, crew[_SCRIPT]), crew[_PARTS]
+    scratch, launch = pointer_to(np.float32, crew[_SCRATCH] + part * SCRATCH_BYTES), script + 1
+    for _ in range(script[0]):
+        following = launch + 2 + launch[1]
+        _call(launch[0], launch + 2, part, parts, scratch)
+        if parts > 1:
+            _meet(crew, parts)
+        launch = following
+
+
+@inline
+def _meet(crew: I64, parts: int) -> None:
+    meeting, spins = load_acquire(crew + _MEETINGS), 0
+    if increment(crew + _ARRIVED) == (meeting + 1) * parts - 1:
+        store_release(crew + _MEETINGS, meeting + 1)
+    while load_acquire(crew + _MEETINGS) == meeting:
+        spins += 1
+        if spins > _SPINS:
+            sched_yield(())
+
+
+@intrinsic
+def _call(_typing: Any, address: Any, table: Any, part: Any, parts: Any, scratch: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in arguments[1:]])
+        builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), arguments[1:])
+
+    return types.void(types.int64, table, types.int64, types.int64, scratch), emit

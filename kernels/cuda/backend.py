@@ -1,0 +1,175 @@
+"""The CUDA tier, on the driver API. Bound launches are one graph, in which independent ones overlap."""
+
+import ctypes
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+from numpy.typing import DTypeLike
+
+from mesh.kernels import DeviceError, OutOfMemory
+from mesh.kernels.core.backend import Array, Floats
+from mesh.kernels.core.manifest import Launch, Variant
+from mesh.kernels.core.tensor import Memory, Shape, Tensor
+from mesh.kernels.cuda import nvrtc
+from mesh.kernels.cuda.order import prerequisites
+
+_PINNED_BUFFERS = 4
+
+
+def call(function: Callable[..., Any], *arguments: object) -> Any:
+    """Call the driver, and return its result or raise DeviceError."""
+    status, *results = function(*arguments)
+    if status:
+        raise DeviceError(f"{function.__name__} failed with {status.name}")
+    return results[0] if results else None
+
+
+class _Graph:
+    def __init__(self, executable: object, stream: object, launches: Sequence[Launch]) -> None:
+        self._executable, self._stream = executable, stream
+        # The graph holds only addresses, so this keeps their memory alive.
+        self._launches = tuple(launches)
+        weakref.finalize(self, driver.cuGraphExecDestroy, executable).atexit = False
+
+    def __call__(self) -> None:
+        call(driver.cuGraphLaunch, self._executable, self._stream)
+
+
+class CudaTier:
+    """Uses the first visible device, from the thread that made it."""
+
+    name = "cuda"
+    queue_depth = 128
+
+    def __init__(self) -> None:
+        try:
+            call(driver.cuInit, 0)
+        except RuntimeError as error:
+            raise DeviceError("the NVIDIA driver's library, libcuda, was not found") from error
+        device = call(driver.cuDeviceGet, 0)
+        names = driver.CUdevice_attribute
+        major = call(driver.cuDeviceGetAttribute, names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+        minor = call(driver.cuDeviceGetAttribute, names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+        self.arch = f"sm_{major}{minor}"
+        self.description: str = call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode()
+        nvrtc.require_support(self.arch, self.description)
+        call(driver.cuCtxSetCurrent, call(driver.cuDevicePrimaryCtxRetain, device))
+        self.capacity = int(call(driver.cuDeviceTotalMem, device))
+        self.pass_bytes = self.capacity // 8
+        self.stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self._functions: dict[Variant, object] = {}
+        self._pinned: dict[int, Array] = {}
+        self._lent: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+
+    def zeros(self, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        status, address = driver.cuMemAlloc(min(size, 2**63))
+        if status:
+            raise OutOfMemory(f"out of GPU memory: a buffer of {size:,} bytes does not fit ({status.name})")
+        call(driver.cuMemsetD8Async, address, 0, size, self.stream)
+        return self._memory(int(address), size, driver.cuMemFree).tensor(shape, dtype)
+
+    def upload(self, array: Array) -> Tensor:
+        tensor = self.zeros(array.shape, array.dtype)
+        self.write(tensor, array)
+        return tensor
+
+    def mailbox(self, shape: Shape, dtype: DTypeLike) -> tuple[Tensor, Array]:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        # With unified addressing, kernels reach pinned memory at its host address.
+        address = int(call(driver.cuMemHostAlloc, size, driver.CU_MEMHOSTALLOC_DEVICEMAP))
+        buffer: Any = (ctypes.c_char * size).from_address(address)
+        buffer.memory = self._memory(address, size, driver.cuMemFreeHost)
+        array = np.frombuffer(buffer, dtype).reshape(shape)
+        array[...] = 0
+        return buffer.memory.tensor(shape, dtype), array
+
+    def share(self, array: Array) -> Tensor:
+        host = array.ctypes.data
+        call(driver.cuMemHostRegister, host, array.nbytes, driver.CU_MEMHOSTREGISTER_DEVICEMAP)
+        address = int(call(driver.cuMemHostGetDevicePointer, host, 0))
+        memory = self._memory(address, array.nbytes, lambda _: driver.cuMemHostUnregister(array.ctypes.data))
+        return memory.tensor(array.shape, array.dtype)
+
+    def staging(self, size: int) -> memoryview:
+        """Pinned, unless the host refuses, or a slow partner keeps all such buffers in ZeroMQ's queue."""
+        free = [place for place in range(_PINNED_BUFFERS) if place not in self._lent]
+        if not free or not size:
+            return np.empty(size, np.uint8).data
+        if free[0] not in self._pinned or self._pinned[free[0]].size < size:
+            try:
+                self._pinned[free[0]] = self.mailbox((size,), np.uint8)[1]
+            except DeviceError:
+                self._pinned[free[0]] = np.empty(size, np.uint8)
+        self._lent[free[0]] = loan = self._pinned[free[0]][:size]
+        return loan.data
+
+    def port(self, size: int) -> Tensor:
+        return self.zeros((size,))
+
+    def feed(self, port: Tensor, array: Floats) -> None:
+        self.write(port, array)
+
+    def aim(self, port: Tensor, out: Floats) -> None:
+        """The port has memory of its own."""
+
+    def drain(self, port: Tensor, out: Floats, start: int, end: int) -> None:
+        self.read(port.narrow(0, start, end - start), out[start:end])
+
+    def write(self, tensor: Tensor, array: Array) -> None:
+        array = np.ascontiguousarray(array, tensor.dtype)
+        assert array.size == tensor.size and tensor.is_dense
+        # From pageable memory this returns once the bytes are staged, so the array is free again.
+        # Only `feed` is given pinned memory.
+        call(driver.cuMemcpyHtoDAsync, tensor.address, array.ctypes.data, array.nbytes, self.stream)
+
+    def read(self, tensor: Tensor, out: Array) -> None:
+        assert out.size == tensor.size and out.dtype == tensor.dtype and out.flags.c_contiguous
+        call(driver.cuMemcpyDtoHAsync, out.ctypes.data, tensor.address, out.nbytes, self.stream)
+        self.wait()
+
+    def bind(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        for launch in launches:
+            launch.require_device(self.name)
+        self._load({launch.variant for launch in launches})
+        graph, nodes = call(driver.cuGraphCreate, 0), list[object]()
+        try:
+            for launch, earlier in zip(launches, prerequisites(launches), strict=True):
+                nodes.append(self._add_node(graph, launch, [nodes[index] for index in earlier]))
+            return _Graph(call(driver.cuGraphInstantiate, graph, 0), self.stream, launches)
+        finally:
+            driver.cuGraphDestroy(graph)
+
+    def wait(self) -> None:
+        call(driver.cuStreamSynchronize, self.stream)
+
+    def _memory(self, address: int, size: int, free: Callable[[int], object]) -> Memory:
+        memory = Memory(self.name, address, size)
+        weakref.finalize(memory, free, address).atexit = False
+        return memory
+
+    def _load(self, variants: set[Variant]) -> None:
+        missing = list(variants - self._functions.keys())
+        for variant, image in zip(missing, nvrtc.images(missing, self.arch), strict=True):
+            module = call(driver.cuModuleLoadData, image.cubin)
+            name = nvrtc.entry_name(variant).encode()
+            self._functions[variant] = call(driver.cuModuleGetFunction, module, name)
+
+    def _add_node(self, graph: object, launch: Launch, after: list[object]) -> object:
+        values = [_argument(launch, name) for name in launch.kernel.layout]
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        node = driver.CUDA_KERNEL_NODE_PARAMS()
+        node.func, node.kernelParams = self._functions[launch.variant], ctypes.addressof(pointers)
+        node.gridDimX, node.blockDimX = launch.grid, launch.variant.evaluate(launch.kernel.block)
+        node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
+        return call(driver.cuGraphAddKernelNode, graph, after or None, len(after), node)
+
+
+def _argument(launch: Launch, name: str) -> ctypes.c_float | ctypes.c_int64:
+    value = launch.arguments[name]
+    scalar = value.address if isinstance(value, Tensor) else launch.scalars.get(name, 0)
+    return ctypes.c_float(scalar) if isinstance(scalar, float) else ctypes.c_int64(scalar)

@@ -1,0 +1,178 @@
+"""Pause, resume, single tasks and stop: control that changes no bits, and so needs nobody's consent."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mesh.control.contacts import Contacts
+from mesh.control.context import Context
+from mesh.exchange.rounds import Rounds
+from mesh.limits import MAX_STEP, NEVER, REMEMBERED_MOVES
+from mesh.messages import Beacon, Gate, Move, Progress, Reply
+from mesh.page import STEPS_PER_TASK
+from mesh.state.replica import Replica
+
+
+@dataclass
+class _Waiter:
+    request: str
+    kind: Literal["pause", "resume", "task"]
+    until: int | None = None
+    #: The step at which the request moved the gate; None until it has.
+    first_step: int | None = None
+    timeouts: int = 0
+    deadline_s: float = 0.0
+
+
+class Pace:
+    def __init__(self, context: Context, contacts: Contacts, replica: Replica, rounds: Rounds) -> None:
+        self._context, self._contacts, self._replica, self._rounds = context, contacts, replica, rounds
+        self.stopped = False
+        self._stop_deadline_s = 0.0
+        self._waiters: list[_Waiter] = []
+        self._followed = context.vows.gate
+
+    @property
+    def pause_at(self) -> int | None:
+        log, gate = self._context.log, self._context.vows.gate
+        if gate.run == log.run:
+            return gate.limit
+        return log.init.step if log.run and log.init.paused else None
+
+    @property
+    def in_task(self) -> bool:
+        return any(waiter.kind == "task" and waiter.first_step is not None for waiter in self._waiters)
+
+    def limit(self, furthest: int) -> int:
+        """The step at which to rest. A peer that got past the gate draws the others after it."""
+        gates = [step for step in (self.pause_at, self._context.stop_at) if step is not None]
+        return min(self._replica.log.end, max(furthest, min(gates, default=NEVER)))
+
+    def pause(self, request: str, _now_s: float) -> None:
+        self._waiters.append(_Waiter(request, "pause"))
+
+    def resume(self, request: str, _now_s: float, until: int | None = None) -> None:
+        self._waiters.append(_Waiter(request, "resume", until))
+
+    def task(self, request: str, _now_s: float) -> None:
+        self._waiters.append(_Waiter(request, "task"))
+
+    def stop(self, request: str, now_s: float) -> None:
+        self._stop_at(self._first_unbegun(now_s), now_s)
+        self._context.replies.append(Reply(request, {"step": self._replica.step}))
+
+    def hear(self, beacon: Beacon, now_s: float) -> None:
+        if beacon.gate.run == self._context.log.run and beacon.gate.order > self._context.vows.gate.order:
+            self._context.believe(gate=beacon.gate)
+        if beacon.stop_at is not None:
+            self._stop_at(beacon.stop_at, now_s)
+
+    def attend(self, now_s: float) -> None:
+        """Move the gate as requests ask, and answer those that wait for no step."""
+        # Just after a start, a gate that we have not heard of yet could outrank ours.
+        if not self._waiters or not self._contacts.has_listened(now_s):
+            return
+        for waiter in list(self._waiters):
+            if waiter.first_step is None:
+                self._begin(waiter, now_s)
+            if waiter.kind == "resume":
+                self._confirm(waiter, now_s)
+
+    def poll(self, limit: int, held: bool, is_audited: bool, now_s: float) -> None:
+        """Answer the requests that wait for a step."""
+        context, replica, rounds = self._context, self._replica, self._rounds
+        rounds.patient = self.pause_at is not None
+        if self._followed is not context.vows.gate:
+            self._followed = context.vows.gate
+            rounds.begin_task(now_s)
+        if not self._waiters and context.stop_at is None:
+            return
+        live = self._contacts.everyone_live(now_s)
+        here = replica.step >= limit or bool(replica.fault) or not replica.run
+        everywhere = here and all(beacon.progress.step >= replica.step for beacon in live.values())
+        # Steps may be slow without being stuck: their rounds have their own timeouts.
+        is_slow = not (here or held or replica.page.pending) or (
+            bool(live) and now_s < self._contacts.patience_s(list(live), now_s)
+        )
+        for waiter in [w for w in self._waiters if w.kind != "resume" and w.first_step is not None]:
+            timed_out = rounds.counters.timeouts > waiter.timeouts
+            late = now_s >= waiter.deadline_s and not is_slow
+            given_up = late and (here or held) if waiter.kind == "task" else late or replica.page.pending
+            if everywhere or timed_out or given_up:
+                self._release(waiter, timed_out, now_s)
+        if context.stop_at is not None:
+            told = all(beacon.stop_at is not None for beacon in live.values())
+            is_over = (everywhere and is_audited) or bool(replica.page.pending)
+            self.stopped = (told and is_over) or (now_s >= self._stop_deadline_s and not is_slow)
+
+    def _begin(self, waiter: _Waiter, now_s: float) -> None:
+        context, step = self._context, self._replica.step
+        waiter.timeouts, waiter.deadline_s = (
+            self._rounds.counters.timeouts,
+            now_s + context.settings.timeout_s,
+        )
+        if earlier := next((m for m in context.vows.gate.moves if m.request == waiter.request), None):
+            waiter.first_step = earlier.step
+            return
+        limit = waiter.until
+        if waiter.kind == "pause":
+            limit = min(self._first_unbegun(now_s), NEVER if self.pause_at is None else self.pause_at)
+        elif waiter.kind == "task":
+            if self.pause_at is None:
+                self._reply(waiter, "OP_TASK needs a paused run: use `mesh pause`, or `mesh init --paused`")
+                return
+            if self.in_task:
+                self._reply(waiter, "another OP_TASK is still running")
+                return
+            # A peer that has restarted may still be on its way back to the group's step.
+            step = max([step, *(peer.step for peer in self._peers(now_s) if peer.step > step + 1)])
+            limit = min(step + STEPS_PER_TASK, MAX_STEP)
+        waiter.first_step = step
+        self._move_gate(limit, now_s, Move(waiter.request, step))
+
+    def _confirm(self, waiter: _Waiter, now_s: float) -> None:
+        """A resume is acknowledged once all who are there have it, and some disk does."""
+        context, live = self._context, self._contacts.everyone_live(now_s).values()
+        told = [beacon for beacon in live if beacon.gate.order >= context.vows.gate.order]
+        is_stored = not context.storage_trouble or any(not beacon.trouble for beacon in told)
+        if (is_stored and len(told) == len(live)) or now_s >= waiter.deadline_s:
+            lost = f"the run goes on, but a restart would pause it again: {context.storage_trouble}"
+            self._reply(waiter, "" if is_stored else lost)
+
+    def _release(self, waiter: _Waiter, timed_out: bool, now_s: float) -> None:
+        if waiter.kind == "pause":
+            self._reply(waiter)
+            return
+        assert waiter.first_step is not None
+        done = min(max(0, self._replica.step - waiter.first_step), STEPS_PER_TASK)
+        if timed_out and self.pause_at is not None:
+            self._move_gate(self._rounds.frontier, now_s)
+            self._followed = self._context.vows.gate
+        self._reply(waiter, self._replica.fault, value=done, err=int(timed_out))
+
+    def _reply(self, waiter: _Waiter, error: str = "", **result: int) -> None:
+        self._waiters.remove(waiter)
+        self._context.replies.append(Reply(waiter.request, {"step": self._replica.step, **result}, error))
+
+    def _peers(self, now_s: float) -> list[Progress]:
+        live = self._contacts.everyone_live(now_s).values()
+        return [beacon.progress for beacon in live if self._context.log.supports(beacon.progress.tag, 0)]
+
+    def _first_unbegun(self, now_s: float) -> int:
+        """A step that nobody has begun. Partners can be one ahead of our last published sums."""
+        rounds = self._rounds
+        theirs = [peer.frontier for peer in self._peers(now_s)]
+        return min(max([rounds.frontier + bool(rounds.partners), *theirs]), MAX_STEP)
+
+    def _move_gate(self, limit: int | None, now_s: float, *moves: Move) -> None:
+        context, gate = self._context, self._context.vows.gate
+        # By the wall clock, so that it also outranks an earlier gate on a member that is away.
+        version = max(gate.version + 1, int((now_s + context.settings.clock_offset_s) * 1000))
+        remembered = (*gate.moves, *moves)[-REMEMBERED_MOVES:]
+        context.believe(gate=Gate(context.log.run, min(version, MAX_STEP), context.rank, limit, remembered))
+
+    def _stop_at(self, step: int, now_s: float) -> None:
+        context = self._context
+        if context.stop_at is None:
+            self._stop_deadline_s = now_s + context.settings.timeout_s
+        if context.stop_at is None or step < context.stop_at:
+            context.stop_at, context.news = step, True

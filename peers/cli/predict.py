@@ -1,0 +1,64 @@
+"""`mesh predict`: run a file of examples through a finished run or a live peer."""
+
+import csv
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from mesh.errors import BadValue
+from mesh.kernels.core.backend import Array
+from mesh.peers.client import Client
+from mesh.peers.store.history import read_history
+from mesh.peers.store.outdir import state_folders
+from mesh.peers.text import cell
+from mesh.program import Floats
+from mesh.schema import parse
+from mesh.views.data.inputs import read_inputs
+from mesh.views.spec.card import Card
+from mesh.views.spec.features import Features, spread
+
+_CUBIC_POINTS = 64
+
+
+def predict_live(client: Client, path: Path | None) -> tuple[Floats, Features]:
+    card = parse(Card, client.describe())
+    return client.predict(_inputs(path, card)), card.features
+
+
+def predict_finished(folder: Path, path: Path | None, device: str) -> tuple[Floats, Features]:
+    from mesh.kernels.devices import open_tier
+    from mesh.views.inference.saved import predict_saved, read_card, read_weights
+
+    card = read_card(folder)
+    features, inputs, tier = card.features, _inputs(path, card), open_tier(device)
+    if not (card.model and card.model.torch):
+        return features.in_target_units(predict_saved(folder, card, inputs, tier)), features
+    from mesh.views.pytorch.saved import predict_module
+
+    history = read_history(state_folders(folder))
+    if history is None:
+        raise BadValue(f"{folder} does not say where {card.model.torch} is; use load_state_dict, or --to")
+    weights, code = read_weights(folder / "weights.safetensors"), Path(history.charter.job_folder)
+    outputs = predict_module(card.model, features, code, history.charter.facts, weights, inputs, tier)
+    return features.in_target_units(outputs), features
+
+
+def print_predictions(outputs: Floats, features: Features, as_json: bool) -> None:
+    """A line an example: a classifier's class, or else the outputs, which read back as the same float32."""
+    classes = [features.classes[i] if features.classes else i for i in outputs.argmax(axis=1).tolist()]
+    if as_json:
+        numbers = [[float(str(value)) if np.isfinite(value) else None for value in row] for row in outputs]
+        print(json.dumps({"outputs": numbers} | ({"classes": classes} if features.is_classifier else {})))
+    else:
+        rows = ([cell(str(name))] for name in classes) if features.is_classifier else outputs
+        csv.writer(sys.stdout, lineterminator="\n").writerows(map(str, row) for row in rows)
+
+
+def _inputs(path: Path | None, card: Card) -> Array:
+    if path is not None:
+        return read_inputs(path, card.features)
+    if card.model is not None:
+        raise BadValue("give a file of examples to predict from")
+    return spread(_CUBIC_POINTS).reshape(-1, 1)

@@ -1,0 +1,131 @@
+"""Find out which process answers at each rank's address, and whether it runs the same job."""
+
+import logging
+import math
+import os
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mesh import wire
+from mesh.errors import MeshError
+from mesh.messages import Hello, Rebuff
+from mesh.peers.fingerprint import first_difference
+from mesh.peers.net.link import Link, Routes, routes_of
+from mesh.peers.net.shared_memory import SharedPages
+
+_log = logging.getLogger("mesh")
+_SEEKING_INTERVAL_S = 0.1
+_LINKED_INTERVAL_S = 1.0
+_REMEMBERED_CALLERS = 512
+
+
+@dataclass
+class _Seat:
+    endpoint: str
+    #: The process that answers there, once it is known to match.
+    holder: Hello | None = None
+    heard_s: float = -math.inf
+    greet_s: float = -math.inf
+    problem: str = ""
+
+
+class Handshake:
+    """When two peers do not match, the newcomer exits with the cause. One that is settled only reports it."""
+
+    def __init__(self, link: Link, rank: int, endpoints: Sequence[str]) -> None:
+        self._link, self._rank = link, rank
+        self.boot = secrets.randbits(64)
+        self.facts: dict[str, str] = {}
+        self.has_run = False
+        self.shared: SharedPages | None = None
+        #: Where to send to each rank that we know and that knows us.
+        self.routes: dict[int, Routes] = {}
+        self.seats = {other: _Seat(endpoint) for other, endpoint in enumerate(endpoints) if other != rank}
+        self._started_s = time.monotonic()
+        # When each connection first reached us while we had our facts, by its route.
+        self._callers: dict[bytes, float] = {}
+
+    def greet(self, now_s: float) -> None:
+        for rank, seat in self.seats.items():
+            if now_s >= seat.greet_s and self._link.greet(rank, self._hello(now_s)):
+                seat.greet_s = now_s + (_LINKED_INTERVAL_S if seat.holder else _SEEKING_INTERVAL_S)
+            elif self._link.is_refused(rank):
+                self._report(rank, "its handshake fails, so its keys are not ours, or it is not a peer")
+
+    def answer(self, route: bytes, hello: Hello, now_s: float) -> None:
+        """Somebody dialled our address."""
+        seat, first_s = self.seats.get(hello.rank), self._callers.get(route, now_s)
+        if self.facts:
+            self._callers.pop(route, None)
+            self._callers[route] = first_s
+            if len(self._callers) > _REMEMBERED_CALLERS:
+                del self._callers[next(iter(self._callers))]
+        self._update_routes()
+        if route == routes_of(hello.boot).data:
+            return
+        if seat and (seat.holder is None or seat.holder.boot != hello.boot):
+            # A holder that still answers after the caller appeared is not one that the caller replaces.
+            if seat.holder and seat.heard_s > first_s + _LINKED_INTERVAL_S:
+                reason = f"duplicate rank: process {seat.holder.pid} at {seat.endpoint} is rank {hello.rank}"
+                self._link.send(route, wire.encode(Rebuff(reason)))
+                return
+            seat.greet_s = min(seat.greet_s, now_s)
+        self._link.send(route, self._hello(now_s))
+
+    def hear(self, rank: int, hello: Hello, now_s: float) -> bool:
+        """The process at a rank's address introduced itself. Return whether it is new, and matches."""
+        seat = self.seats[rank]
+        known, seat.holder, seat.heard_s = seat.holder, None, now_s
+        is_new = known is None or known.boot != hello.boot
+        if hello.boot == self.boot:
+            raise MeshError(
+                f"duplicate rank: --peers gives {seat.endpoint} to rank {rank}, but that is this peer"
+            )
+        if hello.rank != rank:
+            kind = "duplicate rank: " if hello.rank == self._rank else ""
+            self._mismatch(rank, f"{kind}it is rank {hello.rank}, not {rank}", hello, now_s)
+        elif hello.protocol != wire.PROTOCOL_VERSION:
+            cause = f"protocol version differs: got {hello.protocol}, expected {wire.PROTOCOL_VERSION}"
+            self._mismatch(rank, cause, hello, now_s)
+        elif difference := hello.facts and first_difference(self.facts, hello.facts):
+            self._mismatch(rank, difference, hello, now_s)
+        elif hello.facts and is_new and self.shared and (obstacle := self.shared.attach(hello)):
+            self._report(rank, obstacle)
+        elif hello.facts:
+            seat.holder, seat.problem = hello, ""
+        self._update_routes()
+        return seat.holder is not None and is_new
+
+    def rebuffed(self, rank: int, reason: str) -> None:
+        """The process at a rank's address will not have us, or cannot be understood."""
+        self.seats[rank].holder = None
+        self._update_routes()
+        if not self.has_run and (reason.startswith("duplicate rank") or not self._settled()):
+            raise MeshError(f"cannot join the peer at {self.seats[rank].endpoint}: {reason}")
+        self._report(rank, reason)
+
+    def _mismatch(self, rank: int, cause: str, theirs: Hello, now_s: float) -> None:
+        if not self._settled() and (theirs.settled or theirs.uptime_s >= now_s - self._started_s):
+            raise MeshError(f"cannot join the peer at {self.seats[rank].endpoint}: {cause}")
+        self._report(rank, cause)
+
+    def _report(self, rank: int, cause: str) -> None:
+        seat = self.seats[rank]
+        problem = f"the peer at {seat.endpoint} is not accepted as rank {rank}: {cause}"
+        if problem != seat.problem:
+            _log.warning("%s", problem)
+        seat.problem = problem
+
+    def _settled(self) -> bool:
+        return self.has_run or bool(self.routes)
+
+    def _hello(self, now_s: float) -> wire.Frame:
+        uptime_s, page = now_s - self._started_s, self.shared.descriptor if self.shared else 0
+        who = self._rank, self.boot, os.getpid()
+        return wire.encode(Hello(*who, uptime_s, self._settled(), self.facts, page, wire.PROTOCOL_VERSION))
+
+    def _update_routes(self) -> None:
+        routes = {rank: routes_of(seat.holder.boot) for rank, seat in self.seats.items() if seat.holder}
+        self.routes = {rank: both for rank, both in routes.items() if self._callers.keys() >= set(both)}

@@ -1,0 +1,247 @@
+"""Carry out clients' requests. Each command is one class, whose fields are its arguments."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+import numpy as np
+
+from mesh.core.lockstep import Lockstep
+from mesh.errors import BadValue, Refused
+from mesh.limits import MAX_PEERS, MAX_STEP, Rank, Shards, Step
+from mesh.log import Entry
+from mesh.messages import Phase
+from mesh.ops import UNKNOWN_OP_RESULT, Op
+from mesh.peers.net.keys import Role
+from mesh.schema import Range, plain
+from mesh.views.data.inputs import fit_shape
+
+if TYPE_CHECKING:
+    from mesh.views.programs import Served
+
+Word = Annotated[int, Range(0, 2**32 - 1)]
+Result = dict[str, Any] | None
+# What msgpack's 32-bit lengths leave for a file.
+_MAX_FILE_BYTES = 2**32 - 2**20
+
+
+class Needs(Enum):
+    #: Either thread may run it, even in the middle of a step.
+    NOTHING = auto()
+    #: It runs between two steps.
+    STATE = auto()
+    #: It runs between two steps, and may take long.
+    TIME = auto()
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What a command acts on."""
+
+    machine: Lockstep
+    program: "Served"
+    request: str
+    now_s: float
+
+
+@dataclass(frozen=True)
+class Command:
+    role: ClassVar[Role] = Role.OPERATOR
+    needs_run: ClassVar[bool] = True
+    needs: ClassVar[Needs] = Needs.NOTHING
+
+    def run(self, scene: Scene) -> Result:
+        """Return the result, or None if the state machine will reply."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Reading(Command):
+    needs = Needs.TIME
+    #: If given, the state must have this digest.
+    digest: str = ""
+
+    def read(self, scene: Scene, activity: str, function: Callable[[], dict[str, Any]]) -> Result:
+        replica = scene.machine.replica
+        if self.digest and replica.snapshot().digest.hex() != self.digest:
+            raise Refused(f"this peer's state, of step {replica.step}, is not the one with that digest")
+        return scene.machine.activity.call_once(activity, function)
+
+
+@dataclass(frozen=True)
+class Status(Command):
+    """The desk answers this one itself, since it must work while the peer starts or computes."""
+
+    role = Role.MONITOR
+    digest: bool = True
+    losses: bool = False
+
+
+@dataclass(frozen=True)
+class Init(Command):
+    needs_run = False
+    steps: Step | None = None
+    shards: Shards | None = None
+    paused: bool = False
+    first_step: Step = 0
+
+    def run(self, scene: Scene) -> Result:
+        steps = scene.program.default_steps if self.steps is None else self.steps
+        shards = self.shards or scene.program.default_shards or scene.machine.context.settings.peers
+        end = None if steps is None else self.first_step + steps
+        if (end or 0) > MAX_STEP:
+            raise BadValue(f"a run must end by step {MAX_STEP}")
+        entry = Entry(
+            Op.INIT, self.first_step, request=scene.request, shards=shards, end=end, paused=self.paused
+        )
+        scene.machine.submit(entry, scene.now_s)
+        return None
+
+
+@dataclass(frozen=True)
+class SetLr(Command):
+    rate_bits: Word
+    at_step: Step | None = None
+
+    def run(self, scene: Scene) -> Result:
+        entry = Entry(Op.SET_LR, self.at_step or 0, request=scene.request, rate_bits=self.rate_bits)
+        scene.machine.submit(entry, scene.now_s, pinned=self.at_step is not None)
+        return None
+
+
+@dataclass(frozen=True)
+class RawOp(Command):
+    needs_run = False
+    code: Word
+    argument: Word = 0
+
+    def run(self, scene: Scene) -> Result:
+        if self.code == Op.INIT:
+            return Init().run(scene)
+        if self.code == Op.SET_LR:
+            return SetLr(self.argument).run(scene)
+        if self.code != Op.TASK:
+            return {"value": UNKNOWN_OP_RESULT}
+        scene.machine.require_run(scene.now_s)
+        scene.machine.pace.task(scene.request, scene.now_s)
+        return None
+
+
+@dataclass(frozen=True)
+class Evict(Command):
+    ranks: Annotated[tuple[Rank, ...], Range(1, MAX_PEERS)]
+
+    def run(self, scene: Scene) -> Result:
+        scene.machine.submit(Entry(Op.ROSTER, request=scene.request), scene.now_s, evict=self.ranks)
+        return None
+
+
+class Pause(Command):
+    def run(self, scene: Scene) -> Result:
+        scene.machine.pace.pause(scene.request, scene.now_s)
+        return None
+
+
+@dataclass(frozen=True)
+class Resume(Command):
+    until: Step | None = None
+
+    def run(self, scene: Scene) -> Result:
+        if scene.machine.phase is Phase.HALTED:
+            raise Refused(scene.machine.replica.fault)
+        if scene.machine.phase is Phase.FINISHED:
+            raise Refused(
+                f"the run has finished at step {scene.machine.replica.step}; `mesh init` begins another"
+            )
+        scene.machine.pace.resume(scene.request, scene.now_s, self.until)
+        return None
+
+
+class Stop(Command):
+    needs_run = False
+
+    def run(self, scene: Scene) -> Result:
+        scene.machine.pace.stop(scene.request, scene.now_s)
+        return None
+
+
+class Dump(Command):
+    role, needs_run, needs = Role.MONITOR, False, Needs.STATE
+
+    def run(self, scene: Scene) -> Result:
+        page = scene.program.page.data
+        return {"page": bytes(page) if scene.machine.replica.run else bytes(len(page))}
+
+
+class Describe(Command):
+    role, needs_run = Role.MONITOR, False
+
+    def run(self, scene: Scene) -> Result:
+        card: dict[str, Any] = plain(scene.program.card)
+        return card
+
+
+class Evaluate(Reading):
+    def run(self, scene: Scene) -> Result:
+        return self.read(scene, "evaluating", scene.program.evaluate)
+
+
+class Statistics(Reading):
+    role = Role.MONITOR
+
+    def run(self, scene: Scene) -> Result:
+        return self.read(scene, "taking statistics", scene.program.statistics)
+
+
+class Export(Reading):
+    def run(self, scene: Scene) -> Result:
+        def files() -> dict[str, bytes]:
+            from mesh.views.inference.saved import model_files
+
+            weights = scene.program.weights()
+            if (size := sum(array.nbytes for array in weights.values())) > _MAX_FILE_BYTES:
+                raise Refused(f"the weights have {size:,} bytes, and an export carries {_MAX_FILE_BYTES:,}")
+            return model_files(scene.program.card, weights) | {"view.bin": bytes(scene.program.page.data)}
+
+        return self.read(scene, "exporting", files)
+
+
+@dataclass(frozen=True)
+class Predict(Command):
+    needs = Needs.TIME
+    rows: Annotated[int, Range(1, 1 << 16)]
+    inputs: bytes
+
+    def run(self, scene: Scene) -> Result:
+        features = scene.program.card.features
+        shape = features.shape
+        if len(self.inputs) != self.rows * math.prod(shape) * 4:
+            raise BadValue(
+                f"an example has {len(self.inputs) / 4 / self.rows:g} values; the model takes {shape}"
+            )
+        inputs = np.frombuffer(self.inputs, np.float32).reshape(self.rows, -1)
+        if not np.isfinite(inputs).all():
+            raise BadValue("an input is not finite")
+        fitted = fit_shape(inputs, features, "the request")
+        outputs = scene.machine.activity.call_once("predicting", scene.program.predict, fitted)
+        return {"outputs": features.in_target_units(outputs).tobytes()}
+
+
+COMMANDS: dict[str, type[Command]] = {
+    "status": Status,
+    "init": Init,
+    "set_lr": SetLr,
+    "op": RawOp,
+    "evict": Evict,
+    "pause": Pause,
+    "resume": Resume,
+    "stop": Stop,
+    "dump": Dump,
+    "describe": Describe,
+    "evaluate": Evaluate,
+    "statistics": Statistics,
+    "export": Export,
+    "predict": Predict,
+}

@@ -1,0 +1,202 @@
+"""Answer whatever arrives at a daemon's address, within a bounded share of the time while it trains."""
+
+import time
+from typing import TYPE_CHECKING, Any
+
+from mesh import wire
+from mesh.core.lockstep import Lockstep
+from mesh.errors import BadMessage, MeshError, Refused
+from mesh.kernels import DeviceError
+from mesh.limits import MAX_PENDING_REQUESTS, MAX_REQUEST_BYTES
+from mesh.messages import Hello, Phase, Rebuff, Reply, Request
+from mesh.peers.net.handshake import Handshake
+from mesh.peers.net.keys import Role
+from mesh.peers.net.link import LARGE_FRAME_BYTES, Call, Link
+from mesh.peers.node.budget import Budget
+from mesh.peers.node.commands import COMMANDS, Command, Needs, Scene, Status
+from mesh.peers.node.status import Reporter
+from mesh.schema import parse, suggest
+
+if TYPE_CHECKING:
+    from mesh.views.programs import Served
+
+_CALLS_A_TURN = 64
+_REMEMBERED_REPLIES = 1024
+_TRAINING = (Phase.RUNNING, Phase.REPLAYING, Phase.CATCHING_UP)
+# In these, a digest comes without a step, so a status waits for it. In others it waits only so long.
+_STILL = (Phase.STARTING, Phase.PAUSED, Phase.FINISHED, Phase.HALTED)
+_DIGEST_WAIT_S = 0.5
+# A larger state is not hashed for a status while it trains.
+_QUICKLY_HASHED_BYTES = 64 << 20
+
+
+class Desk:
+    """For the thread that holds the daemon's lock."""
+
+    def __init__(self, link: Link, handshake: Handshake, reporter: Reporter) -> None:
+        self._link, self._handshake, self._reporter = link, handshake, reporter
+        self._served: tuple[Lockstep, Served] | None = None
+        self._queue: dict[str, Command] = {}
+        self._pending: dict[str, bytes] = {}
+        self._answered: dict[str, Reply] = {}
+        # The connection to which each large reading went.
+        self._sent: dict[str, bytes] = {}
+        # By route and id, the statuses that wait for a digest, and until when.
+        self._statuses: dict[tuple[bytes, str], tuple[Status, float]] = {}
+        self._calls, self._digests, self._readings = Budget(0.05), Budget(0.05), Budget(0.25)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._queue or self._statuses)
+
+    def open(self, machine: Lockstep, program: "Served") -> None:
+        self._served = machine, program
+
+    def takes_calls(self, now_s: float) -> bool:
+        return self._may_spend(self._calls, now_s)
+
+    def serve(self, is_main: bool) -> bool:
+        """Take calls, and do what this thread can. Return whether the state machine needs a tick."""
+        for _ in range(_CALLS_A_TURN):
+            began_s = time.monotonic()
+            if not self.takes_calls(began_s) or not (call := self._link.next_call()):
+                break
+            try:
+                answer: Reply | Rebuff | None = self._take(call)
+            except MeshError as error:
+                answer = Rebuff(str(error))
+            if answer:
+                self._link.send(call.route, wire.encode(answer))
+            self._spend(self._calls, began_s)
+        if self._served is None:
+            return False
+        must_tick = False
+        for request, command in list(self._queue.items()):
+            # The stand-in may have taken it meanwhile.
+            if request in self._queue and self._is_due(command, is_main):
+                del self._queue[request]
+                self._run(request, command, Scene(*self._served, request, time.monotonic()))
+                must_tick = True
+        if self._statuses:
+            self._answer_statuses(self._served[0], is_main)
+        return must_tick
+
+    def reply(self, reply: Reply, remember: bool = True) -> None:
+        if remember:
+            _remember(self._answered, reply.id, reply)
+        if route := self._pending.pop(reply.id, None):
+            self._link.send(route, frame := wire.encode(reply))
+            if len(frame) >= LARGE_FRAME_BYTES:
+                _remember(self._sent, reply.id, route)
+
+    def close(self, cause: str) -> None:
+        for request in list(self._pending):
+            self.reply(Reply(request, error=f"the peer is exiting: {cause}"))
+
+    def _may_spend(self, budget: Budget, now_s: float) -> bool:
+        return now_s >= budget.open_s or not self._is_training()
+
+    def _spend(self, budget: Budget, began_s: float) -> None:
+        if self._is_training():
+            budget.spend(began_s, time.monotonic())
+
+    def _is_training(self) -> bool:
+        return self._served is not None and self._served[0].phase in _TRAINING
+
+    def _is_due(self, command: Command, is_main: bool) -> bool:
+        assert self._served
+        if command.needs is Needs.NOTHING:
+            return True
+        if not is_main or self._served[0].phase is Phase.STARTING:
+            return False
+        return command.needs is Needs.STATE or self._may_spend(self._readings, time.monotonic())
+
+    def _run(self, request: str, command: Command, scene: Scene) -> None:
+        try:
+            if command.needs_run:
+                scene.machine.require_run(scene.now_s)
+            # A result that is known at once is only a reading, so a retry may simply read again.
+            if (result := command.run(scene)) is not None:
+                self.reply(Reply(request, result), remember=False)
+        except (MeshError, DeviceError) as error:
+            self.reply(Reply(request, error=str(error)))
+        if command.needs is Needs.TIME:
+            self._spend(self._readings, scene.now_s)
+
+    def _answer_statuses(self, machine: Lockstep, is_main: bool) -> None:
+        replica, now_s, phase = machine.replica, time.monotonic(), machine.phase
+        is_worth_it = phase not in _TRAINING or len(machine.auditor.base.data) <= _QUICKLY_HASHED_BYTES
+        if is_main and is_worth_it and phase is not Phase.STARTING and self._may_spend(self._digests, now_s):
+            replica.snapshot()
+            self._spend(self._digests, now_s)
+        has_digest = replica.current is not None and machine.phase is not Phase.STARTING
+        may_wait = is_worth_it and not machine.activity.is_stuck
+        for (route, request), (command, deadline_s) in list(self._statuses.items()):
+            if has_digest or not (may_wait and (now_s < deadline_s or phase in _STILL)):
+                del self._statuses[route, request]
+                self._link.send(route, wire.encode(self._status(request, command)))
+
+    def _status(self, request: str, command: Status) -> Reply:
+        machine = self._served[0] if self._served else None
+        return Reply(request, self._reporter.status(machine, command.digest, command.losses))
+
+    def _take(self, call: Call) -> Reply | None:
+        if len(call.frame) > MAX_REQUEST_BYTES:
+            raise BadMessage(
+                f"oversized message: {len(call.frame)} bytes, and the limit is {MAX_REQUEST_BYTES}"
+            )
+        message = wire.decode(call.frame)
+        if isinstance(message, Hello):
+            _require(Role.PEER, call.role, "join the group")
+            self._handshake.answer(call.route, message, time.monotonic())
+            return None
+        if not isinstance(message, Request):
+            raise BadMessage(f"malformed message: expected a request, got {type(message).__name__}")
+        try:
+            return self._admit(call, message)
+        except MeshError as error:
+            return Reply(message.id, error=str(error))
+
+    def _admit(self, call: Call, request: Request) -> Reply | None:
+        kind = COMMANDS.get(request.command)
+        if kind is None:
+            raise Refused(f"unknown command {request.command!r}; {suggest(request.command, COMMANDS)}")
+        _require(kind.role, call.role, f"send {request.command}")
+        command, still_at_it = parse(kind, request.arguments), Reply(request.id, final=False)
+        if isinstance(command, Status):
+            if (call.route, request.id) in self._statuses:
+                return still_at_it
+            has_state = self._served is not None and self._served[0].log.run
+            if not (command.digest and has_state) or len(self._statuses) >= MAX_PENDING_REQUESTS:
+                return self._status(request.id, command)
+            self._statuses[call.route, request.id] = command, time.monotonic() + _DIGEST_WAIT_S
+            return None
+        if not request.id:
+            raise Refused("a request needs an id")
+        if request.id in self._answered:
+            return self._answered[request.id]
+        # The client asks again until the whole of a large reply is in. On this connection, it will be.
+        if self._sent.get(request.id) == call.route:
+            return None
+        is_new = request.id not in self._pending
+        if is_new:
+            if len(self._pending) >= MAX_PENDING_REQUESTS:
+                raise Refused(
+                    f"this peer already has {MAX_PENDING_REQUESTS} requests pending; try again later"
+                )
+            self._queue[request.id] = command
+        self._pending[request.id] = call.route
+        return None if is_new else still_at_it
+
+
+def _remember(recent: dict[str, Any], request: str, value: object) -> None:
+    recent[request] = value
+    if len(recent) > _REMEMBERED_REPLIES:
+        del recent[next(iter(recent))]
+
+
+def _require(needed: Role, role: Role, action: str) -> None:
+    if role < needed:
+        raise Refused(
+            f"a {role.name.lower()}'s key may not {action}; that takes the {needed.name.lower()} key"
+        )

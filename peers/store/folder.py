@@ -1,0 +1,159 @@
+"""A daemon's state folder, as its state machine's store. Checkpoints are written off the step's path."""
+
+import logging
+import os
+import random
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from mesh.control.context import Vows, new_identity
+from mesh.errors import StorageError
+from mesh.log import Entry
+from mesh.peers.files import PARTIAL_SUFFIX, lock_folder, sync_folder
+from mesh.peers.fingerprint import difference_from_stored
+from mesh.peers.store import checkpoints
+from mesh.peers.store.ledger import Charter, Ledger, Mark, Seal
+from mesh.snapshot import Snapshot
+
+_log = logging.getLogger("mesh")
+_RETRY_S = 1.0
+
+
+class StateFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        #: Why the latest checkpoint is not on disk, if it is not.
+        self.trouble = ""
+        self.saved_step: int | None = None
+        self._lock = lock_folder(path, "daemon")
+        for partial in path.glob(f"*.ckpt{PARTIAL_SUFFIX}"):
+            partial.unlink()
+        self._ledger = Ledger(path)
+        sync_folder(path.absolute().parent)
+        sync_folder(path)
+        # By run, and whether it is a state past the base. A newer one replaces one that still waits, so a
+        # slow disk builds no queue.
+        self._waiting: dict[tuple[int, bool], Snapshot] = {}
+        self._closing = False
+        self._changed = threading.Condition()
+        self._writing = threading.Lock()
+        self._writer = threading.Thread(target=self._write_checkpoints, name="checkpoints", daemon=True)
+        self._writer.start()
+
+    def claim(self, charter: Charter) -> None:
+        """Refuse a folder that holds another job's or another rank's run."""
+        stored, vows, length = self._ledger.charter(), self._ledger.vows(), len(self._ledger.entries())
+        sealed, seal = self._ledger.seal(), Seal(os.fstat(self._lock.fileno()).st_ctime_ns)
+        if stored and vows and (vows.promises or length):
+            if (stored.rank, stored.peers) != (charter.rank, charter.peers):
+                raise StorageError(
+                    f"{self.path} belongs to rank {stored.rank} of {stored.peers} peers, "
+                    f"not rank {charter.rank} of {charter.peers}"
+                )
+            if difference := difference_from_stored(charter.facts, stored.facts):
+                raise StorageError(
+                    f"{self.path} holds a run of another job: {difference} (in the stored run). "
+                    "Choose another folder; model.weights can start from the earlier weights"
+                )
+        if vows is None:
+            vows = Vows(new_identity(random.SystemRandom()))
+        elif sealed not in (None, seal):
+            _log.warning("%s is a copy, which may have forgotten promises; joining afresh", self.path)
+            vows = replace(vows, identity=new_identity(random.SystemRandom()), promises=())
+        if (stored, sealed) != (charter, seal):
+            self._ledger.write(vows, length, (), charter=charter, seal=seal)
+
+    def read(self) -> tuple[Vows, list[Entry]]:
+        vows = self._ledger.vows()
+        assert vows is not None, "claim comes first"
+        return vows, self._ledger.entries()
+
+    def write(self, vows: Vows, kept: int, entries: Sequence[Entry]) -> None:
+        self._ledger.write(vows, kept, entries)
+
+    def checkpoints(self, run: int) -> Iterator[Snapshot]:
+        for its_run, _, path in checkpoints.listing(self.path):
+            if its_run != run:
+                continue
+            try:
+                yield checkpoints.read(path)
+            except checkpoints.Damaged as error:
+                _log.warning("%s; setting it aside as damaged.ckpt, and using an earlier state", error)
+                with suppress(FileNotFoundError):
+                    path.replace(self.path / "damaged.ckpt")
+
+    def checkpoint(self, run: int, snapshot: Snapshot) -> None:
+        with self._changed:
+            if (own := self._waiting.get((run, True))) and own.step <= snapshot.step:
+                del self._waiting[run, True]
+            self._waiting[run, not snapshot.is_base] = snapshot
+            self._changed.notify_all()
+
+    def drain(self) -> None:
+        """Wait until every checkpoint is written, or one has failed."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._waiting or self.trouble)
+
+    def discard_after(self, run: int, step: int) -> None:
+        with self._writing, self._changed:
+            self._waiting = {key: s for key, s in self._waiting.items() if key[0] != run or s.step <= step}
+            try:
+                for its_run, its_step, path in checkpoints.listing(self.path):
+                    if its_run == run and its_step > step:
+                        path.unlink()
+                self._ledger.drop_marks_after(run, step)
+                self._note_newest(run)
+            except (OSError, StorageError) as error:
+                _log.warning("cannot drop the checkpoints after step %d: %s", step, error)
+
+    def close(self) -> None:
+        """Wait for the last checkpoint. Raises StorageError if it could not be written."""
+        with self._changed:
+            self._closing = True
+            self._changed.notify_all()
+        self._writer.join()
+        self._ledger.close()
+        self._lock.close()
+        if self._waiting:
+            raise StorageError(f"the last checkpoint was not saved: {self.trouble}")
+
+    def _write_checkpoints(self) -> None:
+        closing = False
+        while not closing:
+            with self._changed:
+                if self.trouble:
+                    self._changed.wait_for(lambda: self._closing, _RETRY_S)
+                self._changed.wait_for(lambda: self._waiting or self._closing)
+                closing, keys = self._closing, sorted(self._waiting)
+            for key in keys:
+                with self._writing:
+                    if snapshot := self._waiting.get(key):
+                        self._save(key, snapshot)
+                with self._changed:
+                    self._changed.notify_all()
+
+    def _save(self, key: tuple[int, bool], snapshot: Snapshot) -> None:
+        run = key[0]
+        try:
+            checkpoints.write(self.path, run, snapshot)
+            checkpoints.prune(self.path)
+            self._ledger.add_marks(run, [Mark(snapshot.step, snapshot.tag, snapshot.digest)])
+            self._note_newest(run)
+        except (OSError, StorageError) as error:
+            if not self.trouble:
+                _log.warning("%s; training goes on, earlier checkpoints stay, and this one is retried", error)
+            self.trouble = str(error)
+            return
+        if self.trouble:
+            _log.warning("checkpoints are being written again")
+        self.trouble = ""
+        with self._changed:
+            if self._waiting.get(key) is snapshot:
+                del self._waiting[key]
+
+    def _note_newest(self, run: int) -> None:
+        steps = (step for its_run, step, _ in checkpoints.listing(self.path) if its_run == run)
+        self.saved_step = next(steps, None)

@@ -1,0 +1,180 @@
+"""The wire and the stored formats: round trips, hostile bytes, and versions."""
+
+import contextlib
+import json
+import shutil
+import sqlite3
+import subprocess
+import sys
+import tracemalloc
+
+import msgpack
+import pytest
+import zmq
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mesh import wire
+from mesh.errors import BadMessage, MeshError, StorageError
+from mesh.peers.store import checkpoints
+from mesh.peers.store.folder import StateFolder
+from mesh.peers.store.ledger import Ledger
+from mesh.peers.store.loss_log import Chronicle
+from mesh.schema import plain
+from mesh.views.inference.saved import read_card
+from tests.support.daemons import mesh, run
+from tests.support.jobs import EXAMPLES, ROOT, undisturbed
+from tests.support.samples import CHECKPOINT, MESSAGES, SNAPSHOT, TARGETS, check_frame
+
+STORED = ROOT / "tests/stored"
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text() | st.binary(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=5,
+)
+
+
+@pytest.mark.parametrize("message", MESSAGES, ids=lambda message: type(message).__name__)
+def test_messages_round_trip(message):
+    assert wire.decode(wire.encode(message)) == message
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@settings(max_examples=500)
+@given(data=st.data())
+def test_spliced_bytes_are_read_or_cleanly_refused(target, data):
+    check, samples = TARGETS[target]
+    sample = data.draw(st.sampled_from(samples))
+    start, length = data.draw(st.integers(0, len(sample))), data.draw(st.integers(0, 8))
+    check(sample[:start] + data.draw(st.binary(max_size=8)) + sample[start + length :])
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(MESSAGES[1:]), st.data(), VALUES)
+def test_any_value_in_any_field_is_read_or_cleanly_refused(message, data, value):
+    fields = plain(message)
+    fields[data.draw(st.sampled_from(sorted(fields)))] = value
+    check_frame(wire.encode(message)[:4] + msgpack.packb(fields))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"\xdd\x7f\xff\xff\xff", b"\xc6\x7f\xff\xff\xff", b"\xdc\xff\xff" * 1000, b"\x91" * 100_000],
+    ids=["long list", "long bytes", "nested long lists", "deep lists"],
+)
+def test_lengths_that_lie_allocate_nothing(body):
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadMessage):
+            wire.decode(b"LM\x01\x07" + body)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.needs("atheris")
+@pytest.mark.parametrize("target", TARGETS)
+def test_coverage_guided_fuzzing(target, tmp_path):
+    command = [sys.executable, "-m", "tests.support.fuzz", target, tmp_path, "-runs=40000", "-seed=1"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0 and "Done 40000 runs" in done.stderr, done.stderr[-3000:]
+
+
+def test_every_flipped_bit_and_every_cut_of_a_checkpoint_is_noticed():
+    assert checkpoints.decode(CHECKPOINT) == SNAPSHOT
+    number, size = int.from_bytes(CHECKPOINT), len(CHECKPOINT)
+    flipped = [(number ^ 1 << bit).to_bytes(size) for bit in range(8 * size)]
+    for raw in [*flipped, *(CHECKPOINT[:end] for end in range(size)), CHECKPOINT + b"\0"]:
+        with pytest.raises(StorageError):
+            checkpoints.decode(raw)
+
+
+def test_formats_of_a_later_release_are_refused_by_name(tmp_path, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(checkpoints, "CHECKPOINT_VERSION", 99)
+        raw = checkpoints.encode_head(SNAPSHOT) + SNAPSHOT.data
+    with contextlib.closing(sqlite3.connect(tmp_path / "ledger.sqlite")) as database:
+        database.execute("PRAGMA user_version = 99")
+    (tmp_path / "model.json").write_text('{"version": 99}')
+    for read in (lambda: checkpoints.decode(raw), lambda: Ledger(tmp_path), lambda: read_card(tmp_path)):
+        with pytest.raises(MeshError, match="99, from a newer lockstep-mesh"):
+            read()
+    (tmp_path / "model.json").write_text('{"version": 1, "numerics": 99}')
+    (tmp_path / "run1-losses.csv").write_text("step,loss,lr,norm\n0,1,2,3\n")
+    for read in (lambda: read_card(tmp_path), lambda: Chronicle.read([tmp_path], 1)):
+        with pytest.raises(MeshError, match="from a newer lockstep-mesh"):
+            read()
+
+
+def test_a_checkpoint_that_cannot_be_read_is_not_taken_for_damaged(tmp_path):
+    (unreadable := tmp_path / "run1-step9.ckpt").mkdir()
+    with (
+        contextlib.closing(StateFolder(tmp_path)) as folder,
+        pytest.raises(MeshError, match="cannot be read"),
+    ):
+        next(folder.checkpoints(1))
+    assert unreadable.exists()
+
+
+def stored_frames(version):
+    """tests/stored is never regenerated: it stands for what users have on their disks."""
+    return {path.stem: path.read_bytes() for path in (STORED / f"{version}/frames").iterdir()}
+
+
+def test_frames_are_written_as_format_2_has_them():
+    assert {type(message).__name__: bytes(wire.encode(message)) for message in MESSAGES} == stored_frames(2)
+
+
+def test_frames_of_format_1_are_read_and_a_clients_are_still_written_so():
+    frames = stored_frames(1)
+    read = {name: wire.decode(frame) for name, frame in frames.items()}
+    assert sorted(read) == sorted(type(message).__name__ for message in MESSAGES)
+    assert all(type(message).__name__ == name for name, message in read.items())
+    assert (read["Beacon"].progress.frontier, read["Beacon"].tail[0].step, read["Hello"].protocol) == (
+        8,
+        2**40,
+        1,
+    )
+    assert all(wire.encode(read[name]) == frames[name] for name in ("Request", "Reply", "Rebuff"))
+
+
+def test_a_request_of_format_1_is_served_and_a_peer_of_it_is_refused_by_name(make_group):
+    lone, frames = make_group(1), stored_frames(1)
+    pair = make_group(2, start=False)
+    with zmq.Context() as context, context.socket(zmq.DEALER) as client, context.socket(zmq.ROUTER) as old:
+        client.linger = old.linger = 0
+        client.connect(lone.endpoints[0])
+        client.send(frames["Request"])
+        assert client.recv().startswith(b"LM\x01\x08") and lone.agree("finished")["step"] == 5
+        old.bind(pair.endpoints[1])
+        pair.start(0)
+        while "protocol version differs: got 1, expected 2" not in pair.log(0):
+            if old.poll(50):
+                old.send_multipart([old.recv_multipart()[0], frames["Hello"]])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_predicts_verifies_and_resumes(tmp_path, version):
+    out = shutil.copytree(STORED / f"{version}/out", tmp_path / "out")
+    for path in (STORED / "1/job.toml", EXAMPLES / "spirals.csv", EXAMPLES / "spirals_test.csv"):
+        shutil.copy(path, tmp_path)
+    job, outputs = tmp_path / "job.toml", (STORED / "1/outputs.json").read_text()
+    assert mesh("predict", out, tmp_path / "spirals_test.csv", "--json") == outputs
+    assert json.loads(mesh("verify", out, "--job", job, "--json"))["step"] == 40
+    result = run(job, "--steps", 60, "--out", out)
+    assert (result["digest"], result["peers"][0]["counters"]["steps"]) == (undisturbed(job, 60), 20)
+    assert result["unaudited"] == [0, {1: 40, 2: 10}[version]]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_pair_goes_on_from_where_it_was_stopped(make_group, version):
+    group = make_group(2, start=False)
+    for rank in group.ranks:
+        shutil.copytree(STORED / f"{version}/cubic/{rank}", group.state(rank))
+    step = checkpoints.listing(group.state(0))[0][1]
+    group.start_all()
+    rates = [(64, 0.01), (10**6, 0.002), (group[1].set_lr(0.004), 0.004)]
+    assert rates[-1][0] < 10**6 and f"resuming from the checkpoint of step {step}" in group.log(0)
+    group.until(0, lambda status: status["step"] > rates[-1][0])
+    status = group.settle()
+    assert status["digest"] == undisturbed(None, status["step"], 3, rates)

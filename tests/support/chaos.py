@@ -1,0 +1,359 @@
+"""One seed's worth of random faults and ops, then healing. `python -m tests.support.chaos FIRST COUNT` runs many."""
+
+import copy
+import random
+import sys
+import traceback
+from collections import Counter
+
+from mesh.messages import Phase
+from mesh.ops import Op
+from tests.support.cluster import SLICED, TIMEOUT_S, Cluster
+
+CHAOS_S = 5.0
+
+
+class Chaos:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(f"chaos {seed}")
+        peers = rng.choices(range(1, 9), weights=(1, 16, 14, 4, 1, 0.3, 0.1, 0.1))[0]
+        width = rng.choice((1, 1, 600, SLICED))
+        self.cluster = cluster = Cluster(
+            seed,
+            peers,
+            width,
+            seed % 128 == 0,
+            rng.choice((1, 1, 0.01)),
+            cover=rng.random() < 0.6,
+            shares_memory=seed % 4 == 1,
+        )
+        cluster.loss, cluster.duplication = rng.choice((0, 0, 0.02, 0.2)), rng.choice((0, 0.1))
+        cluster.straggling, cluster.latency_s = rng.choice((0, 0, 0.03)), rng.choice((0.005, 0.05))
+        cluster.step_s = rng.choice((0.03, 0.12, 0.12, 0.2))
+        self.sent, self.backups, self.is_corrupt = [], {}, False
+        #: The longest that one call of the program takes.
+        self.slowest_s = rng.choice((0, 0, 0, 0, 0, 0, 0.3, 1.5)) * TIMEOUT_S
+        for node in cluster.nodes if self.slowest_s else ():
+            kinds = [kind for kind in ("computing", "taking", "drawing", "loading") if rng.random() < 0.4]
+            node.durations = {kind: self.slowest_s * rng.choice((0.2, 1)) for kind in kinds}
+        faults = (
+            self.crash,
+            self.stall,
+            self.partition,
+            self.wipe,
+            self.fill_disk,
+            self.fail_writes,
+            self.evict,
+            self.crash_all,
+            self.restore,
+            *(self.corrupt, self.corrupt_then_fault, self.corrupt_unheard) * (rng.random() < 0.4),
+        )
+        ops = (
+            *(self.set_lr, self.init, self.pace, self.retry, self.two_rates),
+            *(self.op_then_fault, self.evict_beside_op, self.back_up),
+        )
+        # Each seed has its own mix, so that rare combinations are common in some.
+        self.actions = [action for action in faults + ops if rng.random() < 0.6] + [self.set_lr]
+        self.faults = [action for action in faults[:9] if action in self.actions] or [self.crash]
+
+    def play(self):
+        cluster = self.cluster
+        self.init()
+        while cluster.now < CHAOS_S:
+            cluster.run(self.rng.expovariate(3.5))
+            if node := self.somebody():
+                (self.rng.choice(self.actions) if node.store.entries else self.init)(node)
+        self.heal()
+        for node in cluster.nodes:
+            cluster.crash(node)
+        return cluster
+
+    def somebody(self):
+        running = [node for node in self.cluster.members() if node.machine]
+        return self.rng.choice(running) if running else None
+
+    def init(self, node=None):
+        first = self.rng.choice((0, 0, 2**32 - 5))
+        node, shards = node or self.somebody(), self.rng.randint(1, 9)
+        end = self.rng.choice((None, None, first + self.rng.randint(0, 40)))
+        self.cluster.submit(node, Op.INIT, step=first, shards=shards, end=end, paused=self.rng.random() < 0.1)
+
+    def set_lr(self, node):
+        pinned = self.rng.random() < 0.2
+        step = node.machine.replica.step + self.rng.randint(0, 30) if pinned else 0
+        self.sent.append(
+            self.cluster.submit(node, Op.SET_LR, pinned=pinned, step=step, rate=self.rng.random())
+        )
+
+    def two_rates(self, node):
+        self.set_lr(node)
+        self.set_lr(self.somebody())
+
+    def op_then_fault(self, node):
+        """Strike while the op is undecided, which chance alone would seldom do."""
+        self.set_lr(node)
+        self.cluster.run(self.rng.random() * 3 * self.cluster.latency_s)
+        self.strike(node)
+
+    def strike(self, node):
+        if (victim := self.rng.choice((node, self.somebody()))) and victim.machine and not victim.evicted:
+            self.rng.choice(self.faults)(victim)
+
+    def corrupt(self, node):
+        self.is_corrupt, self.cluster.states_must_be_right = True, False
+        node.machine.replica.program.state ^= 1 + self.rng.getrandbits(59)
+
+    def corrupt_then_fault(self, node):
+        """Strike before the next audit."""
+        self.corrupt(node)
+        self.cluster.run(self.rng.random() * 0.4)
+        self.strike(node)
+
+    def corrupt_unheard(self, node):
+        """Its sums mislead the others, and its digests never reach them."""
+        self.corrupt(node)
+        until_s = self.cluster.now + self.rng.random() * 2 * TIMEOUT_S
+
+        def tap(sender, _, message):
+            has_digest = getattr(getattr(message, "progress", message), "digest", b"")
+            return not (has_digest and sender == node.rank and self.cluster.now < until_s)
+
+        self.cluster.tap = tap
+
+    def evict_beside_op(self, node):
+        """Evict somebody while an op, or another eviction, is undecided."""
+        self.rng.choice((self.set_lr, self.set_lr, self.init, self.evict))(node)
+        self.cluster.run(self.rng.random() * 3 * self.cluster.latency_s)
+        if victim := self.rng.choice((node, self.somebody())):
+            self.evict(victim)
+
+    def retry(self, node):
+        if self.sent:
+            self.cluster.submit(node, Op.SET_LR, request=self.rng.choice(self.sent), rate=0.25)
+
+    def pace(self, node):
+        self.cluster.pace(node, self.rng.choice(("pause", "resume", "resume", "task")))
+
+    def crash(self, node):
+        if self.rng.random() < 0.2 and not node.thread:
+            node.machine.close(self.cluster.now)
+        self.cluster.crash(node, lose_checkpoint=self.rng.random() < 0.3)
+        self.restart_later(node)
+
+    def crash_all(self, _):
+        for node in self.cluster.members():
+            if node.machine:
+                self.crash(node)
+
+    def restart_later(self, node):
+        self.cluster.at(self.rng.choice((0.05, 0.5, 2.5)) * self.rng.random(), self.restart, node)
+
+    def restart(self, node):
+        if node.machine is None and not node.evicted:
+            self.cluster.start(node)
+
+    def survivors_hold_the_log(self, node):
+        """Losing the last folder that recorded the log would lose it, whatever the protocol."""
+        log = self.cluster.longest_log()
+        recorded = max(self.cluster.acknowledged, default=0)
+        others = [other.store for other in self.cluster.members() if other is not node]
+        return not node.evicted and any(
+            len(store.entries) > recorded and store.vows.identity in log[-1].roster for store in others
+        )
+
+    def wipe(self, node):
+        if self.survivors_hold_the_log(node):
+            self.cluster.wipe(node)
+            self.restart_later(node)
+
+    def evict(self, node):
+        if self.survivors_hold_the_log(node):
+            self.cluster.crash(node)
+            node.evicted = True
+            if other := self.somebody():
+                self.ask_eviction(other)
+            if self.rng.random() < 0.3:
+                self.cluster.at(self.rng.random() * TIMEOUT_S, self.haunt, node)
+
+    def haunt(self, node):
+        """The operator was wrong: the peer is not gone for good."""
+        if node.evicted and node.machine is None and self.cluster.now < CHAOS_S:
+            self.cluster.start(node)
+
+    def back_up(self, node):
+        self.backups[node.rank] = copy.deepcopy(node.store)
+
+    def restore(self, node):
+        cluster, backup = self.cluster, self.backups.get(node.rank)
+        if backup is None:
+            self.back_up(node)
+        elif self.survivors_hold_the_log(node):
+            is_noticed = self.rng.random() < 0.5 or not self.has_witness(node, backup)
+            cluster.restore(node, backup, is_noticed)
+            node.store.full, node.store.fates = False, []
+            if is_noticed:
+                self.restart_later(node)
+                return
+            cluster.start(node)
+            assert cluster.run(TIMEOUT_S, lambda: node.store.vows.identity != backup.vows.identity), (
+                "a folder from a backup went unnoticed"
+            )
+
+    def has_witness(self, node, backup):
+        """Whether the others have all seen the folder's later state, and will be heard at once."""
+        cluster = self.cluster
+        return not (cluster.cuts or cluster.loss or cluster.straggling or self.is_corrupt) and all(
+            other.machine
+            and not (other.evicted or other.stalled_until > cluster.now)
+            and (beacon := other.machine.contacts.live(node.rank, cluster.now))
+            and beacon.identity == backup.vows.identity
+            and beacon.writes > backup.vows.writes
+            for other in cluster.nodes
+            if other is not node
+        )
+
+    def ask_eviction(self, node):
+        gone = [rank for rank in node.machine.context.members if self.cluster.nodes[rank].evicted]
+        return gone and self.cluster.submit(node, Op.ROSTER, evict=gone)
+
+    def stall(self, node):
+        node.stalled_until = self.cluster.now + self.rng.random() * 3 * TIMEOUT_S
+
+    def partition(self, _):
+        ranks = range(len(self.cluster.nodes))
+        side = {rank for rank in ranks if self.rng.random() < 0.5}
+        cuts = {
+            (a, b) for a in ranks for b in ranks if (a in side) != (b in side) and self.rng.random() < 0.9
+        }
+        self.cluster.cuts |= cuts
+        self.cluster.at(self.rng.random() * 3 * TIMEOUT_S, self.cluster.cuts.difference_update, cuts)
+
+    def fill_disk(self, node):
+        node.store.full = True
+        self.cluster.at(self.rng.random() * 2, setattr, node.store, "full", False)
+
+    def fail_writes(self, node):
+        """Over the seeds, this strikes each write of an op, alone and with others."""
+        node.store.fates = self.rng.choices(("ok", "lost", "ghost"), (3, 2, 1), k=6)
+        if self.rng.random() < 0.7:
+            self.set_lr(self.somebody())
+
+    def patience_s(self, timeouts):
+        """Slow peers may have many steps to compute again."""
+        return timeouts * TIMEOUT_S + 400 * self.slowest_s
+
+    def heal(self):
+        """With the faults gone, ops must commit, and all must train on and come to rest in one state."""
+        cluster = self.cluster
+        cluster.loss = cluster.straggling = 0
+        cluster.cuts.clear()
+        cluster.tap = lambda *_: True
+        for node in cluster.nodes:
+            node.store.full, node.store.fates = False, []
+            if node.evicted and not node.misled:
+                cluster.crash(node)
+            self.restart(node)
+        # An OP_INIT that is still undecided would undo the pause below.
+        cluster.run(6 * TIMEOUT_S, lambda: not any(n.machine.agreement._wishes for n in cluster.members()))
+        self.insist(lambda node: self.ask_eviction(node) if node.store.entries else None)
+        self.require_unaided_progress()
+        if not cluster.longest_log():
+            self.insist(lambda node: cluster.submit(node, Op.INIT, shards=3))
+        for node in cluster.nodes:
+            if node.evicted:
+                self.return_after_eviction(node)
+        self.replace_the_misled()
+        self.insist(lambda node: cluster.submit(node, Op.SET_LR, rate=0.125))
+        machines = [node.machine for node in cluster.members()]
+        # A pause that has waited for a slow peer's start would undo the resume.
+        cluster.run(self.patience_s(3), lambda: all(m.phase is not Phase.STARTING for m in machines))
+        assert not cluster.reply_to(cluster.pace(self.somebody(), "resume"), self.patience_s(3)).error
+        goal = furthest(machines) + 3
+        assert cluster.run(self.patience_s(40), lambda: all(self.has_reached(m, goal) for m in machines)), (
+            "no progress after healing"
+        )
+        cluster.pace(self.somebody(), "pause")
+
+        def united():
+            if not all(m.is_at_rest and not m.rounds.lost and m.replica.current for m in machines):
+                return all(machine.phase is Phase.HALTED for machine in machines)
+            is_audited = len(machines) == 1 or all(m.auditor.base.step == m.replica.step for m in machines)
+            return is_audited and len({(m.replica.current.digest, m.log.tag) for m in machines}) == 1
+
+        assert cluster.run(self.patience_s(40), united), "the peers did not come to rest in one state"
+        assert self.is_corrupt or not any(m.auditor.alarm.epoch for m in machines), "a false alarm"
+
+    def has_reached(self, machine, goal):
+        return furthest([machine]) >= min(goal, machine.log.end) or machine.phase is Phase.HALTED
+
+    def require_unaided_progress(self):
+        """Before any further op, which could hide a stuck round by restarting it."""
+        machines = [node.machine for node in self.cluster.members()]
+        goal = furthest(machines) + 2
+
+        def is_well(machine):
+            return not machine.log.run or machine.pace.pause_at is not None or self.has_reached(machine, goal)
+
+        runs = {machine.log.run for machine in machines}
+        assert self.cluster.run(
+            self.patience_s(40), lambda: all(map(is_well, machines)) or runs != {m.log.run for m in machines}
+        ), "no progress once the faults were gone"
+
+    def return_after_eviction(self, node):
+        cluster = self.cluster
+        if node.misled or not any(
+            node.store.vows.identity in entry.roster for entry in cluster.longest_log()
+        ):
+            return
+        cluster.start(node)
+        assert cluster.run(3 * TIMEOUT_S, lambda: node.machine.evicted), "an evicted peer was not told so"
+        cluster.crash(node)
+        if self.rng.random() < 0.5:
+            cluster.wipe(node)
+            cluster.start(node)
+
+    def replace_the_misled(self):
+        cluster = self.cluster
+        cluster.run(2 * cluster.latency_s)
+        for node in (node for node in cluster.nodes if node.misled and node.machine):
+            assert cluster.run(3 * TIMEOUT_S, lambda n=node: n.machine.evicted), (
+                "a misled peer was not told so"
+            )
+            cluster.wipe(node)
+            cluster.start(node)
+
+    def insist(self, send):
+        """A request may meet the last stragglers and stalls, but not for ever."""
+        cluster = self.cluster
+        for _ in range(6):
+            node = max(cluster.members(), key=lambda node: (len(node.store.entries), self.rng.random()))
+            request = send(node)
+            if not request or not cluster.reply_to(request, 6 * TIMEOUT_S).error:
+                return
+            cluster.run(0.3)
+        raise AssertionError(f"an op never commits after healing: {cluster.replies[request].error}")
+
+
+def furthest(machines):
+    """A peer that is still starting a new run has the step of the old one."""
+    return max(m.log.init.step if m.phase is Phase.STARTING else m.replica.step for m in machines)
+
+
+def main(first, count):
+    tally = Counter()
+    for seed in range(first, first + count):
+        try:
+            cluster = Chaos(seed).play()
+        except Exception:
+            print(f"seed {seed}: {traceback.format_exc().splitlines()[-1]}", flush=True)
+            tally["failed"] += 1
+            continue
+        tally.update(clean=1, ops=len(cluster.acknowledged))
+        for word in ("covering", "copied", "timed out", "going back", "repaired", "unaudited", "backup"):
+            tally[word] += sum(word in note for node in cluster.nodes for note in node.notes)
+    print(dict(tally))
+    return bool(tally["failed"])
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

@@ -1,0 +1,312 @@
+"""A simulated network, clock and set of machines around the real state machine, replayable from a seed."""
+
+import copy
+import heapq
+import itertools
+import random
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+from greenlet import getcurrent, greenlet
+
+from mesh import wire
+from mesh.control.context import Settings
+from mesh.core.lockstep import Lockstep
+from mesh.errors import Refused
+from mesh.exchange import reduce_scatter as slices
+from mesh.log import Entry
+from mesh.messages import Beacon, Reply, Sums
+from mesh.ops import rate_to_bits
+from mesh.tree import subtrees
+from tests.support.invariants import Invariants
+from tests.support.toy import MemoryStore, Toy
+
+TIMEOUT_S = 1.0
+TICK_S = 0.125
+#: A toy of this width trades slices, as only a large model otherwise would.
+SLICED = 700
+patch.multiple(slices, PAIR_BYTES=4 * SLICED, GROUP_BYTES=4 * SLICED).start()
+
+
+class Words:
+    """An express whose waits end at once. `board` stands for the shared pages."""
+
+    def __init__(self, rank, program, board):
+        self.rank, self.program, self.board = rank, program, board
+        self.forget()
+
+    def forget(self):
+        for parity in range(2):
+            self.board.pop((self.rank, parity), None)
+
+    def run(self, step, count, spans, era):
+        for now in range(step, step + count if all(first < end for first, end in spans.values()) else step):
+            nodes = [node for span in spans.values() for node in subtrees(self.program.shards, span)]
+            own = np.zeros((len(subtrees(self.program.shards, spans[self.rank])), 1), np.float32)
+            for node, out in zip(subtrees(self.program.shards, spans[self.rank]), own, strict=True):
+                self.program.compute(now, node, out)
+            self.board[self.rank, now % 2] = (now, spans[self.rank], era), own.tobytes()
+            slots = [self.peek(rank, now, span, era) for rank, span in spans.items()]
+            if not all(slots):
+                return now - step, True
+            self.program.apply(now, tuple(nodes), np.frombuffer(b"".join(slots), np.float32)[:, None])
+            if now == step + count - 1:
+                return count, False
+        return 0, True
+
+    def peek(self, rank, step, span, era):
+        stamp, slot = self.board.get((rank, step % 2), (None, None))
+        return slot if stamp == (step, span, era) else None
+
+
+class Node:
+    def __init__(self, rank, store):
+        self.rank, self.store = rank, store
+        self.machine = None
+        self.boot = 0
+        self.known_boots = {}
+        self.stalled_until = 0.0
+        self.working, self.rested_at = False, None
+        self.evicted = False
+        #: Whether it joined afresh, and took its log from an evicted peer.
+        self.misled = False
+        self.notes = []
+        #: By the first word of an activity's name, the seconds that it takes.
+        self.durations = {}
+        #: While it is inside a slow call: the thread that made it, and the sums and chunks that wait for it.
+        self.thread, self.inbox = None, []
+
+
+class Cluster:
+    """After every event it checks the invariants of docs/protocol.md."""
+
+    def __init__(self, seed, peers, width=1, through_wire=False, recomputing=1, **settings):
+        self.rng = random.Random(seed)
+        self.now = 0.0
+        self.settings = Settings(0, peers, TIMEOUT_S, **{"checkpoint_s": 0.7, "audit_s": 0.5, **settings})
+        self.width, self.through_wire = width, through_wire
+        self.loss = self.duplication = self.straggling = 0.0
+        self.step_s, self.latency_s, self.tick_s = 0.04, 0.01, TICK_S
+        self.cuts = set()
+        #: Below 1, a lone peer's steps are copied unaudited sooner than they would be.
+        self.recomputing = recomputing
+        self.tap = lambda sender, receiver, message: True
+        self.states_must_be_right = True
+        self.replies = {}
+        self.invariants = Invariants(self)
+        self.acknowledged = self.invariants.acknowledged
+        self._board = {}
+        self._heap, self._order = [], itertools.count()
+        self.nodes = [Node(rank, self._new_store()) for rank in range(peers)]
+        for node in self.nodes:
+            self.start(node)
+
+    def at(self, delay, action, *arguments):
+        heapq.heappush(self._heap, (self.now + delay, next(self._order), action, arguments))
+
+    def run(self, seconds, until=lambda: False):
+        """Return whether `until` came true in time."""
+        end = self.now + seconds
+        while self._heap and self._heap[0][0] <= end:
+            self.now, _, action, arguments = heapq.heappop(self._heap)
+            action(*arguments)
+            if until():
+                return True
+        self.now = end
+        return until()
+
+    def start(self, node):
+        node.boot, node.known_boots, node.working, node.stalled_until = next(self._order), {}, False, 0.0
+        settings = replace(self.settings, rank=node.rank)
+        node.machine = Lockstep(settings, Toy(self.width), node.store, random.Random(node.boot), self.now)
+        node.machine.transfer.chunk_bytes = 400
+        node.machine.transfer.allowed_timeouts *= self.recomputing
+        node.machine.transfer.allowed_audits *= self.recomputing
+        self.invariants.watch(node)
+        if settings.shares_memory and self.width == 1:
+            node.machine.rounds.express = Words(node.rank, node.machine.replica.program, self._board)
+        node.machine.activity.release = lambda: self._take_time(node)
+        self._tick(node, node.boot)
+
+    def crash(self, node, lose_checkpoint=False):
+        if node.thread:
+            node.thread.throw()
+        node.machine, node.boot, node.thread, node.inbox = None, next(self._order), None, []
+        if lose_checkpoint and node.store.saved:
+            del node.store.saved[max(node.store.saved)]
+
+    def wipe(self, node):
+        self._replace_store(node, self._new_store())
+
+    def restore(self, node, backup, is_noticed):
+        """A real folder notices that it is a copy, unless the whole disk was rolled back."""
+        store = copy.deepcopy(backup)
+        if is_noticed:
+            store.vows = replace(store.vows, identity=self._new_store().vows.identity, promises=())
+        self._replace_store(node, store)
+
+    def submit(self, node, op, request=None, pinned=False, evict=(), rate=0.0, **fields):
+        entry = Entry(op, request=request or f"r{next(self._order)}", rate_bits=rate_to_bits(rate), **fields)
+        return self._request(node, entry.request, lambda: node.machine.submit(entry, self.now, pinned, evict))
+
+    def pace(self, node, command):
+        request = f"r{next(self._order)}"
+        return self._request(node, request, lambda: getattr(node.machine.pace, command)(request, self.now))
+
+    def reply_to(self, request, seconds=3 * TIMEOUT_S):
+        assert self.run(seconds, lambda: request in self.replies), f"{request} was never answered"
+        return self.replies[request]
+
+    def members(self):
+        return [node for node in self.nodes if not node.evicted]
+
+    def longest_log(self):
+        return self.invariants.longest_log()
+
+    def state_is_right(self, node):
+        replica = node.machine.replica
+        return not replica.run or replica.program.state == self.invariants.oracle(replica.run, replica.step)
+
+    def _request(self, node, request, send):
+        self.replies.pop(request, None)
+        try:
+            send()
+        except Refused as error:
+            self.replies[request] = Reply(request, error=str(error))
+        self._look(node)
+        return request
+
+    def _replace_store(self, node, store):
+        self.crash(node)
+        self.invariants.abandon(node.store)
+        node.store, node.evicted, node.misled = store, False, False
+
+    def _new_store(self):
+        return MemoryStore(1 + self.rng.getrandbits(60))
+
+    def _deferred(self, node, boot, action, *arguments):
+        """Whether the event cannot happen now: its process is dead, or is stalled and takes it later."""
+        if node.boot != boot:
+            return True
+        if self.now < node.stalled_until:
+            self.at(node.stalled_until - self.now + self.rng.random() * 0.01, action, *arguments)
+            return True
+        return False
+
+    def _enter(self, node, action, *arguments):
+        """Run the daemon's main thread, which a slow call suspends."""
+        if node.durations:
+            greenlet(action).switch(*arguments)
+        else:
+            action(*arguments)
+
+    def _take_time(self, node):
+        seconds = node.durations and node.durations.get(node.machine.activity.name.split()[0])
+        if seconds and getcurrent().parent:
+            node.thread = getcurrent()
+            self._settle(node, wake=False)
+            self.at(seconds * (0.8 + 0.2 * self.rng.random()), self._return, node, node.boot)
+            getcurrent().parent.switch()
+
+    def _return(self, node, boot):
+        if self._deferred(node, boot, self._return, node, boot):
+            return
+        thread, node.thread = node.thread, None
+        thread.switch()
+        while node.inbox and not node.thread:
+            self._enter(node, self._receive, node, *node.inbox.pop(0))
+        if not node.thread:
+            self._settle(node)
+
+    def _look(self, node):
+        if node.thread:
+            node.machine.attend(self.now)
+            self._settle(node, wake=False)
+        else:
+            self._enter(node, self._tick_now, node)
+
+    def _tick_now(self, node):
+        node.machine.tick(self.now)
+        self._settle(node)
+
+    def _tick(self, node, boot):
+        if not self._deferred(node, boot, self._tick, node, boot):
+            self._look(node)
+            self.at(self.tick_s, self._tick, node, boot)
+
+    def _work(self, node, boot):
+        if self._deferred(node, boot, self._work, node, boot):
+            return
+        if node.thread:
+            node.working = False
+        else:
+            self._enter(node, self._work_now, node)
+
+    def _work_now(self, node):
+        machine = node.machine
+        node.working = machine.work(self.now)
+        if node.working:
+            self.at(self.step_s * self.rng.random(), self._work, node, node.boot)
+        elif machine.context.news or (machine.replica.step, machine.replica.jumps) != node.rested_at:
+            if not machine.rounds.missing:
+                node.rested_at = machine.replica.step, machine.replica.jumps
+            if machine.context.news or not machine.rounds.missing:
+                machine.tick(self.now)
+        self._settle(node, wake=False)
+
+    def _deliver(self, sender, sender_boot, node, boot, message):
+        if self._deferred(node, boot, self._deliver, sender, sender_boot, node, boot, message):
+            return
+        if (sender, node.rank) in self.cuts:
+            return
+        # The link's one guarantee: after a rank's new process is heard, its old one's beacons never are.
+        known, is_beacon = node.known_boots.get(sender, -1), type(message) is Beacon
+        if sender_boot < known and is_beacon:
+            return
+        if sender_boot > known:
+            node.known_boots[sender] = sender_boot
+            node.machine.connect(sender)
+        if not node.thread:
+            self._enter(node, self._receive, node, sender, message)
+        elif is_beacon:
+            node.machine.receive(sender, message, self.now)
+            self._look(node)
+        else:
+            node.inbox.append((sender, message))
+
+    def _receive(self, node, sender, message):
+        node.machine.receive(sender, message, self.now)
+        if type(message) is not Sums:
+            node.machine.tick(self.now)
+        self._settle(node)
+
+    def _settle(self, node, wake=True):
+        context = node.machine.context
+        if context.messages:
+            self._send(node, context.messages)
+        self.invariants.check(node)
+        if context.replies or context.notes or context.events:
+            for reply in context.replies:
+                self.replies[reply.id] = reply
+                self.invariants.check_reply(node, reply)
+            node.notes += context.notes
+            for outbox in (context.replies, context.notes, context.events):
+                outbox.clear()
+        if wake and not node.working:
+            node.working = True
+            self.at(0, self._work, node, node.boot)
+
+    def _send(self, node, messages):
+        chance = self.rng.random
+        for ranks, message in messages:
+            if self.through_wire or type(message) is Sums:
+                message = wire.decode(wire.encode(message))
+            for rank in ranks:
+                if chance() < self.loss or not self.tap(node.rank, rank, message):
+                    continue
+                receiver = self.nodes[rank]
+                for _ in range(1 + (chance() < self.duplication) if receiver.machine else 0):
+                    delay = chance() * (2 * TIMEOUT_S if chance() < self.straggling else self.latency_s)
+                    self.at(delay, self._deliver, node.rank, node.boot, receiver, receiver.boot, message)
+        messages.clear()

@@ -1,0 +1,171 @@
+"""The invariants of docs/protocol.md, checked on a simulated cluster against an oracle."""
+
+import inspect
+import itertools
+import sys
+import textwrap
+
+from mesh.ops import Op, rate_from_bits
+from tests.support.toy import Toy, whole_step
+
+
+def plant(monkeypatch, owner, method, right, wrong):
+    """Put a bug into the source of a method, to show that the invariants catch it."""
+    source, scope = textwrap.dedent(inspect.getsource(getattr(owner, method))), {}
+    assert right in source
+    exec(source.replace(right, wrong), vars(sys.modules[owner.__module__]), scope)
+    monkeypatch.setattr(owner, method, scope[method])
+
+
+def require_lawful_promises(vows):
+    for earlier, later in itertools.combinations(vows.promises, 2):
+        assert earlier.identity not in later.entry.roster, (
+            "a peer holds a second promise whose roster has the first one's origin"
+        )
+
+
+class Promises:
+    """Every promise that was ever stored, as (identity, place, entry)."""
+
+    def __init__(self):
+        self.stored = set()
+
+    def note(self, vows, length):
+        require_lawful_promises(vows)
+        self.stored.update((vows.identity, length, promise.entry) for promise in vows.promises)
+
+    def require(self, place, entry):
+        assert all((who, place, entry) in self.stored for who in entry.roster if who), (
+            "an entry was committed before its whole roster had stored a promise"
+        )
+
+
+class Invariants:
+    def __init__(self, cluster):
+        self._cluster, self._promises = cluster, Promises()
+        self.acknowledged = {}
+        self._abandoned, self._seen, self._oracles, self._states = [], {}, {}, {}
+
+    def watch(self, node):
+        """See each write of a node's store, until it crashes."""
+        machine, context, store = node.machine, node.machine.context, node.store
+        promises = self._promises
+
+        class Watched:
+            def __getattr__(self, name):
+                return getattr(store, name)
+
+            def write(self, vows, kept, entries):
+                for promise in set(vows.promises) - set(context.vows.promises):
+                    if promise.entry.op is Op.SET_LR and machine.replica.run == machine.log.run:
+                        begun = machine.replica.step + (machine.rounds._own is not None)
+                        assert begun <= promise.entry.step, "a peer promised a step that it had begun"
+                try:
+                    store.write(vows, kept, entries)
+                finally:
+                    promises.note(store.vows, len(store.entries))
+
+        context.store, self._seen[node.rank] = Watched(), [None, None, None]
+
+    def abandon(self, store):
+        self._abandoned.append(store.entries)
+        self._states.clear()
+
+    def longest_log(self):
+        return max(map(_log, self._cluster.members()), key=len)
+
+    def oracle(self, run, step):
+        """The state at a step, from the longest log alone."""
+        if run not in self._states:
+            init, *later = self.longest_log()[run - 1 :]
+            changes = itertools.takewhile(lambda entry: entry.op is not Op.INIT, later)
+            rates = tuple((entry.step, entry.rate_bits) for entry in changes if entry.op is Op.SET_LR)
+            states = self._oracles.setdefault((init.step, init.shards, rates), [0])
+            self._states[run] = init, sorted(rates, key=lambda change: change[0]), states
+        init, rates, states = self._states[run]
+        for t in range(init.step + len(states) - 1, step):
+            in_force = [bits for first, bits in rates if first <= t]
+            rate = rate_from_bits(in_force[-1]) if in_force else Toy.initial_rate
+            states.append(whole_step(states[-1], t, init.shards, rate))
+        return states[step - init.step]
+
+    def check(self, node):
+        if node.evicted:
+            return
+        machine, seen = node.machine, self._seen[node.rank]
+        if seen[0] != len(machine.log):
+            seen[0] = len(machine.log)
+            self._check_logs(node)
+            for other in self._cluster.members():
+                if other.machine:
+                    self._check_state(other)
+        elif (
+            seen[1] != (state := (machine.replica.step, machine.replica.jumps))
+            or seen[2] is not machine.auditor.base
+        ):
+            seen[1:] = state, machine.auditor.base
+            self._check_state(node)
+
+    def check_reply(self, node, reply):
+        index = node.machine.log.index_of(reply.id)
+        if reply.error or index is None or node.evicted:
+            return
+        self.acknowledged[index] = entry = node.machine.log.entries[index]
+        assert reply.result["step"] == entry.step
+        roster, stores = node.machine.log.roster, (other.store for other in self._cluster.nodes)
+        assert all(s.entries[index : index + 1] == [entry] for s in stores if s.vows.identity in roster), (
+            "an op was acknowledged before every member had stored it"
+        )
+
+    def _check_logs(self, node):
+        self._states.clear()
+        for other in self._cluster.members():
+            if self._holds_a_void_log(other):
+                other.evicted = other.misled = True
+        longest = self.longest_log()
+        for other in self._cluster.members():
+            assert _log(other) == longest[: len(_log(other))], "two peers have different control logs"
+        for index, entry in self.acknowledged.items():
+            assert longest[index : index + 1] == [entry], "an acknowledged op was lost"
+        if longest:
+            self._promises.require(len(longest) - 1, longest[-1])
+        requests = [entry.request for entry in longest if entry.request]
+        assert len(requests) == len(set(requests)), "a request was applied twice"
+        floor = 0
+        for entry in longest:
+            assert entry.op is not Op.SET_LR or entry.step >= floor, "an older rate overrides a newer one"
+            floor = 0 if entry.op is Op.INIT else entry.step if entry.is_immediate else floor
+
+    def _check_state(self, node):
+        replica, base = node.machine.replica, node.machine.auditor.base
+        if not replica.run or node.machine.activity.name or node.machine.replica.log.run != replica.run:
+            return
+        # A backup's checkpoint may lie past an op that came later. Nobody follows it, and it will learn.
+        is_unmoved_stranger = replica.step == replica.landed and not node.machine.contacts.is_admitted(
+            node.rank
+        )
+        if is_unmoved_stranger and len(replica.log) < len(self.longest_log()):
+            return
+        if self._cluster.states_must_be_right:
+            assert self._cluster.state_is_right(node), f"rank {node.rank} has a wrong state"
+        # The initial state is never copied, and is drawn anew for each replay.
+        if not base.unaudited and base.step > replica.log.init.step:
+            is_right = int.from_bytes(base.data[-8:], "little") == self.oracle(replica.run, base.step)
+            assert is_right, f"rank {node.rank} takes a wrong state for audited"
+
+    def _holds_a_void_log(self, node):
+        """A newcomer may have taken a commit that only an evicted peer, or a backup, ever knew."""
+        log, nodes = _log(node), self._cluster.nodes
+        void = [*self._abandoned, *(_log(other) for other in nodes if other.evicted)]
+        identity = node.machine.context.vows.identity if node.machine else node.store.vows.identity
+        return (
+            not any(identity in entry.roster for entry in log)
+            and any(log == theirs[: len(log)] for theirs in void)
+            and any(
+                a != b for other in self._cluster.members() for a, b in zip(log, _log(other), strict=False)
+            )
+        )
+
+
+def _log(node):
+    return node.machine.log.entries if node.machine else node.store.entries

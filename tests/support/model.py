@@ -1,0 +1,229 @@
+"""Try every order of events on the real agreement code, for a few ranks. `python -m tests.support.model` runs all.
+
+An event is one of: a rank hears another's present beacon, a request arrives, or one of the world's faults
+strikes. Each fault and request happens at most once, at any moment. Steps are left to the simulator.
+"""
+
+import copy
+import functools
+import itertools
+import sys
+from dataclasses import dataclass, replace
+
+from mesh.control.context import Context, Settings
+from mesh.control.heartbeats import Control
+from mesh.log import Entry
+from mesh.messages import Phase, Progress
+from mesh.ops import Op
+from tests.support.invariants import require_lawful_promises
+from tests.support.toy import MemoryStore
+
+PROGRESS = Progress(phase=Phase.PAUSED, step=0, frontier=0)
+NEWCOMER = 100
+
+
+@dataclass(frozen=True)
+class World:
+    peers: int
+    #: Each is a rank, the name of one of Peer's methods, and its arguments.
+    events: tuple
+    #: The search ends where a rank has made more proposals than this.
+    proposals: int = 1
+    #: Events that come first, in this order.
+    prologue: tuple = ()
+    #: Who can hear whom after those, if not everybody everybody.
+    links: tuple = ()
+
+
+def hears(*pairs):
+    return tuple((int(pair[0]), "hear", int(pair[1])) for pair in pairs)
+
+
+WORLDS = {
+    "two ops, a crash and a full disk": World(
+        2, ((0, "ask", "a"), (1, "ask", "b"), (1, "fill"), (1, "crash")), 2
+    ),
+    "an origin that crashes or gives up": World(
+        2, ((0, "ask", "a"), (1, "ask", "b"), (0, "crash"), (0, "give_up")), 2
+    ),
+    "two ops among three": World(3, ((0, "ask", "a"), (2, "ask", "b")), 2),
+    "an op beside an eviction": World(3, ((1, "ask", "a"), (0, "evict", 2), (1, "crash"))),
+    "an op whose origin is evicted": World(3, ((2, "ask", "a"), (0, "evict", 2), (0, "give_up"))),
+    "an op whose origin loses its folder": World(3, ((2, "wipe"),), prologue=((2, "ask", "a"),)),
+    "a newcomer that meets an evicted peer": World(
+        4,
+        ((2, "wipe"),),
+        0,
+        (
+            *((3, "ask", "a"), *hears("03", "13", "23", "30", "31", "32")),
+            *((0, "evict", 3), *hears("10", "20")),
+        ),
+        hears("01", "02", "10", "12", "21", "23", "32"),
+    ),
+}
+
+
+class Peer:
+    """Time stands still, so whoever has been heard stays live. `give_up` stands for every timeout."""
+
+    def __init__(self, rank, peers, store):
+        self.settings, self.store = Settings(rank, peers), store
+        self.crash()
+
+    def crash(self):
+        self.context = Context(self.settings, self.store)
+        self.control = Control(self.context, None)
+
+    def wipe(self):
+        self.store = MemoryStore(NEWCOMER)
+        self.crash()
+
+    def fill(self):
+        self.store.full = True
+
+    def ask(self, request):
+        self.control.agreement.submit(Entry(Op.SET_LR, request=request), 0, False, ())
+
+    def evict(self, rank):
+        self.control.agreement.submit(Entry(Op.ROSTER, request=f"evict {rank}"), 0, False, (rank,))
+
+    def give_up(self):
+        self.control.poll(1e9, 0, True)
+
+    def hear(self, rank, beacon):
+        earlier = self.control.contacts.all[rank].beacon
+        self.control.hear(rank, replace(beacon, sequence=earlier.sequence + 1 if earlier else 0), 0)
+
+    def beacons(self):
+        """Without the counts of writes, which only tell of backups and would set equal states apart."""
+        self.context.news = True
+        self.control.announce(lambda: PROGRESS, 0)
+        sent = {ranks[0]: replace(b, sequence=0, writes=0, opened_at=0) for ranks, b in self.context.messages}
+        self.context.messages.clear()
+        return sent
+
+    def key(self):
+        context, contacts = self.context, self.control.contacts.all.values()
+        return (
+            *(self.settings.rank, self.store.full, self.control.evicted, context.storage_trouble),
+            *(replace(vows, writes=0) for vows in (context.vows, self.store.vows)),
+            *(tuple(context.log.entries), len(self.store.entries), tuple(self.control.agreement._wishes)),
+            *((contact.beacon and fields(contact.beacon), contact.objection) for contact in contacts),
+        )
+
+    def clone(self):
+        context, heard = self.context, (contact.beacon for contact in self.control.contacts.all.values())
+        constants = self.settings, context.vows, self.store.vows, *context.log.entries, *heard
+        return copy.deepcopy(self, {id(constant): constant for constant in constants})
+
+
+def fields(beacon):
+    return tuple(getattr(beacon, name) for name in beacon.__slots__ if name not in ("sequence", "progress"))
+
+
+class Search:
+    """Peers' states and beacons are numbered, and the real code runs once for each state and event."""
+
+    def __init__(self, world):
+        self.world, self.peers, self.sent, self._numbers, self._beacons = world, [], [], {}, {}
+        self.move = functools.cache(self._move)
+        self._check_logs = functools.cache(self._check_logs)
+        everything = (*world.prologue, *world.events)
+        self.doomed = {event[2] + 1 for event in everything if event[1] == "evict"}
+
+    def run(self):
+        """Return the number of states, and the requests that were acknowledged in some of them."""
+        world, ranks = self.world, range(self.world.peers)
+        links = [(rank, "hear", other) for rank, other in itertools.permutations(ranks, 2)]
+        init = Entry(Op.INIT, roster=tuple(rank + 1 for rank in ranks))
+        stores = [MemoryStore(rank + 1) for rank in ranks]
+        for store in stores:
+            store.entries = [init]
+        state = tuple(self._number(Peer(rank, world.peers, stores[rank])) for rank in ranks)
+        self.acknowledged = set()
+        for event in (*links, *links, *world.prologue):
+            state = self._after(state, event)
+        most = [self.peers[number].context.vows.serial + world.proposals for number in state]
+        frontier, seen = [(state, world.events)], {(state, world.events)}
+        while frontier:
+            state, left = frontier.pop()
+            for event in (*(world.links or links), *left):
+                after = self._after(state, event)
+                successor = after, left if event[1] == "hear" else tuple(e for e in left if e != event)
+                if (
+                    successor not in seen
+                    and self.peers[after[event[0]]].context.vows.serial <= most[event[0]]
+                ):
+                    seen.add(successor)
+                    frontier.append(successor)
+        return len(seen), self.acknowledged
+
+    def _after(self, state, event):
+        rank, name, *arguments = event
+        if name == "hear":
+            arguments.append(self.sent[state[arguments[0]]][rank])
+        number, committed, acknowledged = self.move(state[rank], name, *arguments)
+        state = (*state[:rank], number, *state[rank + 1 :])
+        if committed or acknowledged:
+            self._check(state, self.peers[number], committed, acknowledged)
+        return state
+
+    def _move(self, number, name, *arguments):
+        peer = self.peers[number].clone()
+        length = len(peer.context.log)
+        if name == "hear":
+            arguments = arguments[0], self._beacons[arguments[1]]
+        getattr(peer, name)(*arguments)
+        peer.control.poll(0, 0, True)
+        require_lawful_promises(peer.store.vows)
+        acknowledged = [reply.id for reply in peer.context.replies if not reply.error]
+        peer.context.replies.clear()
+        peer.context.notes.clear()
+        return self._number(peer), range(length, len(peer.context.log)), acknowledged
+
+    def _number(self, peer):
+        number = self._numbers.setdefault(peer.key(), len(self.peers))
+        if number == len(self.peers):
+            self.peers.append(peer)
+            self.sent.append({rank: self._beacon_number(b) for rank, b in peer.beacons().items()})
+        return number
+
+    def _beacon_number(self, beacon):
+        number = self._numbers.setdefault(fields(beacon), len(self._beacons))
+        self._beacons.setdefault(number, beacon)
+        return number
+
+    def _check(self, state, peer, committed, acknowledged):
+        peers, log = [self.peers[number] for number in state], peer.context.log
+        stores = [other.store for other in peers]
+        for place in committed:
+            entry = log.entries[place]
+            # Where nobody else knows the entry, this peer is its origin, and has just committed it.
+            if sum(other.context.log.entries[place : place + 1] == [entry] for other in peers) == 1:
+                for store in stores:
+                    has_it = entry in (*store.entries, *(promise.entry for promise in store.vows.promises))
+                    assert has_it or store.vows.identity not in entry.roster or self._is_void(peer), (
+                        "an entry was committed before its whole roster had stored a promise"
+                    )
+        for request in acknowledged:
+            self.acknowledged.add(request)
+            entry = log.entries[log.index_of(request)]
+            assert all(entry in store.entries for store in stores if store.vows.identity in log.roster), (
+                "an op was acknowledged before every member had stored it"
+            )
+        self._check_logs(frozenset(tuple(p.context.log.entries) for p in peers if not self._is_void(p)))
+
+    def _is_void(self, peer):
+        """One that is being evicted, or is not admitted yet, may hold a commit that never counts."""
+        identity = peer.context.vows.identity
+        return identity in self.doomed or not peer.context.log.has_admitted(identity)
+
+    def _check_logs(self, logs):
+        longest = max(logs, key=len)
+        assert all(log == longest[: len(log)] for log in logs), "two members have different control logs"
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or WORLDS:
+        states, acknowledged = Search(WORLDS[name]).run()
+        print(f"{name}: {states:,} states; acknowledged somewhere: {sorted(acknowledged)}", flush=True)

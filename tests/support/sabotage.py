@@ -1,0 +1,175 @@
+"""The `mesh` command with one planted fault: `python -m tests.support.sabotage '["name", ARGUMENT...]' peer ...`."""
+
+import json
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from mesh import wire
+from mesh.control.context import Context
+from mesh.peers import cli
+from mesh.peers.fused.sockets import SocketLane
+from mesh.peers.net import link
+from mesh.peers.node import daemon
+from mesh.peers.store import checkpoints
+from mesh.state.replica import Replica
+from mesh.state.transfer import Transfer
+from mesh.views.cubic import Cubic
+from mesh.views.training.network import Network
+
+
+def swap(owner, name, value):
+    """Unlike an assignment, this fails once the name has moved, instead of planting nothing."""
+    getattr(owner, name)
+    setattr(owner, name, value)
+
+
+def die(*_, **__):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def after_compute(at_step, harm):
+    """Harm the sums of a step, the first time that they are computed."""
+    armed = [True]
+    for program in (Cubic, Network):
+
+        def compute(self, step, node, out, _ready=None, honest=program.compute):
+            honest(self, step, node, out)
+            if step == at_step and armed and armed.pop():
+                harm(out)
+
+        swap(program, "compute", compute)
+
+    def run(self, step, count, *rest, compiled=SocketLane.run):
+        count = min(count, at_step - step) if armed and step <= at_step else count
+        return compiled(self, step, count, *rest) if count else (0, True)
+
+    swap(SocketLane, "run", run)
+
+
+def raises(at_step):
+    def harm(_):
+        raise RuntimeError("planted")
+
+    after_compute(at_step, harm)
+
+
+def hangs(at_step):
+    after_compute(at_step, lambda _: time.sleep(1e6))
+
+
+def before_each_call(delay):
+    def delayed(name, honest):
+        def method(*arguments):
+            delay(name)
+            return honest(*arguments)
+
+        return method
+
+    for name in ("reset", "compute", "save"):
+        swap(Network, name, delayed(name, getattr(Network, name)))
+
+
+def slow(seconds):
+    before_each_call(lambda _: time.sleep(seconds))
+
+
+def braked(path):
+    """A call waits until the file names it, or is gone."""
+
+    def delay(name):
+        with suppress(FileNotFoundError):
+            while name not in Path(path).read_text():
+                time.sleep(0.01)
+
+    before_each_call(delay)
+
+
+def die_committing():
+    honest = Context.keep
+
+    def keep(self, entries=(), **changes):
+        return (die if entries and self.log.run else honest)(self, entries, **changes)
+
+    swap(Context, "keep", keep)
+
+
+def nan_sums(at_step):
+    after_compute(at_step, lambda out: out.fill(np.nan))
+
+
+def flip_sums(at_step):
+    def harm(out):
+        out.view(np.uint32)[1:] ^= 1 << 21
+
+    after_compute(at_step, harm)
+
+
+def always_wrong(from_step):
+    """It counts up, since a second flip would undo the first."""
+    flip_weight(from_step, 10**6, lambda byte: (byte + 1) % 256)
+
+
+def flip_weight(at_step, times=1, harm=lambda byte: byte ^ 8):
+    honest, armed = Replica.advance, [True] * times
+
+    def advance(self, done, asked):
+        honest(self, done, asked)
+        if self.step >= at_step and armed and armed.pop():
+            state = bytearray(self.program.save())
+            state[6] = harm(state[6])
+            self.program.load(memoryview(state))
+        return done
+
+    swap(Replica, "advance", advance)
+
+
+def die_saving(at_step):
+    honest = checkpoints.write
+
+    def write(folder, run, snapshot):
+        if snapshot.step == at_step:
+            swap(os, "fsync", lambda descriptor: die(os.ftruncate(descriptor, 200)))
+        honest(folder, run, snapshot)
+
+    swap(checkpoints, "write", write)
+
+
+def die_donating():
+    honest = Transfer.serve
+    swap(Transfer, "chunk_bytes", 256)
+    swap(
+        Transfer,
+        "serve",
+        lambda self, rank, want, now_s: (die if want.offset else honest)(self, rank, want, now_s),
+    )
+
+
+def seldom_looks():
+    """Many steps pass between two looks at the sockets, as on a very quick machine."""
+    swap(daemon, "_LOOK_INTERVAL_S", 0.1)
+
+
+def hidden_libzmq():
+    """pyzmq's backend seems to be no shared library."""
+    swap(link, "_backend", json.JSONDecoder)
+
+
+def numerics(version):
+    swap(daemon, "NUMERICS_VERSION", version)
+
+
+def protocol(version):
+    swap(wire, "PROTOCOL_VERSION", version)
+    swap(wire, "_PREFIXES", {kind: b"LM" + bytes([version, old[3]]) for kind, old in wire._PREFIXES.items()})
+
+
+if __name__ == "__main__":
+    name, *arguments = json.loads(sys.argv.pop(1))
+    globals()[name](*arguments)
+    cli.main()

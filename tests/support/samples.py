@@ -1,0 +1,101 @@
+"""Valid messages and checkpoints, and what must hold when any bytes are read as one."""
+
+import hashlib
+
+from mesh import wire
+from mesh.errors import BadMessage, StorageError
+from mesh.log import Entry
+from mesh.messages import (
+    Alarm,
+    Beacon,
+    Chunk,
+    Finding,
+    Gate,
+    Hello,
+    Move,
+    Phase,
+    Progress,
+    Proposal,
+    Rebuff,
+    Reply,
+    Request,
+    Sums,
+    WantState,
+    WantSums,
+)
+from mesh.ops import Op
+from mesh.peers.store import checkpoints
+from mesh.snapshot import Snapshot, Stretch
+
+ENTRY = Entry(Op.SET_LR, 2**40, (5, 6), "request", 0x3A83126F, is_immediate=True)
+MESSAGES = [
+    Sums(2**33, 9, 1, (2, 5), True, bytes(range(32)), bytes(40)),
+    Beacon(
+        sequence=1,
+        identity=5,
+        hears=True,
+        retired=0,
+        forked=0,
+        restored=6,
+        group=3,
+        length=2,
+        stored=1,
+        tag=4,
+        tail=(ENTRY,),
+        tail_after=3,
+        serial=1,
+        writes=9,
+        promises=(Proposal(0, 1, ENTRY),),
+        has_request=True,
+        gate=Gate(1, 2, 1, 64, (Move("task", 0),)),
+        stop_at=None,
+        trouble="trouble",
+        progress=Progress(
+            phase=Phase.RUNNING,
+            step=7,
+            frontier=8,
+            tag=4,
+            base_step=5,
+            alarm=Alarm(1, 6, 1, 1),
+            finding=Finding(3, False, (1,), True),
+            unaudited=Stretch(2, 4),
+            activity="updating",
+        ),
+    ),
+    WantSums(3),
+    WantState(bytes(32), 10, 6),
+    Chunk(1, 2, 3, bytes(32), 0, b"state", Stretch(0, 1)),
+    Hello(1, 2, 3, 0.5, False, {"job": "the cubic"}, 0, 2),
+    Rebuff("no"),
+    Request("id", "init", {"steps": 5}),
+    Reply("id", {"step": 1}),
+]
+_STATE = (77).to_bytes(8, "little") + bytes(range(200))
+SNAPSHOT = Snapshot(77, 5, _STATE, hashlib.sha256(_STATE).digest(), False, Stretch(3, 9), frozenset({1, 63}))
+CHECKPOINT = checkpoints.encode_head(SNAPSHOT) + _STATE
+
+
+def check_frame(frame):
+    try:
+        message = wire.decode(frame)
+    except BadMessage:
+        return
+    if not isinstance(message, Request | Reply):
+        assert wire.decode(wire.encode(message)) == message
+
+
+def check_checkpoint(raw):
+    """Also with the header's checksum mended, which no fuzzer would get past."""
+    mended = raw[:72] + hashlib.sha256(raw[:72]).digest() + raw[104:128]
+    for candidate in (raw, mended + hashlib.sha256(mended).digest() + raw[160:]):
+        try:
+            snapshot = checkpoints.decode(candidate)
+        except StorageError:
+            continue
+        assert candidate.endswith(snapshot.data) and hashlib.sha256(snapshot.data).digest() == snapshot.digest
+
+
+TARGETS = {
+    "wire": (check_frame, [bytes(wire.encode(message)) for message in MESSAGES]),
+    "checkpoint": (check_checkpoint, [CHECKPOINT]),
+}

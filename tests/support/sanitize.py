@@ -1,0 +1,75 @@
+"""Run every CUDA kernel, for compute-sanitizer to watch: `compute-sanitizer python -m tests.support.sanitize`.
+
+Each buffer of a plan gets an allocation of its own, so that a stray access cannot land in a neighbour.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from mesh.kernels.catalog import all_variants
+from mesh.kernels.core.manifest import KERNELS
+from mesh.kernels.devices import open_tier
+from mesh.views.api import Sampler, Sampling, Tensors
+from mesh.views.cubic import Cubic
+from mesh.views.engine.fusion import fuse
+from mesh.views.engine.plan import Plan
+from mesh.views.programs import load_program
+from tests.support.cases import CASES, UNTWINNED, Trial, layer
+from tests.support.jobs import noise, write_job
+
+
+def finish_apart(plan):
+    launches = fuse(plan._launches, plan._kept)
+    for memory in {access.tensor.memory for launch in launches for access in launch.accesses}:
+        if not memory.device:
+            own = plan.arena.tier.zeros((memory.size,), np.uint8).memory
+            memory.device, memory.address, memory.owner = own.device, own.address, own
+    return launches
+
+
+def train(device):
+    layers = [layer("dense", units=7), layer("batch_norm"), layer("dense", units=3)]
+    for optimizer in ({"type": "sgd"}, {"type": "sgd", "momentum": 0.5}, {"clip": 0.1}):
+        with tempfile.TemporaryDirectory() as folder:
+            network = load_program(write_job(Path(folder), layers, optimizer=optimizer, shards=4), device)
+        network.run_alone(0, 1)
+        nodes, sums = ((0, 2), (2, 4)), np.zeros((2, network.width), np.float32)
+        for node, out in zip(nodes, sums, strict=True):
+            network.compute(2, node, out)
+        assert network.apply(2, nodes, list(sums))
+        network.statistics()
+
+
+def cubic(device):
+    program, sums = Cubic(open_tier(device)), np.zeros(5, np.float32)
+    program.reset(3, 0)
+    program.compute(0, (0, 3), sums)
+    assert program.apply(0, ((0, 3),), [sums]) and program.run_alone(1, 300) == 300
+    words = program.tier.zeros((2, 5), np.int64)
+    program.open_trade([(words[0].address, words[1].address, 0, 3, 1, True)])
+    assert program.trade(301, 3) == 3
+
+
+def main(device="cuda"):
+    Plan.finish, tier, used = finish_apart, type(open_tier(device)), set()
+    bind = tier.bind
+    tier.bind = lambda self, launches: used.update(x.kernel.name for x in launches) or bind(self, launches)
+    for case in (CASES | UNTWINNED).values():
+        Trial(case, device)
+    train(device)
+    cubic(device)
+    for size in (1, 257, 300_001):
+        Sampler(size, Sampling(top_k=5, top_p=0.9), device=device).draw(noise(1, size))
+    box = noise(2, 2, 3, 5, 7)
+    Tensors(device).mix(
+        box, box, box, 0.3, box=(1, 2, 3, 5), origins=[(1, 1, 2, 2), (0, 0, 0, 0), (1, 0, 1, 1)]
+    )
+    all_variants()
+    assert used == set(KERNELS), set(KERNELS) - used
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,373 @@
+"""Users' PyTorch models: the same bits on any peers and through a kill, and PyTorch's own results."""
+
+import contextlib
+import dataclasses
+import json
+import runpy
+import shutil
+import textwrap
+import types
+
+import numpy as np
+import pytest
+
+from mesh.errors import BadValue, MeshError
+from mesh.kernels.common.counter import shuffled_range
+from mesh.peers.cli.verify import verify
+from mesh.peers.fingerprint import difference_from_stored, first_difference
+from mesh.peers.store.ledger import Ledger
+from mesh.peers.store.outdir import history_in, state_folders
+from mesh.views.programs import load_program
+from mesh.views.spec.fingerprint import EXAMPLES_FACT
+from tests.support.daemons import mesh, run
+from tests.support.jobs import EXAMPLES, ROOT, noise, train_alone, undisturbed, write_job
+
+torch = pytest.importorskip("torch")
+EXAMPLE = EXAMPLES / "residual.toml"
+PLAIN = "def build(): return nn.Sequential(nn.Linear(7, 16), nn.Tanh(), nn.Linear(16, 3))"
+
+
+@pytest.fixture(autouse=True)
+def restore_pytorch():
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def torch_job(folder, source=PLAIN, loss="cross_entropy", model=(), **keys):
+    job = write_job(folder, model={"torch": "model.py:build", "loss": loss, **dict(model)}, **keys)
+    (folder / "model.py").write_text("import torch\nfrom torch import nn\n" + textwrap.dedent(source))
+    return job
+
+
+def loaded(script, weights):
+    module = runpy.run_path(script)["build"]()
+    module.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
+    return module
+
+
+def test_the_same_weights_on_1_2_and_3_peers_and_they_load(tmp_path, device):
+    from safetensors.numpy import load_file
+
+    outs = [tmp_path / str(peers) for peers in (1, 2, 3)]
+    for out in outs:
+        result = run(EXAMPLE, "--steps", 60, "--peers", out.name, "--device", device, "--out", out)
+    assert len({(out / "weights.safetensors").read_bytes() for out in outs}) == 1
+    assert json.loads(mesh("verify", out, "--device", device, "--json"))["digest"] == result["digest"]
+    module = loaded(EXAMPLES / "residual.py", load_file(out / "weights.safetensors")).eval()
+    assert module[1].inner[1].num_batches_tracked == 60 and result["test_loss"] < 0.6
+    np.save(tmp_path / "x.npy", x := noise(1, 5, 1, 64))
+    outputs = json.loads(mesh("predict", out, tmp_path / "x.npy", "--json"))["outputs"]
+    np.testing.assert_allclose(outputs, module(torch.tensor(x)).detach(), atol=1e-5)
+
+
+def test_a_kill_cover_a_rejoin_and_a_new_rate(make_group, device):
+    group = make_group(2, EXAMPLE, on_loss="cover", timeout=1, device=device)
+    group[0].init(steps=60, paused=True)
+    group[1].set_lr(0.003, at_step=30)
+    group[0].resume(until=25)
+    group.advance(1, 1)
+    group.kill(0)
+    group[1].resume(until=50)
+    assert group.until(1, lambda status: status["step"] == 50)["covering"] == [0]
+    group[1].evaluate(), group[1].predict(noise(1, 2, 1, 64))
+    shutil.rmtree(group.state(0))
+    group.start(0)
+    group.until(0, lambda status: status["step"] == 50)
+    group[1].resume()
+    expected = train_alone(EXAMPLE, 60, rates=[(30, 0.003)], device=device).snapshot().digest.hex()
+    assert group.agree("finished")["digest"] == expected
+
+
+@pytest.mark.parametrize("loss", ["cross_entropy", "mse"])
+def test_the_loss_follows_a_plain_loop(tmp_path, device, loss):
+    x, y = noise(1, 130, 7), noise(2, 130, 3)
+    y = y.argmax(1) if loss == "cross_entropy" else y
+    job = torch_job(tmp_path, loss=loss, x=x, y=y, optimizer={"type": "adamw", "lr": 0.01, "clip": 0.5})
+    module = loaded(tmp_path / "model.py", train_alone(job, 0, device=device).program.weights()).double()
+    ours, optimizer = train_alone(job, 20, device=device), torch.optim.AdamW(module.parameters(), 0.01)
+    score = torch.nn.functional.cross_entropy if loss == "cross_entropy" else torch.nn.functional.mse_loss
+    x, y = torch.tensor(x).double(), torch.tensor(y if loss == "cross_entropy" else y.astype(float))
+    for step in range(20):
+        key, start, count, _ = ours.program._batch(step)
+        chosen = shuffled_range(key, start, start + count, 130)
+        optimizer.zero_grad()
+        (value := score(module(x[chosen]), y[chosen])).backward()
+        torch.nn.utils.clip_grad_norm_(module.parameters(), 0.5)
+        optimizer.step()
+        assert ours.page.losses[step] == pytest.approx(value.item(), rel=1e-4)
+    assert ours.program.evaluate()["test_loss"] == pytest.approx(score(module(x), y).item(), rel=1e-4)
+
+
+AWKWARD = """
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(256, 8, sparse=False), nn.Linear(8, 256)
+        self.head.weight = self.tokens.weight
+        self.unused, self.frozen, self.rnn = nn.Linear(2, 2), nn.Linear(8, 8), nn.GRU(8, 8, batch_first=True)
+        self.register_buffer("mask", torch.full((3, 3), -torch.inf).triu(1))
+        self.register_buffer("large", torch.tensor(2**40 + 1))
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        self.seen = self.seen + 1
+        return self.head(self.frozen(self.rnn(self.tokens(x))[0]))
+
+build = Model
+"""
+
+
+def test_tied_unused_frozen_and_constant_tensors_on_text(tmp_path, device):
+    (tmp_path / "text.txt").write_text("to be or not to be " * 30)
+    data = {"train": "text.txt", "context": 6}
+    job = torch_job(tmp_path, AWKWARD, model={"freeze": ["frozen"]}, data=data, optimizer={"lr": 0.02})
+    before, after = (train_alone(job, steps, device=device).program for steps in (0, 8))
+    first, last = before.weights(), after.weights()
+    same = {name for name in first if first[name].tobytes() == last[name].tobytes()}
+    assert same == {"mask", "large", "unused.weight", "unused.bias", "frozen.weight", "frozen.bias"}
+    assert (last["head.weight"] == last["tokens.weight"]).all() and last["seen"] == 8
+    assert after.width == 256 * 8 + 256 + 6 + 432 + 1 + 1
+    assert after.evaluate()["test_loss"] < before.evaluate()["test_loss"]
+    assert loaded(tmp_path / "model.py", last).large == 2**40 + 1
+
+
+def test_images_come_channels_first_and_shards_draw_their_own_noise(tmp_path):
+    source = """
+    draws = []
+    class Model(nn.Conv2d):
+        def forward(self, x):
+            draws.append(torch.rand(1).item())
+            return super().forward(x).mean((2, 3))
+    def build(): return Model(2, 3, 3)
+    """
+    program = train_alone(torch_job(tmp_path, source, x=noise(1, 128, 5, 4, 2), shards=4), 0).program
+    draws = program._user.module.forward.__globals__["draws"]
+    draws.clear()
+    assert program.run_alone(0, 1) == program.run_alone(1, 1) == 1 and len(set(draws)) == 8
+
+
+def test_several_inputs_and_a_start_from_saved_weights(tmp_path):
+    from safetensors.numpy import save_file
+
+    source = """
+    class Model(nn.Bilinear):
+        def forward(self, a, b): return super().forward(a, b)
+    def build(): return Model(2, 3, 1)
+    def data(): return [({"a": torch.rand(2), "b": torch.rand(3)}, float(i % 2)) for i in range(40)]
+    """
+    save_file({"bias": np.full(1, 5, np.float32)}, tmp_path / "start.safetensors")
+    job = torch_job(
+        tmp_path, source, "mse", {"weights": "start.safetensors"}, data={"train": "model.py:data"}
+    )
+    program = train_alone(job, 3).program
+    assert 4.99 < program.weights()["bias"] < 5
+    with pytest.raises(BadValue, match="several inputs"):
+        program.predict(noise(1, 1, 1))
+
+
+def test_peers_compare_the_source_the_threads_and_the_build(tmp_path, make_group, monkeypatch):
+    def facts(name, width=16, threads=1):
+        job = torch_job(tmp_path / name, f"import {name}_sizes\n{PLAIN}")
+        (tmp_path / name / f"{name}_sizes.py").write_text(f"WIDTH = {width}\n")
+        found = load_program(job, "cpu", threads).facts
+        return {
+            key.replace(f"{name}_sizes", "x_sizes"): value
+            for key, value in found.items()
+            if "model.py" not in key
+        }
+
+    ours = facts("a")
+    assert not first_difference(ours, facts("b"))
+    assert "the source of x_sizes.py differs" in first_difference(ours, facts("c", width=17))
+    assert "--threads differs: 1 here, 2 there" in first_difference(ours, facts("d", threads=2))
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "Z13")
+    assert "the device kind differs" in first_difference(ours, facts("e"))
+    monkeypatch.setattr(torch, "__version__", "1.0")
+    assert "the PyTorch build differs" in first_difference(ours, facts("f"))
+    group = make_group(2, torch_job(tmp_path / "one"), start=False)
+    group.start(0)
+    group.ready(0)
+    group.start(1, torch_job(tmp_path / "other", PLAIN.replace("Tanh", "ReLU")))
+    assert "the source of model.py differs" in group.refusal(1)
+
+
+@pytest.mark.parametrize(
+    ("source", "keys", "words"),
+    [
+        ("def bild(): pass", {}, "no function 'build'; did you mean 'bild'"),
+        ("def build(:", {}, "importing model.py failed: SyntaxError"),
+        ("def build(): return 1 / 0", {}, "model.py:build failed at model.py, line 3: ZeroDivisionError"),
+        ("def build(): return 3", {}, "must return a torch.nn.Module, not int"),
+        ("def build(): return nn.Linear(6, 3)", {}, "a trial step failed: RuntimeError: mat1 and mat2"),
+        ("def build(): return nn.Linear(7, 3).double()", {}, "weight is torch.float64"),
+        ("def build(): return nn.LazyLinear(3)", {}, "lazy parameters"),
+        ("raise SystemExit(0)", {}, r"importing model.py failed at model.py, line \d+: SystemExit"),
+        (
+            PLAIN + "\ndef rows(n=7): return [(torch.ones(n), 1)] * 9\ndef narrow(): return rows(2)",
+            {"data": {"train": "model.py:rows", "test": "model.py:narrow"}},
+            "the evaluation failed",
+        ),
+        ("build = nn.ReLU", {}, "no parameter that requires a gradient"),
+        (PLAIN, {"loss": "mse"}, r"gives shape \(7, 3\), but the targets have \(7, 1\)"),
+        (PLAIN + "\ndef loss(a, b): return a", {"loss": "model.py:loss"}, "must return one number"),
+        (PLAIN + "\ndef data(): return iter([])", {"data": {"train": "model.py:data"}}, "map-style"),
+        (PLAIN + "\ndef data(): return [1]", {"data": {"train": "model.py:data"}}, "must be a pair"),
+        (PLAIN, {"data": {"train": "model.py:data", "scale": 2}}, "data.scale is for files"),
+        (PLAIN, {"model": {"layers": [{"type": "relu"}]}}, "either model.layers or model.torch"),
+        (PLAIN, {"model": {"torch": "model.py"}}, "must name a function"),
+        (PLAIN, {"model": {"torch": "other.py:build"}}, "other.py: there is no such file"),
+        (PLAIN.replace("Tanh()", "BatchNorm1d(16)"), {"batch": 43}, "step 3, with 1 examples, failed"),
+        (
+            "own = torch.Generator()\n"
+            "class build(nn.Linear):\n"
+            "    def __init__(self): super().__init__(7, 3)\n"
+            "    def forward(self, x): return super().forward(x * torch.rand(7, generator=own))",
+            {},
+            "other gradients the second time",
+        ),
+    ],
+)
+def test_a_model_that_cannot_work_is_refused_with_the_cause(tmp_path, source, keys, words):
+    with pytest.raises(BadValue, match=words):
+        load_program(torch_job(tmp_path, source, **keys), "cpu")
+
+
+def test_predicting_with_edited_source_warns(tmp_path, cpu, caplog):
+    from mesh.views.pytorch.saved import predict_module
+
+    program = load_program(torch_job(tmp_path), "cpu")
+    saved = program.card.model, program.card.features, tmp_path, program.facts, program.weights()
+    for source in (PLAIN, PLAIN.replace("Tanh", "Sigmoid")):
+        torch_job(tmp_path, source)
+        predict_module(*saved, noise(1, 2, 7), cpu)
+        assert ("model.py has changed" in caplog.text) == (source != PLAIN)
+
+
+def test_a_buffer_that_moves_only_later_is_not_silently_lost(tmp_path):
+    replica = train_alone(torch_job(tmp_path, PLAIN.replace("Tanh()", "BatchNorm1d(16).eval()")), 1)
+    replica.program._user.module[1].running_mean += 1
+    with pytest.raises(BadValue, match=r"1\.running_mean changed in training"):
+        replica.snapshot()
+
+
+EDITABLE = """
+from pathlib import Path
+from torch.utils.data import Subset, TensorDataset
+
+def tensors(count):
+    x, y = torch.arange(count * 7.0).view(count, 7) / count, torch.arange(count) % 2
+    y[int(Path(__file__).with_name("edited").read_text())] = 2
+    return TensorDataset(x, y)
+
+class Noisy(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + torch.rand(7), y
+"""
+
+
+def edited_facts(folder, expression, edited):
+    job = torch_job(
+        folder, f"{PLAIN}\n{EDITABLE}\ndef data(): return {expression}", data={"train": "model.py:data"}
+    )
+    (folder / "edited").write_text(str(edited))
+    return load_program(job, "cpu").facts
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "tensors(50_000)",
+        "Subset(Subset(tensors(50_000), range(40_000)), torch.arange(30_000).flip(0))",
+        "Noisy(*tensors(1000).tensors)",
+        "list(tensors(1000))",
+    ],
+)
+def test_one_edited_label_is_noticed(tmp_path, caplog, expression):
+    stored, same, edited = (edited_facts(tmp_path, expression, place) for place in (1, 1, 2))
+    assert stored == same and stored["data"] == edited["data"] and "are checked" not in caplog.text
+    assert "the content of data.train differs" in difference_from_stored(edited, stored)
+
+
+def test_rows_outside_a_subset_do_not_count(tmp_path):
+    one, other = (edited_facts(tmp_path, "Subset(tensors(200), range(100, 200))", place) for place in (1, 2))
+    assert one == other
+
+
+def test_edited_text_is_noticed():
+    from mesh.views.pytorch.examples import FromDataset
+
+    assert len({FromDataset([({"text": word}, 0)], "data.train").content() for word in "aba"}) == 2
+
+
+@pytest.mark.parametrize(("width", "count", "checked"), [(1, 20_000, 16_384), (1 << 18, 1000, 127)])
+def test_a_large_data_set_is_sampled_with_one_warning(caplog, width, count, checked):
+    from mesh.views.pytorch.examples import FromDataset
+
+    FromDataset([(torch.zeros(width), 0)] * count, "data.train").content()
+    (warning,) = caplog.messages
+    assert f"only {checked} of the {count} examples of data.train are checked" in warning
+
+
+def test_a_stored_run_may_lack_only_the_later_facts():
+    ours = {"seed": "1", EXAMPLES_FACT: "a"}
+    assert not difference_from_stored(ours, {"seed": "1"}) and first_difference(ours, {"seed": "1"})
+    assert "seed differs" in difference_from_stored(ours, {EXAMPLES_FACT: "a"})
+    assert "data.train differs" in difference_from_stored({"seed": "1"}, ours)
+
+
+def test_a_pytorch_run_stored_in_format_1_verifies_and_resumes(tmp_path):
+    """tests/stored/1 is never regenerated. Its bits hold only for the build and the CPU that it names."""
+    folder = shutil.copytree(ROOT / "tests/stored/1/pytorch", tmp_path / "pytorch")
+    job, out = folder / "job.toml", folder / "out"
+    ours, history = load_program(job, "cpu").facts, history_in(out)
+    here = {key: ours[key] for key in ("the PyTorch build", "the device kind")}
+    stored, is_alike = history.charter.facts | here, here.items() <= history.charter.facts.items()
+    assert {"numerics version": "1", **ours} == stored | {EXAMPLES_FACT: ours[EXAMPLES_FACT]}
+    for state in state_folders(out):
+        with contextlib.closing(Ledger(state)) as ledger:
+            ledger.write(ledger.vows(), (), dataclasses.replace(ledger.charter(), facts=stored))
+    try:
+        verified = verify(out, job, "cpu")
+        assert (verified["step"], verified["digest"]) == (20, history.marks[-1].digest.hex())
+    except MeshError as error:
+        assert not is_alike and "the first digest that differs" in str(error)
+    resumed = run(job, "--steps", 30, "--out", out)
+    assert resumed["step"] == 30 and resumed["peers"][0]["counters"]["steps"] == 10
+    assert not is_alike or resumed["digest"] == undisturbed(job, 30)
+    # From now on, stored runs have this value too.
+    assert (
+        history_in(out).charter.facts[EXAMPLES_FACT]
+        == "200 of 200 examples with SHA-256 ec8a089cdb03404ace82ce18"
+    )
+
+
+def test_an_edited_data_set_is_refused_on_resuming_and_by_verify(tmp_path):
+    edited_facts(tmp_path, "tensors(1000)", 1)
+    command = "run", tmp_path / "job.toml", "--peers", 1, "--out", tmp_path / "out", "--steps"
+    mesh(*command, 2)
+    (tmp_path / "edited").write_text("2")
+    assert "the content of data.train differs" in mesh(*command, 4, fails=True)
+    with pytest.raises(BadValue, match=r"the content of data\.train differs"):
+        verify(tmp_path / "out", None, "cpu")
+
+
+def test_tf32_is_left_to_pytorch_and_to_the_models_file(tmp_path, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    for line, is_on in (("", True), ("torch.backends.cudnn.allow_tf32 = False", False)):
+        train_alone(torch_job(tmp_path / str(is_on), f"{line}\n{PLAIN}"), 1, device=device)
+        assert torch.backends.cudnn.allow_tf32 == is_on and not torch.backends.cuda.matmul.allow_tf32
+
+
+@pytest.mark.parametrize("variable", ["NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"])
+def test_gpu_peers_compare_the_variables_that_override_tf32(cpu, monkeypatch, variable):
+    from mesh.views.pytorch.runtime import Runtime
+
+    monkeypatch.delenv(variable, raising=False)
+    runtime = Runtime(cpu, 1)
+    runtime._tier = types.SimpleNamespace(name="cuda", description="a GPU")
+    stored = runtime.facts
+    monkeypatch.setenv(variable, "1")
+    assert f"{variable}=1" in difference_from_stored(runtime.facts, stored)
+    earlier = {key: stored[key] for key in ("the PyTorch build", "the device kind", "--threads")}
+    assert not difference_from_stored(stored, earlier)

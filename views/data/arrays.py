@@ -1,0 +1,92 @@
+"""Read arrays from .npz, .npy and IDX files."""
+
+import gzip
+import math
+import resource
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from mesh.errors import BadValue, MeshError
+
+Array = NDArray[Any]
+
+_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+READ_BYTES = 1 << 24
+
+
+def is_numpy(path: Path) -> bool:
+    return path.suffix.lower() in (".npz", ".npy")
+
+
+def is_idx(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(("ubyte", ".idx", "-idx1", "-idx2", "-idx3"))
+
+
+def read_numpy(path: Path, name: str) -> Array:
+    """The array `name` of an .npz file. An .npy file holds only x."""
+    with reading(path):
+        loaded = np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            if name != "x":
+                raise BadValue(f"{path} holds one array; training needs an .npz with x and y")
+            return loaded
+        with loaded:
+            if name not in loaded:
+                raise BadValue(f"{path} has no array {name!r}, only {sorted(loaded)}")
+            return np.asarray(loaded[name])
+
+
+def read_idx(path: Path) -> Array:
+    """Images come back as N, H, W, 1."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with reading(path), opener(path, "rb") as file:
+        zero, code, rank = struct.unpack(">HBB", file.read(4))
+        if zero or code not in _IDX_TYPES or not rank:
+            raise BadValue(f"{path} does not start as an IDX file")
+        shape = struct.unpack(f">{rank}I", file.read(4 * rank))
+        size = math.prod(shape) * np.dtype(_IDX_TYPES[code]).itemsize
+        if size > usable_memory():
+            raise BadValue(f"{path}: the {size:,} bytes that its header promises do not fit in memory")
+        # In pieces, so that a header that lies allocates nothing.
+        data = bytearray()
+        while len(data) <= size and (piece := file.read(READ_BYTES)):
+            data += piece
+        if len(data) != size:
+            raise BadValue(f"{path} does not hold the {size:,} bytes that its header promises")
+        return np.frombuffer(data, _IDX_TYPES[code]).reshape((*shape, 1) if rank == 3 else shape)
+
+
+def idx_labels_beside(images: Path) -> Path:
+    name = images.name.replace("images", "labels").replace("idx3", "idx1")
+    if name == images.name:
+        raise BadValue(f"name the labels of {images} with data.train_labels or data.test_labels")
+    return images.with_name(name)
+
+
+def usable_memory() -> int:
+    """The least of the host's memory, a container's and `ulimit -v`. Other processes do not change it."""
+    limits = [psutil.virtual_memory().total, resource.getrlimit(resource.RLIMIT_AS)[0]]
+    with suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return int(min(limit for limit in limits if limit != resource.RLIM_INFINITY))
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        # Sizes in a header may overflow, which NumPy would only warn of.
+        with np.errstate(over="raise"):
+            yield
+    except MeshError:
+        raise
+    # NumPy parses a header as Python, and each way of packing has errors of its own, so no list is whole.
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split())[:400] or type(error).__name__
+        raise BadValue(f"cannot read {path}: {cause}") from error

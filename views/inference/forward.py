@@ -1,0 +1,63 @@
+"""Run a model forward over any number of examples."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from mesh.kernels.basic.batches import CURSOR_WORDS
+from mesh.kernels.core.backend import Array, Tier, download
+from mesh.kernels.core.tensor import Tensor
+from mesh.kernels.nn.columns import Batch
+from mesh.program import Floats
+from mesh.views.engine.plan import Arena, Plan
+from mesh.views.engine.tape import Tape
+from mesh.views.model.model import Model
+from mesh.views.model.objective import Objective
+from mesh.views.model.sources import Source
+
+_MOST_ROWS, _MOST_ACTIVATIONS = 256, 1 << 24
+
+
+class Inference:
+    def __init__(self, model: Model, tier: Tier) -> None:
+        self._model, self._tier = model, tier
+        self._arena = Arena(tier)
+        self._cursor = tier.zeros((CURSOR_WORDS,), np.int64)
+
+    def predict(self, weights: Tensor, inputs: Array) -> Floats:
+        """One flat row of outputs for each flat row of raw inputs."""
+        tape, outputs = self._forward(weights, self._tier.upload(inputs))
+        chunks = [download(self._tier, outputs)[:rows] for _, rows in self._sweep(tape, len(inputs))]
+        return np.concatenate(chunks).reshape(len(inputs), -1)
+
+    def evaluate(self, weights: Tensor, source: Source, objective: Objective) -> dict[str, float]:
+        """The mean loss, summed exactly, and for a classifier the accuracy. Each example counts once."""
+        tape, outputs = self._forward(weights, source.x)
+        losses = tape.plan.keep(objective.plan(tape, outputs, source.y)[0])
+        is_classifier, correct, sums = self._model.features.is_classifier, 0, []
+        for start, rows in self._sweep(tape, source.count):
+            sums.append(math.fsum(download(self._tier, losses)[:rows].ravel().tolist()))
+            if is_classifier:
+                guesses = download(self._tier, outputs)[:rows].argmax(axis=-1).reshape(rows, -1)
+                correct += int((guesses == source.targets[start : start + rows]).sum())
+        terms = source.count * objective.terms
+        return {"test_loss": math.fsum(sums) / terms} | (
+            {"test_accuracy": correct / terms} if is_classifier else {}
+        )
+
+    def _forward(self, weights: Tensor, data: Tensor) -> tuple[Tape, Tensor]:
+        model = self._model
+        rows = max(1, min(_MOST_ROWS, data.shape[0], _MOST_ACTIVATIONS // model.activations))
+        tape = Tape(
+            Plan(self._arena), model.parameters, weights, Batch(self._cursor, 1, rows), training=False
+        )
+        return tape, tape.plan.keep(model.forward(tape, model.gather(tape, data)).data)
+
+    def _sweep(self, tape: Tape, count: int) -> Iterator[tuple[int, int]]:
+        run = tape.plan.bind()
+        for start in range(0, count, tape.examples):
+            rows = min(tape.examples, count - start)
+            self._tier.write(self._cursor, np.array([0, start, rows, 0], np.int64))
+            run()
+            yield start, rows

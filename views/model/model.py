@@ -1,0 +1,71 @@
+"""A job's layers, checked against the data's shape."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from mesh.errors import BadValue
+from mesh.kernels.basic.batches import gather
+from mesh.kernels.core.tensor import Tensor
+from mesh.schema import suggest
+from mesh.views.engine.parameters import Parameter, Parameters
+from mesh.views.engine.tape import Tape, Value
+from mesh.views.layers.base import Site
+from mesh.views.model.blueprint import INPUT, expand
+from mesh.views.spec.features import Features
+from mesh.views.spec.job import ModelSpec
+
+
+class Model:
+    def __init__(self, spec: ModelSpec, features: Features) -> None:
+        self.features, self.placed = features, expand(spec.layers)
+        self.layers = [placed.layer for placed in self.placed]
+        if features.vocabulary and self.placed[0].type != "embedding":
+            raise BadValue("the inputs are token ids, so model.layers must start with an embedding")
+        shapes, shape = {INPUT: features.shape}, features.shape
+        declared: list[Parameter] = []
+        for index, (layer, _, where) in enumerate(self.placed):
+            following = next((other for other in self.layers[index + 1 :] if not other.is_transparent), None)
+            is_rectified = following is not None and following.is_rectifier
+            site = Site(layer.name, shape, shapes, is_rectified, 0 if index else features.vocabulary)
+            try:
+                shapes[layer.name] = shape = layer.fit(site)
+            except BadValue as error:
+                raise BadValue(f"{where}: {error}") from error
+            declared += site.parameters
+        self.output_shape, self.outputs = shape, math.prod(shape)
+        #: The floats in all layers' outputs, for one example.
+        self.activations = sum(map(math.prod, shapes.values()))
+        self.parameters = Parameters(declared, frozen_names(spec.freeze, [p.name for p in declared]))
+
+    def gather(self, tape: Tape, data: Tensor) -> Tensor:
+        """The scaled examples of `data` that the batch's cursor names."""
+        features, plan = self.features, tape.plan
+        x = plan.buffer(tape.examples, *features.shape)
+
+        def by_feature(values: tuple[float, ...]) -> Tensor:
+            array = np.broadcast_to(np.array(values, np.float32), features.shape)
+            return plan.arena.constant((features.shape, values), lambda tier: tier.upload(array.flatten()))
+
+        plan.add(gather(data, tape.batch.cursor, x, by_feature(features.shift), by_feature(features.scale)))
+        return x
+
+    def forward(self, tape: Tape, x: Tensor) -> Value:
+        value = tape.outputs[INPUT] = tape.source("x", x)
+        for layer in self.layers:
+            value = tape.outputs[layer.name] = layer.forward(tape, value)
+        return value
+
+
+def frozen_names(wanted: Sequence[str], names: Sequence[str]) -> set[str]:
+    """Each entry is the name of a parameter, a layer or a repeat."""
+    frozen = set()
+    for entry in wanted:
+        matches = [name for name in names if f"{name}.".startswith(f"{entry}.")]
+        if not matches:
+            raise BadValue(
+                f"model.freeze: unknown parameter or layer {entry[:60]!r}; {suggest(entry, names)}"
+            )
+        frozen.update(matches)
+    return frozen

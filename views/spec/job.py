@@ -1,0 +1,178 @@
+"""Read a job file."""
+
+import re
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from mesh.errors import BadValue
+from mesh.limits import Shards, Step
+from mesh.schema import Range, changed_fields, choose, parse
+from mesh.views.spec.features import Vocabulary
+
+MAX_JOB_BYTES = 1 << 20
+_DEFAULT_SHARDS = 4
+_LOSSES = ("cross_entropy", "mse", "mae", "bce", "bce_with_logits")
+
+Fraction = Annotated[float, Range(0, 0.999999)]
+
+
+def names_function(text: str) -> bool:
+    """Whether a value has the form FILE.py:NAME."""
+    return re.fullmatch(r".+\.py:\w+", text) is not None
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    train: str
+    test: str = ""
+    #: For IDX images whose labels' file cannot be told from their own name.
+    train_labels: str = ""
+    test_labels: str = ""
+    label: str = ""
+    #: Whether the targets are classes, for a loss of the user's own.
+    classes: bool = False
+    #: A table's columns that are not inputs.
+    ignore: tuple[str, ...] = ()
+    scale: Annotated[float, Range(-3e38, 3e38)] = 1.0
+    standardize: bool = False
+    standardize_targets: bool = False
+    #: Makes the files streams of tokens, of which this many predict the next one.
+    context: Annotated[int, Range(1, 1 << 16)] | None = None
+    vocabulary: Vocabulary = 0
+    #: The share at a stream's end that is the test set, if no file is.
+    holdout: Annotated[float, Range(0, 0.9)] = 0.1
+
+    def __post_init__(self) -> None:
+        if not self.context and self.holdout != DataSpec.holdout:
+            raise BadValue(
+                "data.holdout is for text, which needs data.context; else name a file in data.test"
+            )
+        if self.test and names_function(self.test) != names_function(self.train):
+            raise BadValue("data.train and data.test must both be files, or both be functions")
+        if names_function(self.train) and (
+            extra := changed_fields(self).keys() - {"train", "test", "classes"}
+        ):
+            raise BadValue(f"data.{min(extra)} is for files; a data set's examples are taken as they are")
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    loss: str
+    layers: Annotated[tuple[dict[str, Any], ...], Range(0, 1000)] = ()
+    freeze: tuple[str, ...] = ()
+    #: A safetensors file to start from.
+    weights: str = ""
+    #: In place of layers, the function that builds a torch.nn.Module.
+    torch: str = ""
+
+    def __post_init__(self) -> None:
+        if bool(self.layers) == bool(self.torch):
+            raise BadValue("a job needs either model.layers or model.torch")
+        if self.torch and not names_function(self.torch):
+            raise BadValue(
+                f'model.torch must name a function, as in "model.py:build"; not {self.torch[:60]!r}'
+            )
+        if not names_function(self.loss):
+            object.__setattr__(self, "loss", choose(self.loss, _LOSSES, "model.loss"))
+        elif not self.torch:
+            raise BadValue("a loss of your own needs model.torch")
+
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    type: Literal["sgd", "adam", "adamw"] = "adam"
+    lr: Annotated[float, Range(0, 3e38)] = 0.001
+    momentum: Fraction = 0.0
+    betas: Annotated[tuple[Fraction, ...], Range(2, 2)] = (0.9, 0.999)
+    eps: Annotated[float, Range(1e-30, 1)] = 1e-8
+    #: None for PyTorch's default: 0.01 for adamw, and else 0.
+    weight_decay: Annotated[float, Range(0, 1e6)] | None = None
+    #: The largest global norm of the gradients; 0 for any.
+    clip: Annotated[float, Range(0, 3e38)] = 0.0
+    warmup: Step = 0
+    schedule: Literal["constant", "cosine", "step"] = "constant"
+    #: Where the cosine ends, or the length of each stair.
+    decay_steps: Step = 0
+    floor: Annotated[float, Range(0, 1)] = 0.0
+    gamma: Annotated[float, Range(0, 1)] = 0.1
+
+    def __post_init__(self) -> None:
+        if self.momentum and self.type != "sgd":
+            raise BadValue("optimizer.momentum is for sgd; adam has `betas`")
+        if self.type == "sgd" and (self.betas, self.eps) != (OptimizerSpec.betas, OptimizerSpec.eps):
+            raise BadValue("optimizer.betas and optimizer.eps are not for sgd")
+        for key, schedules in (("floor", "cosine"), ("gamma", "step"), ("decay_steps", "cosine or step")):
+            if getattr(self, key) != getattr(OptimizerSpec, key) and self.schedule not in schedules:
+                raise BadValue(f"optimizer.{key} needs optimizer.schedule to be {schedules}")
+        if self.schedule == "step" and not self.decay_steps:
+            raise BadValue(
+                "the schedule step needs optimizer.decay_steps: how often gamma multiplies the rate"
+            )
+
+
+@dataclass(frozen=True)
+class Job:
+    data: DataSpec
+    model: ModelSpec
+    optimizer: OptimizerSpec = field(default_factory=OptimizerSpec)
+    seed: int = 0
+    steps: Step | None = None
+    batch: Annotated[int, Range(1, 1 << 24)] = 256
+    shards: Shards = _DEFAULT_SHARDS
+
+    def __post_init__(self) -> None:
+        if self.optimizer.schedule == "cosine" and not (self.optimizer.decay_steps or self.steps):
+            raise BadValue("the schedule cosine needs `steps`, or optimizer.decay_steps")
+        if self.data.context and self.model.loss in _LOSSES[1:]:
+            raise BadValue("data.context makes a language model, whose loss is cross_entropy")
+        if self.data.classes and self.model.loss in _LOSSES[1:]:
+            raise BadValue(f"data.classes does not go with {self.model.loss}, which compares numbers")
+        if self.data.standardize_targets and (
+            self.is_classifier or self.data.context or self.model.loss in ("bce", "bce_with_logits")
+        ):
+            raise BadValue("data.standardize_targets is for regression, not for classes or probabilities")
+        if names_function(self.data.train) and not self.model.torch:
+            raise BadValue("a data set from a function needs model.torch")
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.data.classes or self.model.loss == "cross_entropy"
+
+    def caution(self, steps: int | None) -> str:
+        """A warning, if a run of so many steps, or of no end, would outlast its schedule."""
+        spec, length = self.optimizer, self.optimizer.decay_steps or self.steps or 0
+        if spec.schedule == "cosine" and not spec.floor:
+            end = max(length, spec.warmup + 1)
+        elif spec.schedule == "step" and not spec.gamma:
+            end = max(length, spec.warmup)
+        else:
+            return ""
+        if steps is not None and steps <= end:
+            return ""
+        return (
+            f"the {spec.schedule} schedule is at rate 0 after {end} steps, so later steps learn nothing. "
+            "To train on, start a new run from these weights with model.weights"
+        )
+
+
+def read_job_text(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_JOB_BYTES + 1)
+    except OSError as error:
+        raise BadValue(f"cannot read the job file {path}: {error.strerror}") from error
+
+
+def read_job(path: Path, text: bytes | None = None) -> Job:
+    """`text` stands for the file's contents."""
+    text = read_job_text(path) if text is None else text
+    try:
+        if len(text) > MAX_JOB_BYTES:
+            raise BadValue(f"a job file may have at most {MAX_JOB_BYTES} bytes")
+        return parse(Job, tomllib.loads(text.decode("utf-8-sig")))
+    except (ValueError, RecursionError) as error:
+        raise BadValue(f"{path} is not a TOML file in UTF-8: {error}") from error
+    except BadValue as error:
+        raise BadValue(f"{path}: {error}") from error
