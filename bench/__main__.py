@@ -14,7 +14,7 @@ from pathlib import Path
 from bench import service
 from bench.works import dismiss_rivals, ours, output_of, ranks
 from mesh.kernels import DeviceError
-from mesh.kernels.devices import open_tier
+from mesh.kernels.devices import open_backend
 
 SIZES = ((256, 784, 256), (512, 512, 512), (1024, 1024, 1024), (2048, 2048, 2048), (4096, 4096, 4096))
 
@@ -90,7 +90,7 @@ def report(name, trials):
 
 def has_gpu():
     try:
-        return bool(open_tier("cuda"))
+        return bool(open_backend("cuda"))
     except DeviceError:
         return False
 

@@ -6,12 +6,12 @@ import time
 import numpy as np
 import torch
 
-from mesh.kernels.devices import open_tier
+from mesh.kernels.devices import open_backend
 from mesh.kernels.linalg.matmul import matmul
 from mesh.kernels.nn.cross_entropy import cross_entropy, mean_of_rows
 from mesh.views.inference.sampler import Draws, Sampling
 
-tier_of = functools.cache(open_tier)
+backend_of = functools.cache(open_backend)
 
 
 def per_second(run, wait, seconds=0.3):
@@ -28,10 +28,10 @@ def per_second(run, wait, seconds=0.3):
     return count / timed(count)
 
 
-def our_rate(tier, launches):
+def our_rate(backend, launches):
     """On a GPU, both sides put ten calls into a graph, so that the host's speed is no matter."""
-    calls = 10 if tier.name == "cuda" else 1
-    return calls * per_second(tier.bind(launches * calls), tier.wait)
+    calls = 10 if backend.name == "cuda" else 1
+    return calls * per_second(backend.bind(launches * calls), backend.wait)
 
 
 def their_rate(device, call):
@@ -52,8 +52,10 @@ def product(device, m, k, n):
     """GFLOP/s, on one core or one GPU."""
     torch.set_num_threads(1)
     torch.backends.cuda.matmul.allow_tf32 = False
-    tier, a, b, work = tier_of(device), torch.randn(m, k), torch.randn(k, n), 2e-9 * m * k * n
-    ours = our_rate(tier, [matmul(tier.upload(a.numpy()), tier.upload(b.numpy()), tier.zeros((m, n)))])
+    backend, a, b, work = backend_of(device), torch.randn(m, k), torch.randn(k, n), 2e-9 * m * k * n
+    ours = our_rate(
+        backend, [matmul(backend.upload(a.numpy()), backend.upload(b.numpy()), backend.zeros((m, n)))]
+    )
     a, b, out = a.to(device), b.to(device), torch.empty(m, n, device=device)
     return ours * work, {"torch.mm": their_rate(device, lambda: torch.mm(a, b, out=out)) * work}
 
@@ -73,15 +75,15 @@ _compiled_loss = functools.cache(lambda: torch.compile(torch.nn.functional.cross
 
 def loss(backward, against_copy=False):
     """Calls a second at 6144 x 12288. A copy reads and writes as much as both passes must."""
-    tier, logits, labels = (
-        tier_of("cuda"),
+    backend, logits, labels = (
+        backend_of("cuda"),
         torch.randn(6144, 12288, device="cuda"),
         torch.randint(12288, (6144,)),
     )
-    x, losses = tier.upload(logits.cpu().numpy()), tier.zeros((6144,))
-    gradient = tier.zeros(x.shape) if backward else None
-    first = cross_entropy(x, tier.upload(labels.int().numpy()), losses, gradient, 1 / 6144)
-    ours = our_rate(tier, [first, *mean_of_rows(losses, tier.zeros((6,)), tier.zeros(()), 1 / 6144)])
+    x, losses = backend.upload(logits.cpu().numpy()), backend.zeros((6144,))
+    gradient = backend.zeros(x.shape) if backward else None
+    first = cross_entropy(x, backend.upload(labels.int().numpy()), losses, gradient, 1 / 6144)
+    ours = our_rate(backend, [first, *mean_of_rows(losses, backend.zeros((6,)), backend.zeros(()), 1 / 6144)])
     labels, spare = labels.cuda(), torch.empty_like(logits)
     if against_copy:
         return ours, {"copy": their_rate("cuda", lambda: spare.copy_(logits))}
@@ -96,10 +98,10 @@ def loss(backward, against_copy=False):
 
 def sample():
     """Draws a second from the best 64 of 130,560 logits."""
-    tier, logits = tier_of("cuda"), torch.randn(1, 130_560)
-    draws = Draws(tier, Sampling(0.8), 130_560)
+    backend, logits = backend_of("cuda"), torch.randn(1, 130_560)
+    draws = Draws(backend, Sampling(0.8), 130_560)
     ours = our_rate(
-        tier, draws.launches(tier.upload(logits.numpy()), None, lambda n: tier.zeros((n,), np.int64))
+        backend, draws.launches(backend.upload(logits.numpy()), None, lambda n: backend.zeros((n,), np.int64))
     )
     logits = logits.cuda()
 

@@ -17,28 +17,28 @@ _SIZES = ("outer", "inner", "pieces", "m", "n", "k", "width", "height", "channel
 
 def launches_of(program, shards):
     """Those of one peer's step, if it owns `shards` shards."""
-    tier, seen, bind = program.tier, [], program.tier.bind
+    backend, seen, bind = program.backend, [], program.backend.bind
 
     def recording(launches):
         run = bind(launches)
         return lambda: (seen.extend(launches), run())
 
-    tier.bind, sums = recording, np.empty(program.width, np.float32)
+    backend.bind, gradients = recording, np.empty(program.width, np.float32)
     program.reset(program.job.shards + 1, 0)
     program.reset(program.job.shards, 0)
-    program.compute(0, (0, shards), sums)
-    tier.bind = bind
+    program.compute(0, (0, shards), gradients)
+    backend.bind = bind
     return seen
 
 
-def microseconds(tier, launches, turns=101):
+def microseconds(backend, launches, turns=101):
     """The least of the turns, since a shared machine only adds to them."""
-    repeats = 20 if tier.name == "cuda" else 1
-    runs, times = [tier.bind([launch] * repeats) for launch in launches], []
+    repeats = 20 if backend.name == "cuda" else 1
+    runs, times = [backend.bind([launch] * repeats) for launch in launches], []
     for run in runs * turns:
         started = time.perf_counter()
         run()
-        tier.wait()
+        backend.wait()
         times.append(time.perf_counter() - started)
     return np.reshape(times, (turns, -1)).min(axis=0) * 1e6 / repeats
 
@@ -46,7 +46,7 @@ def microseconds(tier, launches, turns=101):
 def main(work, device="cpu", shards=None):
     program = load_program(job_of(work), device, 1)
     launches = launches_of(program, int(shards or program.job.shards))
-    times = microseconds(program.tier, launches)
+    times = microseconds(program.backend, launches)
     for launch, us in zip(launches, times, strict=True):
         sizes = " ".join(f"{key}={launch.scalars[key]}" for key in _SIZES if launch.scalars.get(key, 1) != 1)
         print(f"{us:9.1f} us  {launch.variant.name if device == 'cuda' else launch.kernel.name} {sizes}")

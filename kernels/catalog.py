@@ -18,7 +18,7 @@ def all_variants() -> list[Variant]:
 
 
 def describe(variants: list[Variant], arch: str) -> list[dict[str, Any]]:
-    """Compiles whichever images are not cached. Without the CUDA tier, there are only the manifests."""
+    """Compiles whichever images are not cached. Without the CUDA backend, there are only the manifests."""
     manifests: list[dict[str, Any]] = [
         {
             "name": variant.name,

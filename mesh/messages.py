@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from mesh.limits import CHUNK_BYTES, MAX_LOG_TAIL, MAX_PEERS, REMEMBERED_MOVES, Rank, RequestId, Step
 from mesh.log import Entry
 from mesh.schema import Range, added
-from mesh.snapshot import Stretch
+from mesh.snapshot import StepRange
 from mesh.tree import Span
 
 Digest = Annotated[bytes, Range(0, 32)]
@@ -55,7 +55,7 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Gate:
+class PausePoint:
     """The step at which a paused run rests, or None to run on. The highest `order` wins."""
 
     run: int = 0
@@ -72,7 +72,7 @@ class Gate:
 
 @dataclass(frozen=True)
 class Alarm:
-    """The latest mismatch. Sums and states from an earlier epoch are void."""
+    """The latest mismatch. Gradients and states from an earlier epoch are void."""
 
     epoch: Annotated[int, Range(0, 2**32 - 2)] = 0
     step: Step = 0
@@ -87,9 +87,9 @@ class Finding:
 
     first_wrong_sums: Step | None
     state_was_wrong: bool
-    #: The ranks whose sums it had applied, and which may have misled it.
+    #: The ranks whose gradients it had applied, and which may have misled it.
     sources: Annotated[tuple[Rank, ...], Range(0, MAX_PEERS)] = ()
-    #: Whether it still knew all the sums that it had sent.
+    #: Whether it still knew all the gradients that it had sent.
     has_record: bool = False
 
 
@@ -111,8 +111,8 @@ class Progress:
     is_settled: bool = True
     #: Of the state that it offers for copying.
     base_step: Step = 0
-    unaudited: Stretch | None = None
-    #: Whether others' sums have gone into its state since the base.
+    unaudited: StepRange | None = None
+    #: Whether others' gradients have gone into its state since the base.
     has_sources: bool = False
     #: The long call that it is inside, in words; and whether that takes far longer than it should.
     activity: Sentence = ""
@@ -121,8 +121,8 @@ class Progress:
 
 
 @dataclass(slots=True, kw_only=True)
-class Beacon:
-    """A peer's whole control state. Any one beacon makes up for all that were lost before it."""
+class Heartbeat:
+    """A peer's whole control state. Any one heartbeat makes up for all that were lost before it."""
 
     sequence: int
     identity: int
@@ -150,16 +150,16 @@ class Beacon:
     promises: tuple[Proposal, ...]
     #: Whether a client's op waits at the sender for its turn.
     has_request: bool = False
-    gate: Gate
+    gate: PausePoint
     stop_at: Step | None
-    #: Why the sender cannot store its vows, if so.
+    #: Why the sender cannot store its hard state, if so.
     trouble: Sentence
     progress: Progress
 
 
 @dataclass(slots=True)
-class Sums:
-    """One peer's slot for one round: the sums of the subtrees that tile `span`."""
+class Gradients:
+    """One peer's slot for one round: the gradients of the subtrees that tile `span`."""
 
     step: int
     tag: int
@@ -170,19 +170,19 @@ class Sums:
     #: The digest of the sender's state before the step, or empty.
     digest: bytes
     payload: bytes | memoryview
-    #: If given, the payload is only this piece of one subtree's sums.
+    #: If given, the payload is only this piece of one subtree's gradients.
     piece: int | None = None
-    #: Whether the payload only says where the sums lie in the sender's shared memory.
+    #: Whether the payload only says where the gradients lie in the sender's shared memory.
     is_shared: bool = False
     #: Whether the state with that digest has unaudited steps before its base.
     is_marked: bool = False
 
-    def slice(self, node: Span, piece: int, payload: memoryview) -> "Sums":
+    def slice(self, node: Span, piece: int, payload: memoryview) -> "Gradients":
         return replace(self, span=node, payload=payload, piece=piece)
 
 
 @dataclass(frozen=True)
-class WantSums:
+class WantGradients:
     step: Step
 
 
@@ -204,7 +204,7 @@ class Chunk:
     digest: Digest
     offset: int
     data: Annotated[bytes, Range(1, CHUNK_BYTES)]
-    unaudited: Stretch | None = None
+    unaudited: StepRange | None = None
 
 
 @dataclass(frozen=True)
@@ -227,7 +227,7 @@ class Hello:
 
 
 @dataclass(frozen=True)
-class Rebuff:
+class Rejection:
     """The answer to something that could not be read, or to a second peer with one rank."""
 
     reason: str
@@ -250,5 +250,5 @@ class Reply:
     final: bool = True
 
 
-PeerMessage = Beacon | Sums | WantSums | WantState | Chunk
-Message = PeerMessage | Hello | Rebuff | Request | Reply
+PeerMessage = Heartbeat | Gradients | WantGradients | WantState | Chunk
+Message = PeerMessage | Hello | Rejection | Request | Reply

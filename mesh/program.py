@@ -10,7 +10,7 @@ from mesh.page import ViewPage
 from mesh.tree import Span, additions
 
 Floats = NDArray[np.float32]
-#: Told the place from which on some sums are final.
+#: Told the place from which on some gradients are final.
 Ready = Callable[[int], None]
 
 
@@ -18,7 +18,7 @@ class Program(Protocol):
     """A model, its data and its optimiser. Each result depends on the state and the arguments alone."""
 
     page: ViewPage
-    #: Floats in one shard's sums.
+    #: Floats in one shard's gradients.
     width: int
     #: The rate after OP_INIT.
     initial_rate: float
@@ -29,15 +29,15 @@ class Program(Protocol):
         """Take the initial state, and fill in the program's own fields of a cleared page."""
 
     def compute(self, step: int, node: Span, out: Floats, ready: Ready | None = None) -> None:
-        """Write the folded sums of one subtree's shards to `out`. It may call `ready` as its end fills."""
+        """Write the reduced gradients of one subtree's shards to `out`. It may call `ready` as its end fills."""
 
-    def fold(self, nodes: tuple[Span, ...], parts: Sequence[Floats], out: Floats) -> None:
-        """Fold the same stretch of a tiling's sums, as `apply` would. For plain sums: `add_by_tree`."""
+    def reduce(self, nodes: tuple[Span, ...], parts: Sequence[Floats], out: Floats) -> None:
+        """Fold the same stretch of a tiling's gradients, as `apply` would. For plain gradients: `reduce_on_host`."""
 
     def apply(self, step: int, nodes: tuple[Span, ...], parts: Sequence[Floats]) -> bool:
-        """Fold a tiling's sums, update the state at the page's rate, and record the loss in the page.
+        """Fold a tiling's gradients, update the state at the page's rate, and record the loss in the page.
 
-        If the sums or the update are not finite, change nothing and return False.
+        If the gradients or the update are not finite, change nothing and return False.
         """
 
     def run_alone(self, step: int, count: int) -> int:
@@ -50,10 +50,10 @@ class Program(Protocol):
         """Take a state that `save` returned."""
 
 
-def add_by_tree(nodes: tuple[Span, ...], parts: Sequence[Floats], out: Floats) -> None:
-    sums, pairs = list(parts), additions(nodes)
+def reduce_on_host(nodes: tuple[Span, ...], parts: Sequence[Floats], out: Floats) -> None:
+    gradients, pairs = list(parts), additions(nodes)
     with np.errstate(over="ignore", invalid="ignore"):
         for left, right in pairs:
-            sums[left] = np.add(sums[left], sums[right], out=None if left else out)
+            gradients[left] = np.add(gradients[left], gradients[right], out=None if left else out)
     if not pairs:
-        out[:] = sums[0]
+        out[:] = gradients[0]

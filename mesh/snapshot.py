@@ -9,7 +9,7 @@ STEP_BYTES = 8
 
 
 @dataclass(frozen=True)
-class Stretch:
+class StepRange:
     """The steps from `first` up to, and without, `end`."""
 
     first: Step
@@ -19,10 +19,10 @@ class Stretch:
         return f"steps {self.first} to {self.end - 1}"
 
 
-def hull(*stretches: Stretch | None) -> Stretch | None:
+def hull(*stretches: StepRange | None) -> StepRange | None:
     """The shortest stretch that holds them all."""
     filled = [stretch for stretch in stretches if stretch and stretch.first < stretch.end]
-    return Stretch(min(s.first for s in filled), max(s.end for s in filled)) if filled else None
+    return StepRange(min(s.first for s in filled), max(s.end for s in filled)) if filled else None
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Snapshot:
     #: Any other state is only for the peer that reached it.
     is_base: bool = False
     #: Steps before the base that one peer computed, and no other checked.
-    unaudited: Stretch | None = None
-    #: The ranks whose sums went into it since the base.
+    unaudited: StepRange | None = None
+    #: The ranks whose gradients went into it since the base.
     sources: frozenset[int] = frozenset()
 
     @property

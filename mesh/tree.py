@@ -1,4 +1,4 @@
-"""Divide shards among peers, along the fixed tree that adds their sums.
+"""Divide shards among peers, along the fixed tree that adds their gradients.
 
 The tree adds neighbours in pairs and carries an odd one up. Seen from the root, that cuts a
 run of n shards after the largest power of two below n.
@@ -56,16 +56,16 @@ def tiling(shards: int, known: Collection[Span]) -> tuple[Span, ...]:
 
 @lru_cache(maxsize=4096)
 def additions(nodes: tuple[Span, ...]) -> tuple[tuple[int, int], ...]:
-    """How to fold a tiling: for each (i, j) in turn, part i += part j. The total ends in part 0."""
+    """How to reduce a tiling: for each (i, j) in turn, part i += part j. The total ends in part 0."""
     place = {node: index for index, node in enumerate(nodes)}
     steps: list[tuple[int, int]] = []
 
-    def fold(node: Span) -> int:
+    def reduce(node: Span) -> int:
         if node in place:
             return place[node]
-        left, right = map(fold, children(node))
+        left, right = map(reduce, children(node))
         steps.append((left, right))
         return left
 
-    fold((nodes[0][0], nodes[-1][1]))
+    reduce((nodes[0][0], nodes[-1][1]))
     return tuple(steps)

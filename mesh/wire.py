@@ -6,55 +6,80 @@ from typing import Any, TypeVar
 import msgpack
 
 from mesh.errors import BadMessage, BadValue, WrongVersion
-from mesh.messages import Beacon, Chunk, Hello, Message, Rebuff, Reply, Request, Sums, WantState, WantSums
+from mesh.messages import (
+    Chunk,
+    Gradients,
+    Heartbeat,
+    Hello,
+    Message,
+    Rejection,
+    Reply,
+    Request,
+    WantGradients,
+    WantState,
+)
 from mesh.schema import parse, plain
 
 T = TypeVar("T")
 Frame = bytes | memoryview
 
 PROTOCOL_VERSION = 2
-SUMS_HEADER_BYTES = 64
+GRADIENTS_HEADER_BYTES = 64
 
 _MAGIC = b"LM"
 _KINDS: dict[int, type[Message]] = {
-    1: Beacon,
-    2: WantSums,
+    1: Heartbeat,
+    2: WantGradients,
     3: WantState,
     4: Chunk,
     5: Hello,
-    6: Rebuff,
+    6: Rejection,
     7: Request,
     8: Reply,
 }
 # A frame has the version in which its kind last changed, so that an older client can read what it is sent.
-_CHANGED_IN_2 = Beacon, WantState, Chunk, Hello
+_CHANGED_IN_2 = Heartbeat, WantState, Chunk, Hello
 _PREFIXES = {kind: _MAGIC + bytes([1 + (kind in _CHANGED_IN_2), code]) for code, kind in _KINDS.items()}
-_SUMS_PREFIX = _MAGIC + bytes([1, 0])
-_SUMS = struct.Struct("<4sIQQHHHH32s")
+_GRADIENTS_PREFIX = _MAGIC + bytes([1, 0])
+_GRADIENTS = struct.Struct("<4sIQQHHHH32s")
 _MAX_ITEMS = 1 << 16
 
 
 def encode(message: Message) -> Frame:
-    if type(message) is Sums:
-        return sums_header(message) + message.payload
+    if type(message) is Gradients:
+        return gradients_header(message) + message.payload
     return _PREFIXES[type(message)] + pack(message)
 
 
-def sums_header(sums: Sums) -> bytes:
+def gradients_header(gradients: Gradients) -> bytes:
     """A large payload follows this as a frame of its own, so that it need not be copied."""
-    flags = sums.audit_next | bool(sums.digest) << 1 | sums.is_shared << 2 | sums.is_marked << 3
-    piece = 0 if sums.piece is None else sums.piece + 1
-    return _SUMS.pack(_SUMS_PREFIX, sums.epoch, sums.step, sums.tag, *sums.span, flags, piece, sums.digest)
+    flags = (
+        gradients.audit_next
+        | bool(gradients.digest) << 1
+        | gradients.is_shared << 2
+        | gradients.is_marked << 3
+    )
+    piece = 0 if gradients.piece is None else gradients.piece + 1
+    return _GRADIENTS.pack(
+        _GRADIENTS_PREFIX,
+        gradients.epoch,
+        gradients.step,
+        gradients.tag,
+        *gradients.span,
+        flags,
+        piece,
+        gradients.digest,
+    )
 
 
 def decode(frame: Frame, payload: Frame = b"") -> Message:
-    """Read a frame, or raise BadMessage. The payload of sums stays in its frame's memory."""
-    if len(frame) >= SUMS_HEADER_BYTES:
-        prefix, epoch, step, tag, first, end, flags, piece, digest = _SUMS.unpack_from(frame)
-        if prefix == _SUMS_PREFIX:
-            return Sums(
+    """Read a frame, or raise BadMessage. The payload of gradients stays in its frame's memory."""
+    if len(frame) >= GRADIENTS_HEADER_BYTES:
+        prefix, epoch, step, tag, first, end, flags, piece, digest = _GRADIENTS.unpack_from(frame)
+        if prefix == _GRADIENTS_PREFIX:
+            return Gradients(
                 *(step, tag, epoch, (first, end), flags & 1 > 0, digest if flags & 2 else b""),
-                *(payload or frame[SUMS_HEADER_BYTES:], piece - 1 if piece else None, flags & 4 > 0),
+                *(payload or frame[GRADIENTS_HEADER_BYTES:], piece - 1 if piece else None, flags & 4 > 0),
                 flags & 8 > 0,
             )
     if len(frame) < 4 or frame[:2] != _MAGIC:
@@ -65,15 +90,15 @@ def decode(frame: Frame, payload: Frame = b"") -> Message:
         raise BadMessage(f"malformed message: kind {frame[3]} is unknown or cut short")
     try:
         kind = _KINDS[frame[3]]
-        if kind is Beacon and frame[2] == 1:
-            return parse(Beacon, _nest_progress(unpack(dict[str, Any], frame[4:])))
+        if kind is Heartbeat and frame[2] == 1:
+            return parse(Heartbeat, _nest_progress(unpack(dict[str, Any], frame[4:])))
         return unpack(kind, frame[4:])
     except BadValue as error:
         raise BadMessage(f"malformed message: {error}") from error
 
 
 def _nest_progress(fields: dict[str, Any]) -> dict[str, Any]:
-    """In version 1, a beacon has these among its own fields."""
+    """In version 1, a heartbeat has these among its own fields."""
     moved = "phase", "step", "frontier", "digest", "alarm", "finding"
     progress = {name: fields.pop(name) for name in moved if name in fields}
     fields.pop("base_agreed", None)

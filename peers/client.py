@@ -13,10 +13,10 @@ import zmq
 from mesh import wire
 from mesh.errors import BadValue, Refused, Unreachable
 from mesh.limits import MAX_REQUEST_BYTES
-from mesh.messages import Rebuff, Reply, Request
+from mesh.messages import Rejection, Reply, Request
 from mesh.ops import Op, rate_to_bits
 from mesh.peers.net.addresses import check_endpoint
-from mesh.peers.net.dialer import Dialler
+from mesh.peers.net.dialer import Dialer
 from mesh.peers.net.keys import Keys, Role
 
 if TYPE_CHECKING:
@@ -159,13 +159,13 @@ class Client:
     ) -> dict[str, Any]:
         """Resend until the final answer. The peer applies a request once, and says if it is still at it."""
         resend_s, deadline_s, seen = 0.0, time.monotonic() + self.timeout, 0
-        dialler = Dialler(socket, self.endpoint, 20)
+        dialer = Dialer(socket, self.endpoint, 20)
         while (now_s := time.monotonic()) < deadline_s:
-            dialler.advance(0.02)
+            dialer.advance(0.02)
             ready = socket.poll(20, zmq.POLLIN | (zmq.POLLOUT if now_s >= resend_s else 0))
             if ready & zmq.POLLIN:
                 reply = wire.decode(socket.recv())
-                if isinstance(reply, Rebuff):
+                if isinstance(reply, Rejection):
                     raise Refused(reply.reason)
                 if isinstance(reply, Reply) and reply.id == request.id:
                     if reply.error:
@@ -177,15 +177,15 @@ class Client:
                 resend_s = now_s + min(_RESEND_S, self.timeout / 3)
             while events.poll(0):
                 event = int.from_bytes(events.recv_multipart()[0][:2], "little")
-                dialler.note(event)
+                dialer.note(event)
                 seen |= event
             if seen & zmq.EVENT_HANDSHAKE_FAILED_AUTH:
                 raise Refused(f"{self.endpoint} does not know our key")
-        raise Unreachable(self._why_silent(seen, dialler))
+        raise Unreachable(self._why_silent(seen, dialer))
 
-    def _why_silent(self, seen: int, dialler: Dialler) -> str:
-        if not seen & zmq.EVENT_CONNECTED and dialler.problem:
-            return f"cannot dial {self.endpoint}: {dialler.problem} (waited {self.timeout:g} s)"
+    def _why_silent(self, seen: int, dialer: Dialer) -> str:
+        if not seen & zmq.EVENT_CONNECTED and dialer.problem:
+            return f"cannot dial {self.endpoint}: {dialer.problem} (waited {self.timeout:g} s)"
         if not seen & zmq.EVENT_CONNECTED:
             return f"nobody is listening at {self.endpoint} (waited {self.timeout:g} s)"
         if seen & zmq.EVENT_HANDSHAKE_SUCCEEDED:

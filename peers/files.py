@@ -8,7 +8,7 @@ from typing import BinaryIO
 from mesh.errors import StorageError
 
 PARTIAL_SUFFIX = ".partial"
-# Gigabytes of unsynced data would stall the ledger's next write, and the beacons behind it.
+# Gigabytes of unsynced data would stall the ledger's next write, and the heartbeats behind it.
 _SYNCED_BYTES = 32 << 20
 
 

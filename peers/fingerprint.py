@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from mesh.views.spec.fingerprint import LATER_FACTS
+from mesh.views.spec.fingerprint import LATER_KEYS
 
 
 def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
@@ -16,7 +16,5 @@ def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
 
 def difference_from_stored(ours: Mapping[str, str], stored: Mapping[str, str]) -> str:
     """As `first_difference`, but the stored run may be from a release that recorded fewer facts."""
-    comparable = {
-        field: value for field, value in ours.items() if field in stored or field not in LATER_FACTS
-    }
+    comparable = {field: value for field, value in ours.items() if field in stored or field not in LATER_KEYS}
     return first_difference(comparable, stored)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from mesh.kernels import DeviceError
-from mesh.kernels.devices import open_tier
+from mesh.kernels.devices import open_backend
 from tests.support.jobs import FASHION, write_job
 
 settings.register_profile(
@@ -21,13 +21,13 @@ for number, handler in ((signal.SIGINT, signal.default_int_handler), (signal.SIG
     if signal.getsignal(number) is signal.SIG_IGN:
         signal.signal(number, handler)
 
-_tier = functools.cache(open_tier)
+_backend = functools.cache(open_backend)
 
 
 @functools.cache
 def _why_no_gpu():
     try:
-        _tier("cuda")
+        _backend("cuda")
     except DeviceError as error:
         return str(error)
     return ""
@@ -53,18 +53,18 @@ def device(request):
 
 
 @pytest.fixture
-def tier(device):
-    return _tier(device)
+def backend(device):
+    return _backend(device)
 
 
 @pytest.fixture
 def cpu():
-    return _tier("cpu")
+    return _backend("cpu")
 
 
 @pytest.fixture
 def cuda():
-    return _tier("cuda")
+    return _backend("cuda")
 
 
 @pytest.fixture

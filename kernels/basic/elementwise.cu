@@ -10,7 +10,7 @@ __device__ inline Quad fetch(const float* start, i64 stride, i64 count) {
 namespace twin {
 
 template <int KIND>
-TWIN blend(float* out, const float* a, const float* b, float s, i64 n0, i64 n1, i64 n2, i64 n3, i64 out0, i64 out1,
+TWIN elementwise(float* out, const float* a, const float* b, float s, i64 n0, i64 n1, i64 n2, i64 n3, i64 out0, i64 out1,
            i64 out2, i64 out3, i64 a0, i64 a1, i64 a2, i64 a3, i64 b0, i64 b1, i64 b2, i64 b3) {
   i64 i0 = thread_index(), i3 = 4 * peel(i0, (n3 + 3) / 4), i2 = 0, i1 = 0, count = n3 - i3;
   if (n2 > 1) i2 = peel(i0, n2), i1 = peel(i0, n1);

@@ -9,7 +9,7 @@ from mesh.kernels.core.manifest import Launch, kernel
 from mesh.kernels.core.tensor import Tensor
 
 
-class Blend(IntEnum):
+class Elementwise(IntEnum):
     """s; a; a + b; (1 - s) a + s b; s a; s a + b. All are unfused."""
 
     FILL = 0
@@ -20,14 +20,14 @@ class Blend(IntEnum):
     SCALE_ADD = 5
 
 
-def blend(
-    kind: Blend, out: Tensor, a: Tensor | None = None, b: Tensor | None = None, s: float = 0.0
+def elementwise(
+    kind: Elementwise, out: Tensor, a: Tensor | None = None, b: Tensor | None = None, s: float = 0.0
 ) -> Launch:
     """`out` may be one of the operands."""
     operands = out, a or out, b or out
     assert all(operand.shape == out.shape for operand in operands)
-    assert (a is None) == (kind is Blend.FILL) and (b is None) == (
-        kind in (Blend.FILL, Blend.COPY, Blend.SCALE)
+    assert (a is None) == (kind is Elementwise.FILL) and (b is None) == (
+        kind in (Elementwise.FILL, Elementwise.COPY, Elementwise.SCALE)
     )
     # Axes that run on from each other in every operand become one.
     axes: list[tuple[int, ...]] = []
@@ -38,15 +38,15 @@ def blend(
         elif length > 1:
             axes.append((length, *strides))
     columns = zip(*[(1, 0, 0, 0)] * (4 - len(axes)), *axes, strict=True)
-    return _blend(kind, out, a, b, s, *(number for column in columns for number in column))
+    return _elementwise(kind, out, a, b, s, *(number for column in columns for number in column))
 
 
 def copy(source: Tensor, out: Tensor) -> Launch:
-    return blend(Blend.COPY, out, source)
+    return elementwise(Elementwise.COPY, out, source)
 
 
 def add(a: Tensor, b: Tensor, out: Tensor) -> Launch:
-    return blend(Blend.ADD, out, a, b)
+    return elementwise(Elementwise.ADD, out, a, b)
 
 
 def _extent(name: str) -> str:
@@ -55,15 +55,15 @@ def _extent(name: str) -> str:
 
 @inline
 def _result(kind: int, a: F32, a_at: int, b: F32, b_at: int, s: Any) -> Any:
-    if kind == Blend.FILL:
+    if kind == Elementwise.FILL:
         return s
-    if kind == Blend.COPY:
+    if kind == Elementwise.COPY:
         return a[a_at]
-    if kind == Blend.ADD:
+    if kind == Elementwise.ADD:
         return a[a_at] + b[b_at]
-    if kind == Blend.MIX:
+    if kind == Elementwise.MIX:
         return (F(1) - s) * a[a_at] + s * b[b_at]
-    return s * a[a_at] if kind == Blend.SCALE else s * a[a_at] + b[b_at]
+    return s * a[a_at] if kind == Elementwise.SCALE else s * a[a_at] + b[b_at]
 
 
 @inline
@@ -86,15 +86,16 @@ def _transpose(
     optional=("a", "b"),
     strided=("out", "a", "b"),
     in_place=True,
-    constants={"kind": list(Blend)},
+    constants={"kind": list(Elementwise)},
+    listed_as="boxes.blend",
 )
-def _blend(
+def _elementwise(
     team: Team, kind: Const, out: F32, a: F32, b: F32, s: float, n0: int, n1: int, n2: int, n3: int,
     out0: int, out1: int, out2: int, out3: int, a0: int, a1: int, a2: int, a3: int,
     b0: int, b1: int, b2: int, b3: int,
 ) -> None:  # fmt: skip
     if (
-        kind == Blend.COPY
+        kind == Elementwise.COPY
         and out3 == a2 == 1
         and min(n2, n3) >= 4
         and n0 * n1 >= team.parts

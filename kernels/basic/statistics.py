@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from mesh.kernels.basic.reductions import Reduce, reduce
-from mesh.kernels.core.backend import Tier, download
+from mesh.kernels.core.backend import Backend, download
 from mesh.kernels.core.jit import blocks
 from mesh.kernels.core.manifest import Launch
 from mesh.kernels.core.tensor import Tensor
@@ -27,12 +27,12 @@ def reduce_whole(
     return [reduce(kind, x, _CHUNK, partials, centre), *rest]
 
 
-def statistics(tier: Tier, tensors: Sequence[Tensor]) -> list[dict[str, float]]:
+def statistics(backend: Backend, tensors: Sequence[Tensor]) -> list[dict[str, float]]:
     """The standard deviation is the population's, from a second pass around the mean."""
-    results, launches = tier.zeros((len(tensors), 5, 1)), []
+    results, launches = backend.zeros((len(tensors), 5, 1)), []
 
     def buffer(size: int) -> Tensor:
-        return tier.zeros((size,))
+        return backend.zeros((size,))
 
     for index, x in enumerate(tensors):
         least, most, mean, variance, squares = (results[index][i] for i in range(5))
@@ -40,9 +40,9 @@ def statistics(tier: Tier, tensors: Sequence[Tensor]) -> list[dict[str, float]]:
         launches += reduce_whole(Reduce.SUM, x, mean, buffer, scale=1 / x.size)
         launches += reduce_whole(Reduce.SQUARED, x, variance, buffer, mean, 1 / x.size)
         launches += reduce_whole(Reduce.SQUARED, x, squares, buffer)
-    run = tier.bind(launches)
+    run = backend.bind(launches)
     run()
     return [
         {"min": least, "max": most, "mean": mean, "std": math.sqrt(variance), "norm": math.sqrt(squares)}
-        for least, most, mean, variance, squares in download(tier, results)[..., 0].tolist()
+        for least, most, mean, variance, squares in download(backend, results)[..., 0].tolist()
     ]

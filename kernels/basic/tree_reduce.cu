@@ -6,7 +6,7 @@ __device__ inline int bits_for(int count) { return 32 - __clz(count - 1); }
 namespace twin {
 
 template <int CROWD>
-TWIN fold(const float* __restrict__ parts, float* out, i64 groups, i64 outer, i64 inner, i64 width) {
+TWIN tree_reduce(const float* __restrict__ parts, float* out, i64 groups, i64 outer, i64 inner, i64 width) {
   constexpr int COLUMNS = THREADS / CROWD;
   i64 group = blockIdx.x, column = peel(group, (width + COLUMNS - 1) / COLUMNS) * COLUMNS + threadIdx.x % COLUMNS;
   int inner_bits = bits_for(inner), each = max(8, (1 << inner_bits + bits_for(outer)) / CROWD);

@@ -8,20 +8,20 @@ from mesh.kernels.core.tensor import Tensor
 _STRETCH = 1024
 
 
-def fold(parts: Tensor, out: Tensor) -> Launch:
-    """`parts` has shape (groups, outer, inner, width). Its third axis is folded, and then its second."""
+def tree_reduce(parts: Tensor, out: Tensor) -> Launch:
+    """`parts` has shape (groups, outer, inner, width). Its third axis is reduced, and then its second."""
     groups, outer, inner, width = parts.shape
     crowd = Crowd(32 if outer * inner > 16 else 1)
-    return _fold(parts, out, groups, outer, inner, width, tuning=crowd)
+    return _tree_reduce(parts, out, groups, outer, inner, width, tuning=crowd)
 
 
 def is_copy(launch: Launch) -> bool:
     """Whether a launch is this kernel's, with a single part to add."""
-    return launch.kernel is _fold and launch.arguments["outer"] == launch.arguments["inner"] == 1
+    return launch.kernel is _tree_reduce and launch.arguments["outer"] == launch.arguments["inner"] == 1
 
 
 @inline
-def fold_in_place(parts: F32, count: int, width: int) -> None:
+def reduce_in_place(parts: F32, count: int, width: int) -> None:
     """The total replaces the first of `count` rows."""
     gap = 1
     while gap < count:
@@ -39,7 +39,7 @@ def fold_in_place(parts: F32, count: int, width: int) -> None:
     tunings=CROWDS,
     listed_as="fold.fold",
 )
-def _fold(team: Team, parts: F32, out: F32, groups: int, outer: int, inner: int, width: int) -> None:
+def _tree_reduce(team: Team, parts: F32, out: F32, groups: int, outer: int, inner: int, width: int) -> None:
     stretches, count = blocks(width, _STRETCH), outer * inner
     for item in share(team, groups * stretches):
         group, start = item // stretches, item % stretches * _STRETCH

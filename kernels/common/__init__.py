@@ -1,0 +1,4 @@
+"""Helpers that kernels inline on both backends. None is a kernel itself.
+
+Imports: kernels.core.
+"""

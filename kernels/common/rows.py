@@ -1,6 +1,6 @@
 """Reduce a row. Twin: rows.cuh.
 
-A row's sum adds element j to slot j mod 1024, each slot starting from zero, and folds the slots by the
+A row's sum adds element j to slot j mod 1024, each slot starting from zero, and reduces the slots by the
 fixed tree. Its extremes go by the order of the floats' bits, so +0 lies above -0.
 """
 

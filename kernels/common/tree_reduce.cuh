@@ -3,7 +3,7 @@
 #include "common.cuh"
 
 // The fixed tree over `count` values that lie `stride` apart, which it overwrites.
-__device__ inline float fold_in_place(float* values, int count, int stride) {
+__device__ inline float reduce_in_place(float* values, int count, int stride) {
   for (int gap = 1; gap < count; gap *= 2)
     for (int first = 0; first + gap < count; first += 2 * gap) values[first * stride] += values[(first + gap) * stride];
   return values[0];

@@ -15,7 +15,7 @@ Array = NDArray[Any]
 Floats = NDArray[np.float32]
 
 
-class Tier(Protocol):
+class Backend(Protocol):
     """Work is done in the order of the calls. Only `read` and `wait` must block."""
 
     #: "cpu" or "cuda".
@@ -64,7 +64,7 @@ class Tier(Protocol):
     def wait(self) -> None: ...
 
 
-def download(tier: Tier, tensor: Tensor) -> Array:
+def download(backend: Backend, tensor: Tensor) -> Array:
     out = np.empty(tensor.shape, tensor.dtype)
-    tier.read(tensor, out)
+    backend.read(tensor, out)
     return out

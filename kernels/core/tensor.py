@@ -1,4 +1,4 @@
-"""A strided view of a tier's memory."""
+"""A strided view of a backend's memory."""
 
 import math
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ def dense_strides(shape: Shape) -> Shape:
 
 @dataclass(eq=False)
 class Memory:
-    #: The name of the tier whose kernels reach it; empty for a plan's buffer that has no place yet.
+    #: The name of the backend whose kernels reach it; empty for a plan's buffer that has no place yet.
     device: str
     address: int
     size: int

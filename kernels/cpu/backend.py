@@ -1,4 +1,4 @@
-"""The CPU tier."""
+"""The CPU backend."""
 
 import ctypes
 import math
@@ -16,7 +16,7 @@ from mesh.kernels.core.backend import Array, Floats
 from mesh.kernels.core.manifest import Launch
 from mesh.kernels.core.tensor import Memory, Shape, Tensor
 from mesh.kernels.cpu.compiler import entry_of
-from mesh.kernels.cpu.thread_pool import Crew
+from mesh.kernels.cpu.thread_pool import ThreadPool
 
 _CACHE_LINE = 64
 
@@ -25,7 +25,7 @@ class _Port(Memory):
     """Stands for whichever array was last given to it."""
 
 
-class CpuTier:
+class CpuBackend:
     name = "cpu"
     # A pass whose buffers stay in the last cache is quicker than one that shares more work.
     pass_bytes = 12 << 20
@@ -34,7 +34,7 @@ class CpuTier:
     def __init__(self, threads: int = 1) -> None:
         self.description = f"{platform.machine()} CPU" + f", {threads} threads" * (threads > 1)
         self.capacity: int = psutil.virtual_memory().total
-        self._crew = Crew(threads)
+        self._pool = ThreadPool(threads)
         self._allocations: weakref.WeakSet[Memory] = weakref.WeakSet()
 
     def zeros(self, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor:
@@ -97,7 +97,7 @@ class CpuTier:
                     value.address if isinstance(value, Tensor) else _word(launch.scalars.get(name, 0))
                 )
         script = np.array(words, np.int64)
-        perform, cells = partial(self._crew.run, self._crew.address, script.ctypes.data), script.data
+        perform, cells = partial(self._pool.run, self._pool.address, script.ctypes.data), script.data
 
         def run() -> None:
             for place, port, offset in ports:
@@ -106,7 +106,7 @@ class CpuTier:
 
         # The script holds only addresses.
         bound = run if ports else perform
-        vars(bound)["kept_alive"] = script, tuple(launches), self._crew
+        vars(bound)["kept_alive"] = script, tuple(launches), self._pool
         return bound
 
     def wait(self) -> None:

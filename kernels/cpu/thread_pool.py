@@ -25,16 +25,16 @@ from mesh.kernels.common.system import (
 from mesh.kernels.core.jit import I64, SCRATCH_BYTES, inline, intrinsic, pointer_to
 from mesh.kernels.cpu.compiler import c_function
 
-# The crew's shared words. Each thread has a semaphore after them, and each has its own cache lines.
+# The pool's shared words. Each thread has a semaphore after them, and each has its own cache lines.
 _LINE = 16
 _PARTS, _SCRATCH, _SCRIPT = range(3)
 _ARRIVED, _MEETINGS, _SEMAPHORES = _LINE, 2 * _LINE, 3 * _LINE
-# As scripts, these set the crew up and send it home.
+# As scripts, these set the pool up and send it home.
 _BEGIN, _END = 1, 2
 _SPINS = 2000
 
 
-class Crew:
+class ThreadPool:
     """One thread at a time may call `run(address, script)`."""
 
     def __init__(self, threads: int) -> None:
@@ -63,49 +63,49 @@ def _dismiss(lead: Any, words: Any, helpers: list[threading.Thread], _kept_alive
 
 
 def _lead(address: int, script: int) -> None:
-    crew = pointer_to(np.int64, address)
-    crew[_SCRIPT] = script
-    for part in range(1, crew[_PARTS]):
+    pool = pointer_to(np.int64, address)
+    pool[_SCRIPT] = script
+    for part in range(1, pool[_PARTS]):
         if script == _BEGIN:
-            sem_init((crew + _SEMAPHORES + part * _LINE, np.int32(0), np.int32(0)))
+            sem_init((pool + _SEMAPHORES + part * _LINE, np.int32(0), np.int32(0)))
         else:
-            sem_post((crew + _SEMAPHORES + part * _LINE,))
+            sem_post((pool + _SEMAPHORES + part * _LINE,))
     if script > _END:
-        _perform(crew, 0)
+        _perform(pool, 0)
 
 
 def _serve(address: int, part: int) -> None:
-    crew = pointer_to(np.int64, address)
-    semaphore = crew + _SEMAPHORES + part * _LINE
+    pool = pointer_to(np.int64, address)
+    semaphore = pool + _SEMAPHORES + part * _LINE
     while True:
         # The next script often comes at once. If it does not, sleep.
         tries = 0
         while sem_trywait((semaphore,)) if tries < _SPINS else sem_wait((semaphore,)):
             tries += 1
             sched_yield(())
-        if crew[_SCRIPT] == _END:
+        if pool[_SCRIPT] == _END:
             return
-        _perform(crew, part)
+        _perform(pool, part)
 
 
 @inline
-def _perform(crew: I64, part: int) -> None:
-    script, parts = pointer_to(np.int64, crew[_SCRIPT]), crew[_PARTS]
-    scratch, launch = pointer_to(np.float32, crew[_SCRATCH] + part * SCRATCH_BYTES), script + 1
+def _perform(pool: I64, part: int) -> None:
+    script, parts = pointer_to(np.int64, pool[_SCRIPT]), pool[_PARTS]
+    scratch, launch = pointer_to(np.float32, pool[_SCRATCH] + part * SCRATCH_BYTES), script + 1
     for _ in range(script[0]):
         following = launch + 2 + launch[1]
         _call(launch[0], launch + 2, part, parts, scratch)
         if parts > 1:
-            _meet(crew, parts)
+            _meet(pool, parts)
         launch = following
 
 
 @inline
-def _meet(crew: I64, parts: int) -> None:
-    meeting, spins = load_acquire(crew + _MEETINGS), 0
-    if increment(crew + _ARRIVED) == (meeting + 1) * parts - 1:
-        store_release(crew + _MEETINGS, meeting + 1)
-    while load_acquire(crew + _MEETINGS) == meeting:
+def _meet(pool: I64, parts: int) -> None:
+    meeting, spins = load_acquire(pool + _MEETINGS), 0
+    if increment(pool + _ARRIVED) == (meeting + 1) * parts - 1:
+        store_release(pool + _MEETINGS, meeting + 1)
+    while load_acquire(pool + _MEETINGS) == meeting:
         spins += 1
         if spins > _SPINS:
             sched_yield(())

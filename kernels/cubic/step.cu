@@ -39,7 +39,7 @@ struct Model {
   }
 
   template <typename Samples>
-  __device__ void fold_shards(Samples samples, i64 step, int shards, int first, int count, float (&v)[WIDTH]) const {
+  __device__ void reduce_shards(Samples samples, i64 step, int shards, int first, int count, float (&v)[WIDTH]) const {
     __shared__ float rows[MAX_SHARDS * WIDTH];
     int start = int(step % SAMPLES) * shards + first;
     if (count == 1) return shard_sums(samples, start, v);
@@ -47,7 +47,7 @@ struct Model {
       shard_sums(samples, start + shard, v);
       if (threadIdx.x < WIDTH) rows[shard * WIDTH + threadIdx.x] = own(v);
     }
-    fold_rows(rows, count, v);
+    reduce_rows(rows, count, v);
   }
 
   // The sum that this lane carries.
@@ -55,8 +55,8 @@ struct Model {
     return threadIdx.x == 0 ? v[0] : threadIdx.x == 1 ? v[1] : threadIdx.x == 2 ? v[2] : threadIdx.x == 3 ? v[3] : v[4];
   }
 
-  __device__ static void fold_rows(float* rows, int count, float (&v)[WIDTH]) {
-    float total = threadIdx.x < WIDTH ? fold_in_place(rows + threadIdx.x, count, WIDTH) : 0.0f;
+  __device__ static void reduce_rows(float* rows, int count, float (&v)[WIDTH]) {
+    float total = threadIdx.x < WIDTH ? reduce_in_place(rows + threadIdx.x, count, WIDTH) : 0.0f;
 #pragma unroll
     for (int j = 0; j < WIDTH; j++) v[j] = __shfl_sync(WARP, total, j);
   }
@@ -82,7 +82,7 @@ struct Model {
   }
 };
 
-// Takes steps for as long as sums_of(samples, step, v) gives their folded sums.
+// Takes steps for as long as sums_of(samples, step, v) gives their reduced sums.
 template <typename Sums>
 __device__ void take_steps(Model& model, float* page, const float* samples, i64* order, Sums sums_of) {
   __shared__ float near[2 * SAMPLES], losses[SAMPLES];
@@ -100,9 +100,9 @@ __device__ void take_steps(Model& model, float* page, const float* samples, i64*
 
 namespace twin {
 
-TWIN sums(const float* page, const float* samples, const i64* order, float* out, i64 shards) {
+TWIN gradients(const float* page, const float* samples, const i64* order, float* out, i64 shards) {
   float v[WIDTH];
-  Model(page).fold_shards(samples, order[STEP], shards, order[FIRST], order[COUNT], v);
+  Model(page).reduce_shards(samples, order[STEP], shards, order[FIRST], order[COUNT], v);
   if (threadIdx.x < WIDTH) out[threadIdx.x] = Model::own(v);
 }
 
@@ -115,7 +115,7 @@ TWIN apply(float* page, float* rows, i64* order, i64 shards) {
   }
   __syncwarp();
   float v[WIDTH];
-  Model::fold_rows(near, shards, v);
+  Model::reduce_rows(near, shards, v);
   model.finish(page, order, model.update(v, page + LOSSES + order[STEP] % SAMPLES));
 }
 
@@ -123,7 +123,7 @@ TWIN run(float* page, const float* samples, i64* order, i64 shards) {
   Model model(page);
   auto run_with = [&](int shards) {
     take_steps(model, page, samples, order, [&](NearSamples near, unsigned step, float (&v)[WIDTH]) {
-      model.fold_shards(near, step, shards, 0, shards, v);
+      model.reduce_shards(near, step, shards, 0, shards, v);
       return true;
     });
   };
@@ -148,7 +148,7 @@ TWIN trade(float* page, const float* samples, i64* order, const i64* table, i64 
       volatile u64* place = place_of(subtree);
       u64 stamp = u64(step + unsigned(post.salt)) << 32, word = stamp;
       if (post.is_own) {
-        model.fold_shards(near, step, shards, post.first, post.count, v);
+        model.reduce_shards(near, step, shards, post.first, post.count, v);
         word |= unsigned(__float_as_int(Model::own(v)));
         if (carries) *place = word;
       } else if (subtree == subtrees - 1 && !__any_sync(WARP, carries && (early ^ stamp) >> 32)) {
@@ -161,7 +161,7 @@ TWIN trade(float* page, const float* samples, i64* order, const i64* table, i64 
       }
       if (carries) rows[post.first * WIDTH + threadIdx.x] = __int_as_float(unsigned(word));
     }
-    Model::fold_rows(rows, shards, v);
+    Model::reduce_rows(rows, shards, v);
     return true;
   });
 }

@@ -1,13 +1,13 @@
 """The cubic's step, in float32 and unfused. docs/arithmetic.md gives it to the bit.
 
 Each kernel works on the view page as 1024 floats, the samples (X, then Y), and an order of int64: the step,
-the first shard, a count, and the steps that were done. Where there is a row of five sums for each shard,
-a subtree's sums stand in its first row, and -0, which adds nothing, in its others.
+the first shard, a count, and the steps that were done. Where there is a row of five gradients for each shard,
+a subtree's gradients stand in its first row, and -0, which adds nothing, in its others.
 """
 
 import numpy as np
 
-from mesh.kernels.basic.tree_reduce import fold_in_place
+from mesh.kernels.basic.tree_reduce import reduce_in_place
 from mesh.kernels.common.system import load_acquire, now_ns, sched_yield, store_release
 from mesh.kernels.core.jit import F32, FLOAT_MAX, I64, F, Team, from_bits, inline, pointer_to, to_bits
 from mesh.kernels.core.manifest import kernel
@@ -24,8 +24,8 @@ _ONE_WARP = {"grid": "1", "block": "32"}
 
 
 @inline
-def fold_shards(page: F32, samples: F32, step: int, shards: int, first: int, count: int, work: F32) -> None:
-    """Leave the folded sums at the start of `work`, whose end holds the lanes."""
+def reduce_shards(page: F32, samples: F32, step: int, shards: int, first: int, count: int, work: F32) -> None:
+    """Leave the reduced gradients at the start of `work`, whose end holds the lanes."""
     a, b, c, d = page[0], page[1], page[2], page[3]
     lanes = work + count * WIDTH
     for shard in range(count):
@@ -45,19 +45,19 @@ def fold_shards(page: F32, samples: F32, step: int, shards: int, first: int, cou
                 for lane in range(half):
                     own[lane] += own[lane + half]
             work[shard * WIDTH + value] = own[0]
-    fold_in_place(work, count, WIDTH)
+    reduce_in_place(work, count, WIDTH)
 
 
 @inline
-def update(page: F32, sums: F32, step: int) -> bool:
-    finite = abs(sums[0]) <= FLOAT_MAX
+def update(page: F32, gradients: F32, step: int) -> bool:
+    finite = abs(gradients[0]) <= FLOAT_MAX
     for j in range(4):
-        sums[j + 1] = page[j] - (page[_LR] * sums[j + 1]) * page[_INV_BATCH]
-        finite &= abs(sums[j + 1]) <= FLOAT_MAX
+        gradients[j + 1] = page[j] - (page[_LR] * gradients[j + 1]) * page[_INV_BATCH]
+        finite &= abs(gradients[j + 1]) <= FLOAT_MAX
     if finite:
         for j in range(4):
-            page[j] = sums[j + 1]
-        page[_LOSSES + (step & (SAMPLES - 1))] = sums[0] * page[_INV_BATCH]
+            page[j] = gradients[j + 1]
+        page[_LOSSES + (step & (SAMPLES - 1))] = gradients[0] * page[_INV_BATCH]
     return bool(finite)
 
 
@@ -67,10 +67,10 @@ def update(page: F32, sums: F32, step: int) -> bool:
     listed_as="cubic.sums",
     **_ONE_WARP,
 )
-def sums(team: Team, page: F32, samples: F32, order: I64, out: F32, shards: int) -> None:
-    """out = the folded sums of COUNT shards from FIRST on."""
+def gradients(team: Team, page: F32, samples: F32, order: I64, out: F32, shards: int) -> None:
+    """out = the reduced gradients of COUNT shards from FIRST on."""
     if team.part == 0:
-        fold_shards(page, samples, order[STEP], shards, order[FIRST], order[COUNT], team.scratch)
+        reduce_shards(page, samples, order[STEP], shards, order[FIRST], order[COUNT], team.scratch)
         for value in range(WIDTH):
             out[value] = team.scratch[value]
 
@@ -79,7 +79,7 @@ def sums(team: Team, page: F32, samples: F32, order: I64, out: F32, shards: int)
 def apply(team: Team, page: F32, rows: F32, order: I64, shards: int) -> None:
     """Fold the rows and update. Every row is left at -0."""
     if team.part == 0:
-        fold_in_place(rows, shards, WIDTH)
+        reduce_in_place(rows, shards, WIDTH)
         order[DONE] = update(page, rows, order[STEP])
         for i in range(shards * WIDTH):
             rows[i] = F(-0.0)
@@ -91,7 +91,7 @@ def run(team: Team, page: F32, samples: F32, order: I64, shards: int) -> None:
     if team.part == 0:
         done = 0
         while done < order[COUNT]:
-            fold_shards(page, samples, order[STEP] + done, shards, 0, shards, team.scratch)
+            reduce_shards(page, samples, order[STEP] + done, shards, 0, shards, team.scratch)
             if not update(page, team.scratch, order[STEP] + done):
                 break
             done += 1
@@ -124,13 +124,13 @@ def trade(
             words, row = pointer_to(np.int64, post[step & 1]), rows + post[POST_FIRST] * WIDTH
             stamp = (step + post[SALT]) << 32
             if post[IS_OWN]:
-                fold_shards(page, samples, step, shards, post[POST_FIRST], post[POST_COUNT], work)
+                reduce_shards(page, samples, step, shards, post[POST_FIRST], post[POST_COUNT], work)
                 for value in range(WIDTH):
                     row[value] = work[value]
                     store_release(words + value, stamp | to_bits(work[value]) & 0xFFFFFFFF)
             elif not _await(words, stamp, row, clock, patience_ns):
                 return
-        fold_in_place(rows, shards, WIDTH)
+        reduce_in_place(rows, shards, WIDTH)
         if not update(page, rows, step):
             return
         order[DONE] += 1

@@ -1,4 +1,4 @@
-"""The CUDA tier, on the driver API. Bound launches are one graph, in which independent ones overlap."""
+"""The CUDA backend, on the driver API. Bound launches are one graph, in which independent ones overlap."""
 
 import ctypes
 import math
@@ -39,7 +39,7 @@ class _Graph:
         call(driver.cuGraphLaunch, self._executable, self._stream)
 
 
-class CudaTier:
+class CudaBackend:
     """Uses the first visible device, from the thread that made it."""
 
     name = "cuda"

@@ -1,0 +1,4 @@
+"""The kernels of layers, losses and optimisers.
+
+Imports: kernels.linalg.
+"""

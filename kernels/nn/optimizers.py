@@ -1,7 +1,7 @@
 """The update. It reads one copy of the state and writes another, so that a bad step changes nothing.
 
 A state is `size` weights, of which the first `trained` have gradients and the next `tracked` are running
-statistics; then each moment of the trained ones. The sums are the gradients, the statistics and the loss.
+statistics; then each moment of the trained ones. After the gradients come the statistics and the loss.
 The journal's first float is 0, or one more than the slot of the first step that was not finite; from then
 on updates do nothing. Each step's mean loss follows, at its slot.
 
@@ -59,7 +59,7 @@ def update(
     scalars: F32, journal: F32, size: int, trained: int, tracked: int, slots: int,
     clip: float, decay: float, keep1: float, take1: float, keep2: float, take2: float, eps: float,
 ) -> None:  # fmt: skip
-    """All is unfused. With `halved`, the sums are left + right, whose addition so costs no pass of its own.
+    """All is unfused. With `halved`, the gradients are left + right, so that addition needs no pass.
 
     g = (sum inv_count) min(1, clip / (sqrt(squares) inv_count + 1e-6)) + decay w
     SGD:       w = w shrink - rate g

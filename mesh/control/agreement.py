@@ -14,12 +14,12 @@ from mesh.control.contacts import Contacts
 from mesh.control.context import Context, name_ranks
 from mesh.limits import MAX_STEP, NEVER
 from mesh.log import VACANT, Entry
-from mesh.messages import Beacon, Proposal, Reply
+from mesh.messages import Heartbeat, Proposal, Reply
 from mesh.ops import Op
 
 
 @dataclass
-class _Wish:
+class _Pending:
     entry: Entry
     deadline_s: float
     #: Whether the user chose the entry's step.
@@ -33,7 +33,7 @@ class _Wish:
 class Agreement:
     def __init__(self, context: Context, contacts: Contacts) -> None:
         self._context, self._contacts, self._log = context, contacts, context.log
-        self._wishes: dict[str, _Wish] = {}
+        self._pending: dict[str, _Pending] = {}
         self._expires_s = 0.0
         # A commit is stored before anyone hears of it, so whatever we left open did not commit.
         self._withdraw()
@@ -41,45 +41,45 @@ class Agreement:
     @property
     def hold(self) -> int:
         """The first step that must not begin until an outcome is known."""
-        promises = self._context.vows.promises
+        promises = self._context.hard_state.promises
         return min((p.entry.step for p in promises if p.entry.op.changes_bits), default=NEVER)
 
     @property
     def has_request(self) -> bool:
-        return any(self._log.index_of(request) is None for request in self._wishes)
+        return any(self._log.index_of(request) is None for request in self._pending)
 
     def submit(self, entry: Entry, now_s: float, pinned: bool, evict: Collection[int]) -> None:
         deadline_s = now_s + self._context.settings.timeout_s
         identities = {rank: self._log.roster[rank] for rank in evict}
-        self._wishes.setdefault(entry.request, _Wish(entry, deadline_s, pinned, identities))
+        self._pending.setdefault(entry.request, _Pending(entry, deadline_s, pinned, identities))
 
-    def hear(self, beacon: Beacon) -> None:
-        """Learn outcomes from a beacon."""
+    def hear(self, heartbeat: Heartbeat) -> None:
+        """Learn outcomes from a heartbeat."""
         context, log = self._context, self._log
-        promises = context.vows.promises
-        if beacon.tail and beacon.tail_after == log.tag:
+        promises = context.hard_state.promises
+        if heartbeat.tail and heartbeat.tail_after == log.tag:
             # Somebody outside a roster that we promised may be passing on the commit of a peer that it drops.
             if (
-                all(beacon.identity in p.entry.roster for p in promises)
-                or beacon.tail[0] == promises[-1].entry
+                all(heartbeat.identity in p.entry.roster for p in promises)
+                or heartbeat.tail[0] == promises[-1].entry
             ):
                 # Our promise stays on disk until the entry does, so a full disk need not hold the group.
-                context.believe(beacon.tail, promises=())
-        elif promises and beacon.tag == log.tag:
+                context.believe(heartbeat.tail, promises=())
+        elif promises and heartbeat.tag == log.tag:
             still_open = tuple(
                 promise
                 for promise in promises
-                if promise.identity != beacon.identity or promise in beacon.promises
+                if promise.identity != heartbeat.identity or promise in heartbeat.promises
             )
             if still_open != promises:
                 context.believe(promises=still_open)
 
     def poll(self, now_s: float, frontier: int, at_rest: bool) -> None:
         """Promise, propose, commit and answer, as far as is possible now."""
-        live, vows = self._contacts.everyone_live(now_s), self._context.vows
+        live, hard_state = self._contacts.everyone_live(now_s), self._context.hard_state
         if not (
-            self._wishes
-            or vows.promises
+            self._pending
+            or hard_state.promises
             or any(b.promises for b in live.values())
             or self._has_newcomer(live)
         ):
@@ -89,37 +89,39 @@ class Agreement:
         self._answer(live, frontier, now_s)
         self._propose(live, frontier, at_rest, now_s)
 
-    def _has_newcomer(self, live: dict[int, Beacon]) -> bool:
+    def _has_newcomer(self, live: dict[int, Heartbeat]) -> bool:
         roster = self._log.roster
-        return self._context.vows.identity not in roster or any(
+        return self._context.hard_state.identity not in roster or any(
             b.identity not in roster for b in live.values()
         )
 
-    def _is_wanted(self, live: dict[int, Beacon]) -> bool:
+    def _is_wanted(self, live: dict[int, Heartbeat]) -> bool:
         """Whether a client's op waits somewhere. It admits newcomers too, so a mere admission gives way."""
-        return self.has_request or any(beacon.has_request for beacon in live.values())
+        return self.has_request or any(heartbeat.has_request for heartbeat in live.values())
 
     def _own(self) -> Proposal | None:
-        vows = self._context.vows
-        return next((promise for promise in vows.promises if promise.identity == vows.identity), None)
+        hard_state = self._context.hard_state
+        return next(
+            (promise for promise in hard_state.promises if promise.identity == hard_state.identity), None
+        )
 
     def _withdraw(self) -> None:
         if own := self._own():
-            self._context.believe(promises=tuple(p for p in self._context.vows.promises if p != own))
+            self._context.believe(promises=tuple(p for p in self._context.hard_state.promises if p != own))
 
     def _others(self, roster: tuple[int, ...]) -> list[int]:
         return [rank for rank, who in enumerate(roster) if who != VACANT and rank != self._context.rank]
 
-    def _present(self, roster: tuple[int, ...], live: dict[int, Beacon]) -> bool:
+    def _present(self, roster: tuple[int, ...], live: dict[int, Heartbeat]) -> bool:
         """Whether we hear exactly the roster's folders. Once so, no earlier one of theirs can speak."""
-        return roster[self._context.rank] == self._context.vows.identity and all(
+        return roster[self._context.rank] == self._context.hard_state.identity and all(
             rank in live and live[rank].identity == roster[rank] for rank in self._others(roster)
         )
 
     def _free_for(self, roster: tuple[int, ...]) -> bool:
-        return all(promise.identity not in roster for promise in self._context.vows.promises)
+        return all(promise.identity not in roster for promise in self._context.hard_state.promises)
 
-    def _decide(self, live: dict[int, Beacon], now_s: float) -> None:
+    def _decide(self, live: dict[int, Heartbeat], now_s: float) -> None:
         own = self._own()
         if own is None:
             return
@@ -131,112 +133,123 @@ class Agreement:
         if not lacking:
             self._context.keep([own.entry], promises=())
         elif own.entry.op.changes_bits and any(
-            beacon.tag == self._log.tag and beacon.progress.frontier > own.entry.step for beacon in lacking
+            heartbeat.tag == self._log.tag and heartbeat.progress.frontier > own.entry.step
+            for heartbeat in lacking
         ):
-            if wish := self._wishes.get(own.entry.request):
-                wish.lead = min(wish.lead * 4, 1 << 20)
+            if pending := self._pending.get(own.entry.request):
+                pending.lead = min(pending.lead * 4, 1 << 20)
             self._withdraw()
 
-    def _promise(self, live: dict[int, Beacon], frontier: int) -> None:
+    def _promise(self, live: dict[int, Heartbeat], frontier: int) -> None:
         context = self._context
-        for rank, beacon in sorted(live.items()):
-            proposal = next((p for p in beacon.promises if p.identity == beacon.identity), None)
-            if proposal is None or beacon.tag != self._log.tag or proposal in context.vows.promises:
+        for rank, heartbeat in sorted(live.items()):
+            proposal = next((p for p in heartbeat.promises if p.identity == heartbeat.identity), None)
+            if proposal is None or heartbeat.tag != self._log.tag or proposal in context.hard_state.promises:
                 continue
             entry = proposal.entry
             if not self._present(entry.roster, live) or (entry.op.changes_bits and frontier > entry.step):
                 continue
-            if any(self._drops(promise.entry, rank, beacon.identity) for promise in context.vows.promises):
+            if any(
+                self._drops(promise.entry, rank, heartbeat.identity)
+                for promise in context.hard_state.promises
+            ):
                 continue
             if rank < context.rank:
                 self._withdraw()
             if self._free_for(entry.roster):
-                context.keep(promises=(*context.vows.promises, proposal))
+                context.keep(promises=(*context.hard_state.promises, proposal))
 
     def _drops(self, entry: Entry, rank: int, identity: int) -> bool:
         return entry.roster[rank] == VACANT or (identity in self._log.roster and identity not in entry.roster)
 
-    def _roster(self, wish: _Wish, live: dict[int, Beacon]) -> tuple[int, ...] | None:
+    def _roster(self, pending: _Pending, live: dict[int, Heartbeat]) -> tuple[int, ...] | None:
         """The members as we hear them now, with any newcomer; None while one is away or knows more."""
         context, length = self._context, len(self._log)
         identities = {rank: b.identity for rank, b in live.items() if b.hears and b.length <= length}
-        identities[context.rank] = context.vows.identity
-        if any(rank not in identities and rank not in wish.evict for rank in context.members):
+        identities[context.rank] = context.hard_state.identity
+        if any(rank not in identities and rank not in pending.evict for rank in context.members):
             return None
         ranks = range(context.settings.peers)
-        return tuple(VACANT if rank in wish.evict else identities.get(rank, VACANT) for rank in ranks)
+        return tuple(VACANT if rank in pending.evict else identities.get(rank, VACANT) for rank in ranks)
 
-    def _propose(self, live: dict[int, Beacon], frontier: int, at_rest: bool, now_s: float) -> None:
+    def _propose(self, live: dict[int, Heartbeat], frontier: int, at_rest: bool, now_s: float) -> None:
         context, log = self._context, self._log
         if self._own() or context.rank not in context.members:
             return
         # With nothing asked, a roster entry admits whoever came back with a new folder.
-        wishes = [wish for request, wish in self._wishes.items() if log.index_of(request) is None]
-        for wish in [*wishes, _Wish(Entry(Op.ROSTER), now_s)]:
-            roster = self._roster(wish, live)
+        undecided = [pending for request, pending in self._pending.items() if log.index_of(request) is None]
+        for pending in [*undecided, _Pending(Entry(Op.ROSTER), now_s)]:
+            roster = self._roster(pending, live)
             if roster is None or not self._free_for(roster):
                 continue
-            if not wish.entry.request and (not log.run or roster == log.roster or self._is_wanted(live)):
+            if not pending.entry.request and (not log.run or roster == log.roster or self._is_wanted(live)):
                 continue
-            step = wish.entry.step
-            if wish.entry.op is not Op.INIT and not wish.pinned:
-                lead = 0 if at_rest and wish.lead == 1 else wish.lead
+            step = pending.entry.step
+            if pending.entry.op is not Op.INIT and not pending.pinned:
+                lead = 0 if at_rest and pending.lead == 1 else pending.lead
                 step = min(max(self._group_frontier(live, frontier) + lead, log.rate_floor), MAX_STEP)
-            is_immediate, serial = wish.entry.op is Op.SET_LR and not wish.pinned, context.vows.serial + 1
-            entry = replace(wish.entry, step=step, roster=roster, is_immediate=is_immediate)
+            is_immediate, serial = (
+                pending.entry.op is Op.SET_LR and not pending.pinned,
+                context.hard_state.serial + 1,
+            )
+            entry = replace(pending.entry, step=step, roster=roster, is_immediate=is_immediate)
             proposal = Proposal(context.rank, serial, entry)
-            if context.keep(serial=serial, promises=(*context.vows.promises, proposal)):
+            if context.keep(serial=serial, promises=(*context.hard_state.promises, proposal)):
                 self._expires_s = now_s + context.settings.timeout_s
                 self._decide(live, now_s)
             return
 
-    def _group_frontier(self, live: dict[int, Beacon], frontier: int) -> int:
+    def _group_frontier(self, live: dict[int, Heartbeat], frontier: int) -> int:
         return max([frontier, *(b.progress.frontier for b in live.values() if self._log.supports(b.tag, 0))])
 
-    def _answer(self, live: dict[int, Beacon], frontier: int, now_s: float) -> None:
-        for request, wish in list(self._wishes.items()):
+    def _answer(self, live: dict[int, Heartbeat], frontier: int, now_s: float) -> None:
+        for request, pending in list(self._pending.items()):
             index = self._log.index_of(request)
             if index is None:
-                reply = self._refusal(wish, live, frontier, now_s)
+                reply = self._refusal(pending, live, frontier, now_s)
             else:
-                reply = self._receipt(wish, index, now_s)
+                reply = self._receipt(pending, index, now_s)
             if reply:
-                del self._wishes[request]
+                del self._pending[request]
                 self._context.replies.append(reply)
 
-    def _receipt(self, wish: _Wish, index: int, now_s: float) -> Reply | None:
+    def _receipt(self, pending: _Pending, index: int, now_s: float) -> Reply | None:
         """Success is reported only once every member has the commit, so that no eviction can undo it."""
         entry = self._log.entries[index]
-        beacons = {rank: self._contacts.all[rank].beacon for rank in self._others(self._log.roster)}
+        heartbeats = {rank: self._contacts.all[rank].heartbeat for rank in self._others(self._log.roster)}
         unconfirmed = [
             rank
-            for rank, beacon in beacons.items()
-            if beacon is None
-            or not index < beacon.stored <= beacon.length <= len(self._log)
-            or beacon.tag != self._log.tags[beacon.length]
+            for rank, heartbeat in heartbeats.items()
+            if heartbeat is None
+            or not index < heartbeat.stored <= heartbeat.length <= len(self._log)
+            or heartbeat.tag != self._log.tags[heartbeat.length]
         ] + [self._context.rank] * (self._context.stored <= index)
         if not unconfirmed:
             return Reply(entry.request, {"value": 0, "step": entry.step})
-        if now_s < wish.deadline_s + self._context.settings.timeout_s:
+        if now_s < pending.deadline_s + self._context.settings.timeout_s:
             return None
         error = f"the op committed for step {entry.step}, but {name_ranks(unconfirmed)} did not confirm it"
-        causes = [self._contacts.describe(rank, now_s) for rank in unconfirmed if rank in beacons]
+        causes = [self._contacts.describe(rank, now_s) for rank in unconfirmed if rank in heartbeats]
         return Reply(entry.request, error=f"{error}: {'; '.join(causes) or self._context.storage_trouble}")
 
-    def _refusal(self, wish: _Wish, live: dict[int, Beacon], frontier: int, now_s: float) -> Reply | None:
-        context, request, own = self._context, wish.entry.request, self._own()
+    def _refusal(
+        self, pending: _Pending, live: dict[int, Heartbeat], frontier: int, now_s: float
+    ) -> Reply | None:
+        context, request, own = self._context, pending.entry.request, self._own()
         proposed = own is not None and own.entry.request == request
-        if wish.pinned and not proposed:
-            step, reached = wish.entry.step, self._group_frontier(live, frontier)
+        if pending.pinned and not proposed:
+            step, reached = pending.entry.step, self._group_frontier(live, frontier)
             if step < (earliest := max(reached, self._log.rate_floor)):
                 cause = "has begun" if step < reached else "lies before the last change of rate"
                 return Reply(request, error=f"step {step} {cause}; the earliest is now {earliest}")
-        if changed := [rank for rank, identity in wish.evict.items() if self._log.roster[rank] != identity]:
+        if changed := [
+            rank for rank, identity in pending.evict.items() if self._log.roster[rank] != identity
+        ]:
             return Reply(request, error=f"{name_ranks(changed)} was evicted or replaced in the meantime")
-        others = [rank for rank in context.members if rank != context.rank and rank not in wish.evict]
+        others = [rank for rank in context.members if rank != context.rank and rank not in pending.evict]
         if not self._log.run and any(self._contacts.is_loading(rank, now_s) for rank in others):
-            wish.deadline_s = now_s + context.settings.timeout_s
-        if now_s < wish.deadline_s:
+            pending.deadline_s = now_s + context.settings.timeout_s
+        if now_s < pending.deadline_s:
             return None
         if proposed:
             self._withdraw()
@@ -244,7 +257,7 @@ class Agreement:
         causes = [self._contacts.describe(rank, now_s) for rank in suspects] + [
             f"rank {rank} knows of an op whose origin is being evicted, so it must be evicted too"
             for rank in others
-            if rank in live and live[rank].length > len(self._log) and context.vows.promises
+            if rank in live and live[rank].length > len(self._log) and context.hard_state.promises
         ]
         cause = context.storage_trouble or "; ".join(causes) or "not all of them did in time"
         return Reply(request, error=f"the op was refused, because every member must record it: {cause}")

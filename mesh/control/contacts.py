@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mesh.control.context import Context
 from mesh.log import ControlLog
-from mesh.messages import Beacon, Phase, Progress
+from mesh.messages import Heartbeat, Phase, Progress
 
 BEHIND = frozenset({Phase.COPYING, Phase.CATCHING_UP})
 _TAKING_PART = BEHIND | {Phase.RUNNING, Phase.WAITING, Phase.PAUSED, Phase.FINISHED}
@@ -13,13 +13,13 @@ _TAKING_PART = BEHIND | {Phase.RUNNING, Phase.WAITING, Phase.PAUSED, Phase.FINIS
 
 @dataclass
 class Contact:
-    beacon: Beacon | None = None
-    #: When a beacon of its was last believed, and when one last showed it at work that ends by itself.
+    heartbeat: Heartbeat | None = None
+    #: When a heartbeat of its was last believed, and when one last showed it at work that ends by itself.
     heard_s: float = -math.inf
     working_s: float = -math.inf
     #: When the peer last said that it is still loading its job.
     loading_s: float = -math.inf
-    #: Why its beacons are not believed, if so.
+    #: Why its heartbeats are not believed, if so.
     objection: str = ""
 
 
@@ -38,43 +38,48 @@ class Contacts:
         self._context.news = True
 
     def believe(self, rank: int, now_s: float) -> None:
-        """Take the rank's latest beacon as a sign of life."""
+        """Take the rank's latest heartbeat as a sign of life."""
         contact = self.all[rank]
-        assert contact.beacon
-        progress, contact.heard_s = contact.beacon.progress, now_s
+        assert contact.heartbeat
+        progress, contact.heard_s = contact.heartbeat.progress, now_s
         if (progress.activity or progress.phase in BEHIND) and not progress.is_stuck:
             contact.working_s = now_s
 
-    def live(self, rank: int, now_s: float) -> Beacon | None:
-        """The peer's latest beacon, if it is recent and believed."""
+    def live(self, rank: int, now_s: float) -> Heartbeat | None:
+        """The peer's latest heartbeat, if it is recent and believed."""
         contact = self.all[rank]
         return (
-            contact.beacon if now_s - contact.heard_s <= self._silence_s and not contact.objection else None
+            contact.heartbeat
+            if now_s - contact.heard_s <= self._silence_s and not contact.objection
+            else None
         )
 
-    def everyone_live(self, now_s: float) -> dict[int, Beacon]:
+    def everyone_live(self, now_s: float) -> dict[int, Heartbeat]:
         since_s = now_s - self._silence_s
         return {
-            rank: contact.beacon
+            rank: contact.heartbeat
             for rank, contact in self.all.items()
-            if contact.heard_s >= since_s and contact.beacon and not contact.objection
+            if contact.heard_s >= since_s and contact.heartbeat and not contact.objection
         }
 
     def comparable(self, log: ControlLog, epoch: int, now_s: float) -> dict[int, Progress]:
         """The live peers that hear us, and whose state lies on the log's history."""
         return {
             rank: progress
-            for rank, beacon in self.everyone_live(now_s).items()
-            if (progress := beacon.progress).alarm.epoch == epoch
+            for rank, heartbeat in self.everyone_live(now_s).items()
+            if (progress := heartbeat.progress).alarm.epoch == epoch
             and progress.phase is not Phase.REPLAYING
             and log.supports(progress.tag, progress.step)
         }
 
     def takes_part(self, rank: int, now_s: float) -> bool:
-        """Whether waiting for the peer's sums can succeed."""
-        beacon = self.live(rank, now_s)
+        """Whether waiting for the peer's gradients can succeed."""
+        heartbeat = self.live(rank, now_s)
         return bool(
-            beacon and beacon.hears and beacon.progress.phase in _TAKING_PART and not beacon.progress.is_stuck
+            heartbeat
+            and heartbeat.hears
+            and heartbeat.progress.phase in _TAKING_PART
+            and not heartbeat.progress.is_stuck
         )
 
     def patience_s(self, awaited: list[int], now_s: float) -> float:
@@ -85,14 +90,14 @@ class Contacts:
 
     def is_gone(self, rank: int, now_s: float) -> bool:
         contact = self.all[rank]
-        is_stuck = contact.beacon is not None and contact.beacon.progress.is_stuck
+        is_stuck = contact.heartbeat is not None and contact.heartbeat.progress.is_stuck
         return is_stuck or now_s - max(contact.heard_s, self.started_s) >= self._timeout_s
 
     def has_listened(self, now_s: float) -> bool:
         """Whether, since our start, we have heard all that the members who are there know."""
         context = self._context
         return now_s - self.started_s > self._silence_s or all(
-            (beacon := self.live(rank, now_s)) and beacon.tag == context.log.tag
+            (heartbeat := self.live(rank, now_s)) and heartbeat.tag == context.log.tag
             for rank in context.members
             if rank != context.rank
         )
@@ -104,10 +109,10 @@ class Contacts:
         """Whether the peer still has the folder that recorded the log, and so all its promises."""
         context = self._context
         if rank == context.rank:
-            return context.vows.identity in context.log.roster
+            return context.hard_state.identity in context.log.roster
         contact = self.all[rank]
         return bool(
-            contact.beacon and not contact.objection and contact.beacon.identity in context.log.roster
+            contact.heartbeat and not contact.objection and contact.heartbeat.identity in context.log.roster
         )
 
     def describe(self, rank: int, now_s: float) -> str:
@@ -115,14 +120,14 @@ class Contacts:
         contact = self.all[rank]
         if contact.objection:
             return f"rank {rank} {contact.objection}"
-        beacon = self.live(rank, now_s)
-        if beacon is None:
+        heartbeat = self.live(rank, now_s)
+        if heartbeat is None:
             return f"rank {rank} is {'starting' if self.is_loading(rank, now_s) else 'away'}"
-        progress = beacon.progress
+        progress = heartbeat.progress
         if progress.is_stuck:
             return f"rank {rank} is stuck {progress.activity} at step {progress.step}"
-        if trouble := beacon.trouble or progress.fault:
+        if trouble := heartbeat.trouble or progress.fault:
             return f"rank {rank} says: {trouble}"
-        if not beacon.hears:
+        if not heartbeat.hears:
             return f"rank {rank} does not hear us"
         return f"rank {rank} is {progress.activity or progress.phase} at step {progress.step}"

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from mesh.errors import StorageError
 from mesh.exchange.page import Room, fresh_room
 from mesh.log import VACANT, ControlLog, Entry
-from mesh.messages import Gate, PeerMessage, Proposal, Reply
+from mesh.messages import PausePoint, PeerMessage, Proposal, Reply
 from mesh.schema import added
 from mesh.snapshot import Snapshot
 
@@ -21,7 +21,7 @@ class Settings:
     cover: bool = False
     checkpoint_s: float = 10.0
     audit_s: float = 1.0
-    #: The share of rounds in which other peers' sums are recomputed.
+    #: The share of rounds in which other peers' gradients are recomputed.
     recheck: float = 0.0
     shares_memory: bool = False
     #: The wall clock's lead on the time that the state machine is given.
@@ -29,7 +29,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Vows:
+class HardState:
     """What a peer must remember through a crash, beside the log."""
 
     #: Random and never VACANT. A peer that loses its folder comes back as somebody else.
@@ -37,8 +37,8 @@ class Vows:
     serial: int = 0
     #: Proposals recorded for the log's next place, whose outcome is not known.
     promises: tuple[Proposal, ...] = ()
-    gate: Gate = field(default_factory=Gate)
-    #: How often the vows have been stored. A number that goes back shows a folder from a backup.
+    gate: PausePoint = field(default_factory=PausePoint)
+    #: How often the hard state have been stored. A number that goes back shows a folder from a backup.
     writes: int = added(0)
 
 
@@ -47,10 +47,10 @@ def new_identity(rng: random.Random) -> int:
 
 
 class Store(Protocol):
-    def read(self) -> tuple[Vows, list[Entry]]: ...
+    def read(self) -> tuple[HardState, list[Entry]]: ...
 
-    def write(self, vows: Vows, kept: int, entries: Sequence[Entry]) -> None:
-        """Replace the vows, and all entries but the first `kept`, durably and as one; or raise StorageError.
+    def write(self, hard_state: HardState, kept: int, entries: Sequence[Entry]) -> None:
+        """Replace the hard state, and all entries but the first `kept`, durably and as one; or raise StorageError.
 
         A write that raises may have happened all the same.
         """
@@ -68,11 +68,11 @@ class Store(Protocol):
 class Context:
     def __init__(self, settings: Settings, store: Store) -> None:
         self.settings, self.store, self.rank = settings, store, settings.rank
-        self.vows, entries = store.read()
+        self.hard_state, entries = store.read()
         self.log = ControlLog(entries)
         #: How many of the log's entries are on disk.
         self.stored = len(entries)
-        self.opened_at = self.vows.writes
+        self.opened_at = self.hard_state.writes
         self.members = self._members()
         #: The step at which the group's daemons exit, once somebody has asked.
         self.stop_at: int | None = None
@@ -83,37 +83,37 @@ class Context:
         self.notes: list[str] = []
         #: The caller may set this to send the messages so far, while a long step goes on.
         self.flush: Callable[[], None] = lambda: None
-        #: The caller may set this to have sums computed where they travel from.
+        #: The caller may set this to have gradients computed where they travel from.
         self.room: Room = fresh_room
         #: The caller may set this while large frames are on their way out to peers that are live.
         self.is_sending = False
-        #: Whether the others should hear from us before the next regular beacon.
+        #: Whether the others should hear from us before the next regular heartbeat.
         self.news = True
         self.storage_trouble = ""
 
     def keep(self, entries: Sequence[Entry] = (), **changes: Any) -> bool:
-        """Store entries and changed vows, and only then believe them. Return whether that worked."""
-        vows = replace(self.vows, writes=self.vows.writes + 1, **changes)
+        """Store entries and changed hard state, and only then believe them. Return whether that worked."""
+        hard_state = replace(self.hard_state, writes=self.hard_state.writes + 1, **changes)
         try:
-            self.store.write(vows, self.stored, [*self.log.entries[self.stored :], *entries])
+            self.store.write(hard_state, self.stored, [*self.log.entries[self.stored :], *entries])
         except StorageError as error:
             if not self.storage_trouble:
                 self.notes.append(str(error))
             self.storage_trouble = str(error)
             return False
-        self._take(vows, entries)
+        self._take(hard_state, entries)
         self.stored, self.storage_trouble = len(self.log), ""
         return True
 
     def believe(self, entries: Sequence[Entry] = (), **changes: Any) -> None:
         """Take what is safe to forget, and so must work on a full disk too. The next write stores it."""
         if not self.keep(entries, **changes):
-            self._take(replace(self.vows, **changes), entries)
+            self._take(replace(self.hard_state, **changes), entries)
 
-    def _take(self, vows: Vows, entries: Sequence[Entry]) -> None:
+    def _take(self, hard_state: HardState, entries: Sequence[Entry]) -> None:
         for entry in entries:
             self.log.append(entry)
-        self.vows, self.members, self.news = vows, self._members(), True
+        self.hard_state, self.members, self.news = hard_state, self._members(), True
 
     def _members(self) -> list[int]:
         roster = self.log.roster

@@ -1,0 +1,4 @@
+"""One peer's whole protocol, as a state machine.
+
+Imports: mesh.exchange.
+"""

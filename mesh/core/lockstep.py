@@ -1,7 +1,7 @@
 """One peer's whole protocol, as a state machine with no sockets, clocks or threads.
 
 The caller feeds it messages and the time, calls `work` for as long as that returns True and `tick`
-regularly, and empties the lists of `context`. It must deliver a rank's beacons from one process at
+regularly, and empties the lists of `context`. It must deliver a rank's heartbeats from one process at
 a time, calling `connect` when that process changes. Within that, messages may be lost, repeated,
 delayed and reordered. While the program is at work, the caller may go on through `attend`.
 """
@@ -12,16 +12,16 @@ from collections.abc import Collection, Mapping
 from mesh.control.contacts import BEHIND
 from mesh.control.context import Context, Settings, Store, name_ranks
 from mesh.control.heartbeats import Control
-from mesh.core.run_control import Pace
+from mesh.core.run_control import RunControl
 from mesh.errors import Refused
 from mesh.exchange.rounds import Rounds
 from mesh.log import ControlLog, Entry
-from mesh.messages import Beacon, Chunk, PeerMessage, Phase, Progress, Sums, WantState, WantSums
+from mesh.messages import Chunk, Gradients, Heartbeat, PeerMessage, Phase, Progress, WantGradients, WantState
 from mesh.ops import Op, rate_from_bits
 from mesh.program import Program
 from mesh.snapshot import Snapshot
 from mesh.state.activity import Activity
-from mesh.state.audit import Auditor, Opinion
+from mesh.state.audit import Auditor, PeerDigest
 from mesh.state.checkpoints import read_checkpoints
 from mesh.state.replica import Replica
 from mesh.state.transfer import Transfer
@@ -44,7 +44,7 @@ class Lockstep:
         self.auditor = Auditor(context, contacts, replica)
         self.rounds = Rounds(context, contacts, replica, self.auditor, rng)
         self.transfer = Transfer(context, contacts, replica, self.auditor)
-        self.pace = Pace(context, contacts, replica, self.rounds)
+        self.run_control = RunControl(context, contacts, replica, self.rounds)
         self._limit = self._reach = self._epoch = 0
         #: The run whose state is in place.
         self._ready_run = 0
@@ -86,7 +86,11 @@ class Lockstep:
         if replica.step >= self._reach:
             return Phase.HOLDING
         if replica.page.pending:
-            return Phase.WAITING if self.pace.pause_at is None or self.pace.in_task else Phase.PAUSED
+            return (
+                Phase.WAITING
+                if self.run_control.pause_at is None or self.run_control.in_task
+                else Phase.PAUSED
+            )
         return Phase.RUNNING
 
     @property
@@ -119,15 +123,15 @@ class Lockstep:
         self._taking_part.discard(rank)
 
     def receive(self, rank: int, message: PeerMessage, now_s: float) -> None:
-        """Take a message, or raise BadMessage. After anything but sums, `tick` before the next `work`."""
-        if type(message) is Beacon:
+        """Take a message, or raise BadMessage. After anything but gradients, `tick` before the next `work`."""
+        if type(message) is Heartbeat:
             if self.control.hear(rank, message, now_s) and message.tag == self.log.tag:
-                self.pace.hear(message, now_s)
+                self.run_control.hear(message, now_s)
         elif self.auditor.suspect or not self.replica.run or self.contacts.all[rank].objection:
             return
-        elif type(message) is Sums:
+        elif type(message) is Gradients:
             self.rounds.take(rank, message)
-        elif type(message) is WantSums:
+        elif type(message) is WantGradients:
             self.rounds.serve(rank, message)
         elif type(message) is WantState:
             self.transfer.serve(rank, message, now_s)
@@ -159,13 +163,13 @@ class Lockstep:
     def attend(self, now_s: float) -> None:
         """`tick`, for the time in which `activity` has released the state machine.
 
-        Until it is acquired again, the caller may also deliver beacons, `connect`, `submit`, and use `pace`.
+        Until it is acquired again, the caller may also deliver heartbeats, `connect`, `submit`, and use `pace`.
         """
         self._must_tick = True
         self.activity.observe(now_s)
         self.control.poll(now_s, self._frontier(), self.phase in _AT_REST)
         if self._ready_run == self.log.run:
-            self.pace.attend(now_s)
+            self.run_control.attend(now_s)
         self._announce(now_s)
 
     def tick(self, now_s: float) -> None:
@@ -175,14 +179,14 @@ class Lockstep:
         self.control.poll(now_s, self._frontier(), self.phase in _AT_REST)
         while len(replica.log) < len(self.log):
             self._follow_log(now_s)
-        self.pace.attend(now_s)
+        self.run_control.attend(now_s)
         if replica.run and not self.evicted:
             self._listen(now_s)
         peers = self.contacts.comparable(replica.log, self._epoch, now_s)
         is_active = bool(replica.run) and not (auditor.suspect or auditor.is_halted or self.evicted)
         if is_active:
             self._keep_up(peers, now_s)
-        self._limit = self.pace.limit(max([0, *(peer.step for peer in peers.values())]))
+        self._limit = self.run_control.limit(max([0, *(peer.step for peer in peers.values())]))
         is_member = not self.evicted and self.context.rank in self.context.members
         may_step = is_member and replica.run and self.transfer.donor is None
         self._reach = min(self._limit, self.agreement.hold) if may_step else 0
@@ -191,7 +195,7 @@ class Lockstep:
         auditor.judge(now_s)
         if is_active and now_s >= self._save_due_s and not auditor.suspect:
             self._checkpoint(not self.rounds.partners and now_s >= self._own_save_due_s, now_s)
-        self.pace.poll(self._limit, replica.step >= self._reach, not auditor.sources, now_s)
+        self.run_control.poll(self._limit, replica.step >= self._reach, not auditor.sources, now_s)
         self._announce(now_s)
 
     def close(self, now_s: float) -> None:
@@ -206,18 +210,18 @@ class Lockstep:
         return max(suspect.step if suspect else 0, self.rounds.frontier)
 
     def _listen(self, now_s: float) -> None:
-        """Act on what the latest beacons say of alarms, and of who is back."""
+        """Act on what the latest heartbeats say of alarms, and of who is back."""
         auditor, rounds, taking_part = self.auditor, self.rounds, set()
-        for rank, beacon in self.contacts.everyone_live(now_s).items():
-            if beacon.tag != self.replica.log.tag:
+        for rank, heartbeat in self.contacts.everyone_live(now_s).items():
+            if heartbeat.tag != self.replica.log.tag:
                 continue
-            auditor.hear(rank, beacon.progress, now_s)
+            auditor.hear(rank, heartbeat.progress, now_s)
             if auditor.alarm.epoch != self._epoch:
                 self._start_afresh()
             if not self.contacts.takes_part(rank, now_s):
                 continue
             taking_part.add(rank)
-            if rank in rounds.lost and self._needs_a_newer_base(beacon.progress, now_s):
+            if rank in rounds.lost and self._needs_a_newer_base(heartbeat.progress, now_s):
                 auditor.due_s = min(auditor.due_s, now_s)
             elif rank in rounds.lost or rank not in self._taking_part:
                 rounds.welcome(rank)
@@ -255,12 +259,12 @@ class Lockstep:
             self.rounds.restart()
 
     def _rest(self, peers: Mapping[int, Progress], now_s: float) -> None:
-        """No round will carry digests now, so beacons do."""
+        """No round will carry digests now, so heartbeats do."""
         replica, auditor, rounds = self.replica, self.auditor, self.rounds
         replica.page.clear_pending()
         replica.page.clear_err()
         digests = {
-            rank: Opinion(peer.digest, bool(peer.unaudited))
+            rank: PeerDigest(peer.digest, bool(peer.unaudited))
             for rank, peer in peers.items()
             if peer.digest and peer.step == replica.step
         }
@@ -302,7 +306,7 @@ class Lockstep:
             auditor.open_run()
         auditor.adopt(base, now_s, own)
         self._own_save_due_s, self._ready_run = now_s + auditor.interval_s, replica.run
-        self._limit = self._reach = self.pace.limit(0)
+        self._limit = self._reach = self.run_control.limit(0)
         self._start_afresh()
 
     def _adopt_copy(self, rank: int, snapshot: Snapshot, now_s: float) -> None:

@@ -7,7 +7,7 @@ from mesh.control.contacts import Contacts
 from mesh.control.context import Context
 from mesh.exchange.rounds import Rounds
 from mesh.limits import MAX_STEP, NEVER, REMEMBERED_MOVES
-from mesh.messages import Beacon, Gate, Move, Progress, Reply
+from mesh.messages import Heartbeat, Move, PausePoint, Progress, Reply
 from mesh.page import STEPS_PER_TASK
 from mesh.state.replica import Replica
 
@@ -23,17 +23,17 @@ class _Waiter:
     deadline_s: float = 0.0
 
 
-class Pace:
+class RunControl:
     def __init__(self, context: Context, contacts: Contacts, replica: Replica, rounds: Rounds) -> None:
         self._context, self._contacts, self._replica, self._rounds = context, contacts, replica, rounds
         self.stopped = False
         self._stop_deadline_s = 0.0
         self._waiters: list[_Waiter] = []
-        self._followed = context.vows.gate
+        self._followed = context.hard_state.gate
 
     @property
     def pause_at(self) -> int | None:
-        log, gate = self._context.log, self._context.vows.gate
+        log, gate = self._context.log, self._context.hard_state.gate
         if gate.run == log.run:
             return gate.limit
         return log.init.step if log.run and log.init.paused else None
@@ -60,11 +60,14 @@ class Pace:
         self._stop_at(self._first_unbegun(now_s), now_s)
         self._context.replies.append(Reply(request, {"step": self._replica.step}))
 
-    def hear(self, beacon: Beacon, now_s: float) -> None:
-        if beacon.gate.run == self._context.log.run and beacon.gate.order > self._context.vows.gate.order:
-            self._context.believe(gate=beacon.gate)
-        if beacon.stop_at is not None:
-            self._stop_at(beacon.stop_at, now_s)
+    def hear(self, heartbeat: Heartbeat, now_s: float) -> None:
+        if (
+            heartbeat.gate.run == self._context.log.run
+            and heartbeat.gate.order > self._context.hard_state.gate.order
+        ):
+            self._context.believe(gate=heartbeat.gate)
+        if heartbeat.stop_at is not None:
+            self._stop_at(heartbeat.stop_at, now_s)
 
     def attend(self, now_s: float) -> None:
         """Move the gate as requests ask, and answer those that wait for no step."""
@@ -81,14 +84,14 @@ class Pace:
         """Answer the requests that wait for a step."""
         context, replica, rounds = self._context, self._replica, self._rounds
         rounds.patient = self.pause_at is not None
-        if self._followed is not context.vows.gate:
-            self._followed = context.vows.gate
+        if self._followed is not context.hard_state.gate:
+            self._followed = context.hard_state.gate
             rounds.begin_task(now_s)
         if not self._waiters and context.stop_at is None:
             return
         live = self._contacts.everyone_live(now_s)
         here = replica.step >= limit or bool(replica.fault) or not replica.run
-        everywhere = here and all(beacon.progress.step >= replica.step for beacon in live.values())
+        everywhere = here and all(heartbeat.progress.step >= replica.step for heartbeat in live.values())
         # Steps may be slow without being stuck: their rounds have their own timeouts.
         is_slow = not (here or held or replica.page.pending) or (
             bool(live) and now_s < self._contacts.patience_s(list(live), now_s)
@@ -100,7 +103,7 @@ class Pace:
             if everywhere or timed_out or given_up:
                 self._release(waiter, timed_out, now_s)
         if context.stop_at is not None:
-            told = all(beacon.stop_at is not None for beacon in live.values())
+            told = all(heartbeat.stop_at is not None for heartbeat in live.values())
             is_over = (everywhere and is_audited) or bool(replica.page.pending)
             self.stopped = (told and is_over) or (now_s >= self._stop_deadline_s and not is_slow)
 
@@ -110,7 +113,7 @@ class Pace:
             self._rounds.counters.timeouts,
             now_s + context.settings.timeout_s,
         )
-        if earlier := next((m for m in context.vows.gate.moves if m.request == waiter.request), None):
+        if earlier := next((m for m in context.hard_state.gate.moves if m.request == waiter.request), None):
             waiter.first_step = earlier.step
             return
         limit = waiter.until
@@ -132,8 +135,8 @@ class Pace:
     def _confirm(self, waiter: _Waiter, now_s: float) -> None:
         """A resume is acknowledged once all who are there have it, and some disk does."""
         context, live = self._context, self._contacts.everyone_live(now_s).values()
-        told = [beacon for beacon in live if beacon.gate.order >= context.vows.gate.order]
-        is_stored = not context.storage_trouble or any(not beacon.trouble for beacon in told)
+        told = [heartbeat for heartbeat in live if heartbeat.gate.order >= context.hard_state.gate.order]
+        is_stored = not context.storage_trouble or any(not heartbeat.trouble for heartbeat in told)
         if (is_stored and len(told) == len(live)) or now_s >= waiter.deadline_s:
             lost = f"the run goes on, but a restart would pause it again: {context.storage_trouble}"
             self._reply(waiter, "" if is_stored else lost)
@@ -146,7 +149,7 @@ class Pace:
         done = min(max(0, self._replica.step - waiter.first_step), STEPS_PER_TASK)
         if timed_out and self.pause_at is not None:
             self._move_gate(self._rounds.frontier, now_s)
-            self._followed = self._context.vows.gate
+            self._followed = self._context.hard_state.gate
         self._reply(waiter, self._replica.fault, value=done, err=int(timed_out))
 
     def _reply(self, waiter: _Waiter, error: str = "", **result: int) -> None:
@@ -155,20 +158,24 @@ class Pace:
 
     def _peers(self, now_s: float) -> list[Progress]:
         live = self._contacts.everyone_live(now_s).values()
-        return [beacon.progress for beacon in live if self._context.log.supports(beacon.progress.tag, 0)]
+        return [
+            heartbeat.progress for heartbeat in live if self._context.log.supports(heartbeat.progress.tag, 0)
+        ]
 
     def _first_unbegun(self, now_s: float) -> int:
-        """A step that nobody has begun. Partners can be one ahead of our last published sums."""
+        """A step that nobody has begun. Partners can be one ahead of our last published gradients."""
         rounds = self._rounds
         theirs = [peer.frontier for peer in self._peers(now_s)]
         return min(max([rounds.frontier + bool(rounds.partners), *theirs]), MAX_STEP)
 
     def _move_gate(self, limit: int | None, now_s: float, *moves: Move) -> None:
-        context, gate = self._context, self._context.vows.gate
+        context, gate = self._context, self._context.hard_state.gate
         # By the wall clock, so that it also outranks an earlier gate on a member that is away.
         version = max(gate.version + 1, int((now_s + context.settings.clock_offset_s) * 1000))
         remembered = (*gate.moves, *moves)[-REMEMBERED_MOVES:]
-        context.believe(gate=Gate(context.log.run, min(version, MAX_STEP), context.rank, limit, remembered))
+        context.believe(
+            gate=PausePoint(context.log.run, min(version, MAX_STEP), context.rank, limit, remembered)
+        )
 
     def _stop_at(self, step: int, now_s: float) -> None:
         context = self._context

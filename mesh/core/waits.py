@@ -51,7 +51,7 @@ def _hold(machine: Lockstep, now_s: float) -> tuple[list[int], str, str]:
     absent = [rank for rank in others if not contacts.live(rank, now_s)]
     if context.rank not in context.members:
         return absent or others, "every member to admit it", "Start it again"
-    origins = sorted({promise.origin for promise in context.vows.promises} - {context.rank})
+    origins = sorted({promise.origin for promise in context.hard_state.promises} - {context.rank})
     if not origins:
         return absent or others, "every member's promise of its op", ""
     # If the origin has lost its folder, only an op that needs every member can void its proposal.

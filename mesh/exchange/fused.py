@@ -5,11 +5,11 @@ from typing import Protocol
 
 from mesh.tree import Span
 
-#: The control log's tag and the audit's epoch. Sums hold only under one of each.
+#: The control log's tag and the audit's epoch. Gradients hold only under one of each.
 Era = tuple[int, int]
 
 
-class Express(Protocol):
+class FusedSteps(Protocol):
     def run(self, step: int, count: int, spans: Mapping[int, Span], era: Era) -> tuple[int, bool]:
         """Take up to `count` steps with the peers that own `spans`, each wait brief.
 

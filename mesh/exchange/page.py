@@ -1,4 +1,4 @@
-"""Hold each peer's sums for a round."""
+"""Hold each peer's gradients for a round."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mesh.errors import BadMessage
-from mesh.messages import Sums
+from mesh.messages import Gradients
 from mesh.page import PAGE_BYTES
 from mesh.program import Floats
 from mesh.tree import Span, most_subtrees, subtrees
@@ -40,7 +40,7 @@ class ExchangePage:
         self._rounds = self.data[: self._header_bytes].cast("Q")
         self._slot_bytes = most_subtrees(shards) * width * 4
         self.inline = self._header_bytes + 2 * peers * self._slot_bytes <= PAGE_BYTES
-        self._sums: dict[int, Sums] = {}
+        self._gradients: dict[int, Gradients] = {}
         self._parts: dict[int, dict[Span, Floats]] = {}
         self._views: dict[int, tuple[Span, Slot]] = {}
 
@@ -61,30 +61,30 @@ class ExchangePage:
         self._parts[place] = slot.parts
         return slot
 
-    def seal(self, rank: int, sums: Sums) -> None:
-        place = 2 * rank + (sums.step + 1) % 2
-        self._sums[place] = sums
-        self._rounds[place] = sums.step + 1
+    def seal(self, rank: int, gradients: Gradients) -> None:
+        place = 2 * rank + (gradients.step + 1) % 2
+        self._gradients[place] = gradients
+        self._rounds[place] = gradients.step + 1
 
-    def put(self, rank: int, sums: Sums) -> None:
+    def put(self, rank: int, gradients: Gradients) -> None:
         """Take another peer's slot."""
-        first, end = sums.span
-        if not first <= end <= self._shards or len(sums.payload) != self._size(sums.span):
+        first, end = gradients.span
+        if not first <= end <= self._shards or len(gradients.payload) != self._size(gradients.span):
             raise BadMessage(
-                f"malformed message: {len(sums.payload)} bytes are not the sums of shards {first} to {end}"
+                f"malformed message: {len(gradients.payload)} bytes are not the sums of shards {first} to {end}"
             )
         if self.inline:
-            self.claim(rank, sums.step, sums.span).payload[:] = sums.payload
+            self.claim(rank, gradients.step, gradients.span).payload[:] = gradients.payload
         else:
-            self._parts[2 * rank + (sums.step + 1) % 2] = self._split(sums.payload, sums.span)
-        self.seal(rank, sums)
+            self._parts[2 * rank + (gradients.step + 1) % 2] = self._split(gradients.payload, gradients.span)
+        self.seal(rank, gradients)
 
-    def get(self, rank: int, step: int) -> Sums | None:
+    def get(self, rank: int, step: int) -> Gradients | None:
         place = 2 * rank + (step + 1) % 2
-        return self._sums[place] if self._rounds[place] == step + 1 else None
+        return self._gradients[place] if self._rounds[place] == step + 1 else None
 
     def parts(self, rank: int, step: int) -> dict[Span, Floats]:
-        """The sums in a sealed slot, by subtree."""
+        """The gradients in a sealed slot, by subtree."""
         return self._parts[2 * rank + (step + 1) % 2]
 
     def forget(self, rank: int) -> None:

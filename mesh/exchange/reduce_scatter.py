@@ -1,7 +1,7 @@
-"""Reduce-scatter and all-gather: each piece of the sums is folded by one peer, which tells all the others.
+"""Reduce-scatter and all-gather: each piece of the gradients is reduced by one peer, which tells all the others.
 
 That keeps the bytes that a peer sends near twice the model's size, however many peers there are. It is only
-a short cut: a piece is folded by the same tree as ever, and at any trouble a round goes back to whole slots.
+a short cut: a piece is reduced by the same tree as ever, and at any trouble a round goes back to whole slots.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mesh.errors import BadMessage
-from mesh.messages import Sums
+from mesh.messages import Gradients
 from mesh.program import Floats
 from mesh.state.replica import Replica
 from mesh.tree import Span, share, subtrees
@@ -26,13 +26,13 @@ class _Round:
     total: Floats
     #: The pieces that `total` holds.
     done: set[int] = field(default_factory=set)
-    #: For pieces that are still to be folded, each subtree's sums.
+    #: For pieces that are still to be reduced, each subtree's gradients.
     parts: dict[int, dict[Span, Floats]] = field(default_factory=dict)
     #: The latest message of each rank, for its digest.
-    heard: dict[int, Sums] = field(default_factory=dict)
+    heard: dict[int, Gradients] = field(default_factory=dict)
 
 
-class Slices:
+class ReduceScatter:
     def __init__(self, replica: Replica, peers: int, active: Sequence[int]) -> None:
         self._program, self._activity, self._shards = replica.program, replica.activity, replica.shards
         shards, width = replica.shards, replica.program.width
@@ -49,51 +49,53 @@ class Slices:
     def pays(width: int, active: int) -> bool:
         return active > 1 and 4 * width >= (PAIR_BYTES if active == 2 else GROUP_BYTES)
 
-    def cut(self, sums: Floats, start: int, end: int) -> Iterator[tuple[int, int, Floats]]:
-        """The owner, number and sums of each piece that starts in a stretch."""
+    def cut(self, gradients: Floats, start: int, end: int) -> Iterator[tuple[int, int, Floats]]:
+        """The owner, number and gradients of each piece that starts in a stretch."""
         for piece, stretch in enumerate(self._stretches):
             if start <= stretch.start < end:
-                yield self._owners[piece], piece, sums[stretch]
+                yield self._owners[piece], piece, gradients[stretch]
 
     def add(self, step: int, piece: int, node: Span, values: Floats) -> None:
         self._round(step).parts.setdefault(piece, {})[node] = values
 
-    def take(self, rank: int, sums: Sums) -> None:
-        assert sums.piece is not None
-        stretch = self._stretches[sums.piece] if sums.piece < len(self._stretches) else slice(0, -1)
-        if len(sums.payload) != 4 * (stretch.stop - stretch.start):
-            raise BadMessage(f"malformed message: {len(sums.payload)} bytes are not piece {sums.piece}")
-        now, values = self._round(sums.step), np.frombuffer(sums.payload, np.float32)
-        now.heard[rank] = sums
-        if sums.piece in now.done:
+    def take(self, rank: int, gradients: Gradients) -> None:
+        assert gradients.piece is not None
+        stretch = self._stretches[gradients.piece] if gradients.piece < len(self._stretches) else slice(0, -1)
+        if len(gradients.payload) != 4 * (stretch.stop - stretch.start):
+            raise BadMessage(
+                f"malformed message: {len(gradients.payload)} bytes are not piece {gradients.piece}"
+            )
+        now, values = self._round(gradients.step), np.frombuffer(gradients.payload, np.float32)
+        now.heard[rank] = gradients
+        if gradients.piece in now.done:
             return
-        if sums.span == (0, self._shards) and rank == self._owners[sums.piece]:
+        if gradients.span == (0, self._shards) and rank == self._owners[gradients.piece]:
             now.total[stretch] = values
-            now.done.add(sums.piece)
-        elif sums.span in self._tiling:
-            self.add(sums.step, sums.piece, sums.span, values)
+            now.done.add(gradients.piece)
+        elif gradients.span in self._tiling:
+            self.add(gradients.step, gradients.piece, gradients.span, values)
 
-    def fold(self, step: int, rank: int) -> Iterator[tuple[int, Floats]]:
+    def reduce(self, step: int, rank: int) -> Iterator[tuple[int, Floats]]:
         """Fold each of a rank's pieces whose parts have all come."""
         now = self._round(step)
         for piece, parts in list(now.parts.items()):
             if self._owners[piece] == rank and len(parts) == len(self._tiling):
                 total = now.total[self._stretches[piece]]
                 ordered = [parts[node] for node in self._tiling]
-                self._activity.call("adding sums", self._program.fold, self._tiling, ordered, total)
+                self._activity.call("adding sums", self._program.reduce, self._tiling, ordered, total)
                 del now.parts[piece]
                 now.done.add(piece)
                 yield piece, total
 
     def missing(self, step: int, rank: int) -> list[int]:
-        """Whose parts a rank's own pieces lack; or if none, whose folded pieces it lacks."""
+        """Whose parts a rank's own pieces lack; or if none, whose reduced pieces it lacks."""
         now = self._round(step)
         open_pieces = [piece for piece in range(len(self._owners)) if piece not in now.done]
         own = [now.parts.get(piece, {}) for piece in open_pieces if self._owners[piece] == rank]
         late = [other for other, nodes in self._nodes.items() if any(n not in p for n in nodes for p in own)]
         return late or sorted({self._owners[piece] for piece in open_pieces})
 
-    def result(self, step: int) -> tuple[Floats, Mapping[int, Sums]]:
+    def result(self, step: int) -> tuple[Floats, Mapping[int, Gradients]]:
         now = self._round(step)
         return now.total, now.heard
 

@@ -1,4 +1,4 @@
-"""The round loop: publish our sums, wait a bounded time for the others', and apply them all."""
+"""The round loop: publish our gradients, wait a bounded time for the others', and apply them all."""
 
 import random
 from collections.abc import Iterable, Mapping
@@ -8,13 +8,13 @@ import numpy as np
 
 from mesh.control.contacts import Contacts
 from mesh.control.context import Context, name_ranks
-from mesh.exchange.fused import Express
+from mesh.exchange.fused import FusedSteps
 from mesh.exchange.page import ExchangePage
-from mesh.exchange.reduce_scatter import Slices
-from mesh.messages import Sums, WantSums
+from mesh.exchange.reduce_scatter import ReduceScatter
+from mesh.messages import Gradients, WantGradients
 from mesh.page import STEPS_PER_TASK
 from mesh.program import Floats
-from mesh.state.audit import Auditor, Opinion
+from mesh.state.audit import Auditor, PeerDigest
 from mesh.state.replica import Replica
 from mesh.tree import Span, share
 
@@ -37,12 +37,12 @@ class Rounds:
         self._context, self._contacts, self._replica, self._auditor = context, contacts, replica, auditor
         self._rng, self._rank = rng, context.rank
         self.counters = Counters()
-        self.express: Express | None = None
+        self.fused: FusedSteps | None = None
         # Peers that are far apart, or share a core or a card, cannot answer in time. They try it seldom.
-        self._express_interval = 1
+        self._fused_interval = 1
         #: Members whose shards the rest of us are covering.
         self.lost: set[int] = set()
-        #: Whose sums the open round lacks, and since when.
+        #: Whose gradients the open round lacks, and since when.
         self.missing: list[int] = []
         self.waiting_since_s: float | None = None
         #: While set, a round that has timed out stays open without counting further timeouts.
@@ -62,10 +62,10 @@ class Rounds:
         """Begin afresh, because the state did not reach its step through the last round."""
         replica = self._replica
         self.exchange = ExchangePage(self._context.settings.peers, replica.shards, replica.program.width)
-        if self.express:
-            self.express.forget()
+        if self.fused:
+            self.fused.forget()
         # What we published for the open round.
-        self._own: Sums | None = None
+        self._own: Gradients | None = None
         self._audit_now = True
         # Rounds up to this step trade whole slots, not slices.
         self._whole_until = -1
@@ -85,8 +85,8 @@ class Rounds:
         self.partners = [rank for rank in active if rank != self._rank]
         self._spans = {rank: share(replica.shards, len(active), place) for place, rank in enumerate(active)}
         self.span = self._spans.get(self._rank, (0, 0))
-        slicing = Slices.pays(replica.program.width, len(active)) and not settings.shares_memory
-        self._slices = Slices(replica, settings.peers, active) if slicing else None
+        slicing = ReduceScatter.pays(replica.program.width, len(active)) and not settings.shares_memory
+        self._slices = ReduceScatter(replica, settings.peers, active) if slicing else None
         self._ask_for_slots()
 
     def begin_task(self, now_s: float) -> None:
@@ -114,29 +114,31 @@ class Rounds:
             self.replan()
         return bool(gone)
 
-    def take(self, rank: int, sums: Sums) -> None:
+    def take(self, rank: int, gradients: Gradients) -> None:
         log = self._replica.log
         if (
-            0 <= sums.step - self._replica.step <= 1
-            and sums.epoch == self._auditor.alarm.epoch
-            and (sums.tag == log.tag or log.supports(sums.tag, sums.step))
+            0 <= gradients.step - self._replica.step <= 1
+            and gradients.epoch == self._auditor.alarm.epoch
+            and (gradients.tag == log.tag or log.supports(gradients.tag, gradients.step))
         ):
-            if sums.piece is None:
-                self.exchange.put(rank, sums)
+            if gradients.piece is None:
+                self.exchange.put(rank, gradients)
             elif self._slices:
-                self._slices.take(rank, sums)
+                self._slices.take(rank, gradients)
 
-    def serve(self, rank: int, want: WantSums) -> None:
-        # Whoever asks may finish its round without folding its slices, so we must not wait for those.
+    def serve(self, rank: int, want: WantGradients) -> None:
+        # Whoever asks may finish its round without reducing its slices, so we must not wait for those.
         if self._slices and self._whole_until < want.step <= self._replica.step + 1:
             self._whole_until = want.step
         for step in (want.step, want.step + 1):
-            sums = self.exchange.get(self._rank, step)
-            if sums is None and step < self._replica.step:
+            gradients = self.exchange.get(self._rank, step)
+            if gradients is None and step < self._replica.step:
                 # An empty slot tells a peer one step behind to stop waiting, and compute our part itself.
-                sums = Sums(step, self._replica.tag, self._auditor.alarm.epoch, (0, 0), False, b"", b"")
-            if sums is not None and (step == want.step or not self._slices):
-                self._context.messages.append(((rank,), sums))
+                gradients = Gradients(
+                    step, self._replica.tag, self._auditor.alarm.epoch, (0, 0), False, b"", b""
+                )
+            if gradients is not None and (step == want.step or not self._slices):
+                self._context.messages.append(((rank,), gradients))
 
     def work(self, limit: int, now_s: float) -> bool:
         """Make one move towards `limit`. Return False if that takes a message or more time."""
@@ -146,8 +148,8 @@ class Rounds:
         step, get = self._replica.step, self.exchange.get
         if self._slices and step > self._whole_until:
             return self._work_on_slices(self._own, self._slices, limit, now_s)
-        if self.express and not self._own.digest:
-            self._peek(self.express)
+        if self.fused and not self._own.digest:
+            self._peek(self.fused)
         self.missing = [rank for rank in self.partners if get(rank, step) is None]
         if self.missing:
             return self._wait(now_s)
@@ -163,23 +165,23 @@ class Rounds:
             self._count(replica.run_alone(limit), limit)
             return
         is_routine = auditor.settled and not self._audit_now and now_s < auditor.due_s
-        if not (self.express and is_routine and self._take_express(self.express, limit)):
+        if not (self.fused and is_routine and self._take_fused(self.fused, limit)):
             self._publish(now_s)
 
-    def _take_express(self, express: Express, limit: int) -> bool:
+    def _take_fused(self, fused: FusedSteps, limit: int) -> bool:
         """Return False if the next step must be published in the ordinary way."""
         replica, step = self._replica, self._replica.step
-        if step % self._express_interval or not self._contacts.is_admitted(self._rank):
+        if step % self._fused_interval or not self._contacts.is_admitted(self._rank):
             return False
         if any(self.exchange.get(rank, step) for rank in self.partners):
             return False
         era = replica.tag, self._auditor.alarm.epoch
-        done, must_publish = express.run(step, replica.burst(limit), self._spans, era)
+        done, must_publish = fused.run(step, replica.burst(limit), self._spans, era)
         if done:
             self._auditor.rely_on(self.partners)
         self._count(replica.advance(done, done), limit)
         is_poor = must_publish and done < _POOR_RUN_STEPS
-        self._express_interval = min(2 * self._express_interval, _LONGEST_REST_STEPS) if is_poor else 1
+        self._fused_interval = min(2 * self._fused_interval, _LONGEST_REST_STEPS) if is_poor else 1
         return not must_publish
 
     def _publish(self, now_s: float) -> None:
@@ -188,15 +190,13 @@ class Rounds:
         digest = replica.snapshot().digest if self._audit_now or not auditor.settled else b""
         payload, parts = self.exchange.claim(self._rank, step, self.span, self._context.room)
         audit_next = not digest and now_s >= auditor.due_s
-        own = Sums(step, replica.tag, auditor.alarm.epoch, self.span, audit_next, digest, payload)
+        own = Gradients(step, replica.tag, auditor.alarm.epoch, self.span, audit_next, digest, payload)
         own.is_marked = bool(digest and auditor.base.unaudited)
         if self._slices and step > self._whole_until:
             for node, out in parts.items():
                 self._scatter(own, self._slices, node, out)
         else:
-            if self.express and (
-                sent := self.express.peek(self._rank, step, self.span, (own.tag, own.epoch))
-            ):
+            if self.fused and (sent := self.fused.peek(self._rank, step, self.span, (own.tag, own.epoch))):
                 payload[:] = sent
             else:
                 for node, out in parts.items():
@@ -206,7 +206,7 @@ class Rounds:
         self.exchange.seal(self._rank, own)
         self._own = own
 
-    def _scatter(self, own: Sums, slices: Slices, node: Span, out: Floats) -> None:
+    def _scatter(self, own: Gradients, slices: ReduceScatter, node: Span, out: Floats) -> None:
         """Compute a subtree, and send each piece to its owner while the backward pass goes on."""
         sent_from = len(out)
 
@@ -223,9 +223,9 @@ class Rounds:
         self._replica.compute(node, out, ready)
         ready(0)
 
-    def _work_on_slices(self, own: Sums, slices: Slices, limit: int, now_s: float) -> bool:
+    def _work_on_slices(self, own: Gradients, slices: ReduceScatter, limit: int, now_s: float) -> bool:
         everything = 0, self._replica.shards
-        for piece, total in slices.fold(own.step, self._rank):
+        for piece, total in slices.reduce(own.step, self._rank):
             self._context.messages.append((self.partners, own.slice(everything, piece, total.data.cast("B"))))
             self._context.flush()
         self.missing = slices.missing(own.step, self._rank)
@@ -234,13 +234,13 @@ class Rounds:
         total, others = slices.result(own.step)
         return self._finish(own, {everything: total}, others, limit, now_s)
 
-    def _peek(self, express: Express) -> None:
+    def _peek(self, fused: FusedSteps) -> None:
         """A partner that took our words in its compiled loop sends no frame for that step."""
         step, era = self._replica.step, (self._replica.tag, self._auditor.alarm.epoch)
         for rank in self.partners:
             span = self._spans[rank]
-            if self.exchange.get(rank, step) is None and (payload := express.peek(rank, step, span, era)):
-                self.exchange.put(rank, Sums(step, *era, span, False, b"", payload))
+            if self.exchange.get(rank, step) is None and (payload := fused.peek(rank, step, span, era)):
+                self.exchange.put(rank, Gradients(step, *era, span, False, b"", payload))
 
     def _wait(self, now_s: float) -> bool:
         context = self._context
@@ -250,7 +250,7 @@ class Rounds:
         step = self._replica.step
         if self._asked_at != step and (step <= self._whole_until or self._asked_at is None):
             self._asked_at, self._whole_until = step, max(self._whole_until, step)
-            context.messages.append((self.partners if self._slices else self.missing, WantSums(step)))
+            context.messages.append((self.partners if self._slices else self.missing, WantGradients(step)))
             if self._slices:
                 return True
         if now_s < self._deadline_s:
@@ -288,9 +288,9 @@ class Rounds:
 
     def _finish(
         self,
-        own: Sums,
+        own: Gradients,
         known: dict[Span, Floats],
-        others: Mapping[int, Sums | None],
+        others: Mapping[int, Gradients | None],
         limit: int,
         now_s: float,
     ) -> bool:
@@ -299,15 +299,19 @@ class Rounds:
             self.missing = sorted(self.lost)
             return False
         audit_next = own.audit_next
-        digests: dict[int, Opinion] = {}
-        for rank, sums in others.items():
-            if sums and (sums.audit_next or sums.digest):
-                audit_next |= sums.audit_next
-                digests |= {rank: Opinion(sums.digest, sums.is_marked)} if sums.digest else {}
+        digests: dict[int, PeerDigest] = {}
+        for rank, gradients in others.items():
+            if gradients and (gradients.audit_next or gradients.digest):
+                audit_next |= gradients.audit_next
+                digests |= (
+                    {rank: PeerDigest(gradients.digest, gradients.is_marked)} if gradients.digest else {}
+                )
         recheck = self._context.settings.recheck
         if recheck and self._rng.random() < recheck:
             mine = self.exchange.parts(self._rank, own.step)
-            if not self._recheck(((n, sums) for n, sums in known.items() if mine.get(n) is not sums), now_s):
+            if not self._recheck(
+                ((n, gradients) for n, gradients in known.items() if mine.get(n) is not gradients), now_s
+            ):
                 return True
         if digests:
             if not self._auditor.compare(digests, now_s):
@@ -319,15 +323,17 @@ class Rounds:
         if done:
             self._own = None
         else:
-            # Training has diverged only if the sums were right. If they were not, the replay lifts the halt.
+            # Training has diverged only if the gradients were right. If they were not, the replay lifts the halt.
             self._recheck(known.items(), now_s)
         self.waiting_since_s = None
         self._count(done, limit)
         return True
 
     def _recheck(self, claims: Iterable[tuple[Span, Floats]], now_s: float) -> bool:
-        for node, sums in claims:
-            if not self._replica.activity.call("comparing sums", _alike, self._replica.compute(node), sums):
+        for node, gradients in claims:
+            if not self._replica.activity.call(
+                "comparing sums", _alike, self._replica.compute(node), gradients
+            ):
                 shards = f"shards {node[0]} to {node[1] - 1}"
                 self._auditor.sound(f"the sums of {shards} differ from our recomputation", now_s)
                 return False

@@ -1,7 +1,7 @@
 """Compare states, keep the last one that was confirmed, and after a mismatch replay to find who was wrong.
 
-A peer whose state is corrupt sends wrong sums, and so misleads all the others alike. Equal digests therefore
-confirm a state only if they include one from each of its sources: the peers whose sums went into it.
+A peer whose state is corrupt sends wrong gradients, and so misleads all the others alike. Equal digests therefore
+confirm a state only if they include one from each of its sources: the peers whose gradients went into it.
 """
 
 import math
@@ -14,7 +14,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from mesh.control.contacts import Contacts
 from mesh.control.context import Context, name_ranks
 from mesh.messages import Alarm, Finding, Progress
-from mesh.snapshot import Snapshot, Stretch, hull
+from mesh.snapshot import Snapshot, StepRange, hull
 from mesh.state.checkpoints import read_checkpoints
 from mesh.state.replica import HASHING, Replica
 from mesh.tree import Span, subtrees
@@ -25,7 +25,7 @@ _MAX_STRIKES = 3
 _LARGE_BYTES = 1 << 20
 
 
-class Opinion(NamedTuple):
+class PeerDigest(NamedTuple):
     digest: bytes
     #: Whether that state has unaudited steps before its base, and so may be a copy of another peer's.
     is_marked: bool
@@ -38,7 +38,7 @@ class Auditor:
         #: The newest state that any peer may start from, and when it became that.
         self.base = Snapshot(0, 0, b"", b"")
         self.based_s = -math.inf
-        #: The ranks whose sums we have applied since.
+        #: The ranks whose gradients we have applied since.
         self.sources: set[int] = set()
         #: When to ask for the next audit.
         self.due_s = -math.inf
@@ -52,7 +52,7 @@ class Auditor:
         # Our last state without sources, if it is past the base.
         self._unaided: Snapshot | None = None
         # The steps that we took alone before a restart. We may have let a peer copy them, and forgotten it.
-        self._resumed: Stretch | None = None
+        self._resumed: StepRange | None = None
         # Shorter than `interval_s` after a loss, so that frequent losses do not undo all progress.
         self._spacing_s = math.inf
         self._published: dict[int, tuple[Span, int]] = {}
@@ -70,9 +70,9 @@ class Auditor:
         return self.alarm.strikes >= _MAX_STRIKES
 
     @property
-    def unaudited(self) -> Stretch | None:
+    def unaudited(self) -> StepRange | None:
         """The steps behind the present state that no second peer has confirmed."""
-        return hull(self.base.unaudited, Stretch(self.base.step, self._replica.step))
+        return hull(self.base.unaudited, StepRange(self.base.step, self._replica.step))
 
     def open_run(self) -> None:
         self.alarm, self.settled, self.finding, self.verdict = Alarm(run=self._replica.run), True, None, ""
@@ -82,7 +82,7 @@ class Auditor:
         self._rebase(base, now_s)
         if own:
             self.sources.update(own.sources)
-            self._resumed = None if own.sources else Stretch(base.step, own.step)
+            self._resumed = None if own.sources else StepRange(base.step, own.step)
         self.suspect, self._has_record, self.due_s = None, False, now_s
 
     def own_state(self) -> Snapshot:
@@ -96,12 +96,12 @@ class Auditor:
         self._published[step] = span, xxh3_64_intdigest(payload) if is_small else self._checksum([payload])
 
     def rely_on(self, ranks: Iterable[int]) -> None:
-        """Call before their sums are applied."""
+        """Call before their gradients are applied."""
         if not self.sources:
             self._unaided = self._replica.current or self._unaided
         self.sources.update(ranks)
 
-    def compare(self, digests: Mapping[int, Opinion], now_s: float) -> bool:
+    def compare(self, digests: Mapping[int, PeerDigest], now_s: float) -> bool:
         """Check others' digests of the current step. Return whether the run may go on."""
         own = self._replica.snapshot()
         if differing := [rank for rank, theirs in digests.items() if theirs.digest != own.digest]:
@@ -116,12 +116,12 @@ class Auditor:
     def concede(self, rank: int, now_s: float) -> None:
         """Let a peer start from our present state, which it would take too long to compute again."""
         if not self.sources and self._replica.step > self.base.step:
-            stretch = Stretch(self.base.step, self._replica.step)
+            stretch = StepRange(self.base.step, self._replica.step)
             self._context.notes.append(f"{stretch} stay unaudited: rank {rank} copies their result")
             self._rebase(replace(self._replica.snapshot(), is_base=True, unaudited=self.unaudited), now_s)
 
     def fall_back(self, ranks: list[int], now_s: float) -> None:
-        """Drop the steps that rest on the sums of peers whose state can no longer be compared."""
+        """Drop the steps that rest on the gradients of peers whose state can no longer be compared."""
         left = self._replica.step
         self._spacing_s = max(self._context.settings.audit_s, (now_s - self.based_s) / 4)
         self.due_s = min(self.due_s, now_s + self._spacing_s)
@@ -178,10 +178,10 @@ class Auditor:
         if self.verdict or self.finding is None:
             return
         findings = {self._context.rank: self.finding}
-        for rank, beacon in self._contacts.everyone_live(now_s).items():
-            if beacon.progress.alarm.epoch != self.alarm.epoch or beacon.progress.finding is None:
+        for rank, heartbeat in self._contacts.everyone_live(now_s).items():
+            if heartbeat.progress.alarm.epoch != self.alarm.epoch or heartbeat.progress.finding is None:
                 return
-            findings[rank] = beacon.progress.finding
+            findings[rank] = heartbeat.progress.finding
         self.verdict = f"mismatch at step {self.alarm.step} repaired: {_blame(findings)}"
         self._context.notes.append(self.verdict)
 
@@ -226,7 +226,7 @@ class Auditor:
         doubt, live = self.base.unaudited, self._contacts.everyone_live(now_s).values()
         return doubt is not None and any(
             peer.alarm.run == self.alarm.run and not peer.unaudited and peer.frontier >= doubt.end
-            for peer in (beacon.progress for beacon in live)
+            for peer in (heartbeat.progress for heartbeat in live)
         )
 
     def _go_back(self, snapshot: Snapshot, now_s: float) -> None:

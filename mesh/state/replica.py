@@ -87,7 +87,7 @@ class Replica:
         return out
 
     def apply(self, known: Mapping[Span, Floats]) -> int:
-        """Take one step, computing whichever sums are not known. Return the steps done."""
+        """Take one step, computing whichever gradients are not known. Return the steps done."""
         nodes = _tiling(self.shards, tuple(known))
         parts = [known[node] if node in known else self.compute(node) for node in nodes]
         return self.advance(

@@ -113,7 +113,7 @@ class Transfer:
 
     def _can_give(self, rank: int, peer: Progress, now_s: float) -> bool:
         step = self._replica.step
-        if not ((beacon := self._contacts.live(rank, now_s)) and beacon.hears) or peer.is_stuck:
+        if not ((heartbeat := self._contacts.live(rank, now_s)) and heartbeat.hears) or peer.is_stuck:
             return False
         has_base = peer.base_step > self._useless_step(rank)
         if self._is_too_far:

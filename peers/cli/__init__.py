@@ -1,4 +1,7 @@
-"""The `mesh` command. Each command imports what it needs, so that control commands start quickly."""
+"""The `mesh` command. Each command imports what it needs, so that control commands start quickly.
+
+Imports: peers.node, peers.launch, kernels.catalog.
+"""
 
 import errno
 import io

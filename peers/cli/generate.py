@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mesh.errors import BadValue
-from mesh.kernels.devices import open_tier
+from mesh.kernels.devices import open_backend
 from mesh.peers.text import printable_lines
 from mesh.views.inference.generation import generate
 from mesh.views.inference.sampler import Sampling
@@ -22,13 +22,13 @@ def print_continuation(folder: Path, prompt: str, settings: Sampling, device: st
         raise BadValue(f"{folder} holds no language model: its job has no data.context. Try `mesh predict`")
     if card.model.torch:
         raise BadValue("`mesh generate` needs a model of layers; load a PyTorch model with load_state_dict")
-    is_text, model, tier = (
+    is_text, model, backend = (
         card.features.tokens == "bytes",
         Model(card.model, card.features),
-        open_tier(device),
+        open_backend(device),
     )
-    weights = tier.upload(model.parameters.flatten(read_weights(folder / "weights.safetensors")))
-    batches = generate(tier, model, weights, os.fsencode(prompt) if is_text else _ids(prompt), settings)
+    weights = backend.upload(model.parameters.flatten(read_weights(folder / "weights.safetensors")))
+    batches = generate(backend, model, weights, os.fsencode(prompt) if is_text else _ids(prompt), settings)
     if as_json:
         tokens = [token for batch in batches for token in batch]
         text = "".join(_text([tokens], settings.end_tokens)) if is_text else None

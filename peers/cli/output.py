@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from mesh.peers.text import printable
-from mesh.snapshot import Stretch
+from mesh.snapshot import StepRange
 
 
 def print_fields(fields: dict[str, Any], as_json: bool) -> None:
@@ -14,7 +14,7 @@ def print_fields(fields: dict[str, Any], as_json: bool) -> None:
     width = max(map(len, fields))
     for key, value in fields.items():
         if key == "unaudited" and value:
-            value = Stretch(*value)
+            value = StepRange(*value)
         elif isinstance(value, dict):
             value = ", ".join(
                 f"{name} {item:.5g}" if isinstance(item, float) else f"{name} {item}"

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from mesh.errors import BadValue
 from mesh.ops import Op, rate_from_bits
-from mesh.peers.store.loss_log import Chronicle
+from mesh.peers.store.loss_log import LossLog
 from mesh.peers.store.outdir import history_in
 
 _SMOOTH_POINTS, _MOST_LABELS = 200, 12
@@ -22,10 +22,10 @@ def plot(folder: Path, out: Path) -> None:
 
 def draw(folder: Path) -> Figure:
     history = history_in(folder)
-    chronicle = Chronicle.read(history.folders, history.log.run)
-    if not chronicle.losses:
+    loss_log = LossLog.read(history.folders, history.log.run)
+    if not loss_log.losses:
         raise BadValue(f"the run in {folder} has taken no step yet")
-    steps, losses, _ = np.loadtxt(chronicle.losses, delimiter=",", ndmin=2).T
+    steps, losses, _ = np.loadtxt(loss_log.losses, delimiter=",", ndmin=2).T
     figure = Figure((9, 4.5), layout="constrained")
     axes = figure.subplots()
     axes.set(xlabel="step", ylabel="training loss", yscale="log" if losses.min() > 0 else "linear")
@@ -39,7 +39,7 @@ def draw(folder: Path) -> Figure:
     rates = {
         e.step: rate_from_bits(e.rate_bits) for e in entries if e.op is Op.SET_LR and e.step <= steps[-1]
     }
-    faults = sorted({step for step, _ in chronicle.faults()})
+    faults = sorted({step for step, _ in loss_log.faults()})
     across = axes.get_xaxis_transform()
     if rates:
         axes.vlines(list(rates), 0, 1, "C2", "dashed", label="rate changed", transform=across)

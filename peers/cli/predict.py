@@ -28,20 +28,20 @@ def predict_live(client: Client, path: Path | None) -> tuple[Floats, Features]:
 
 
 def predict_finished(folder: Path, path: Path | None, device: str) -> tuple[Floats, Features]:
-    from mesh.kernels.devices import open_tier
+    from mesh.kernels.devices import open_backend
     from mesh.views.inference.saved import predict_saved, read_card, read_weights
 
     card = read_card(folder)
-    features, inputs, tier = card.features, _inputs(path, card), open_tier(device)
+    features, inputs, backend = card.features, _inputs(path, card), open_backend(device)
     if not (card.model and card.model.torch):
-        return features.in_target_units(predict_saved(folder, card, inputs, tier)), features
+        return features.in_target_units(predict_saved(folder, card, inputs, backend)), features
     from mesh.views.pytorch.saved import predict_module
 
     history = read_history(state_folders(folder))
     if history is None:
         raise BadValue(f"{folder} does not say where {card.model.torch} is; use load_state_dict, or --to")
-    weights, code = read_weights(folder / "weights.safetensors"), Path(history.charter.job_folder)
-    outputs = predict_module(card.model, features, code, history.charter.facts, weights, inputs, tier)
+    weights, code = read_weights(folder / "weights.safetensors"), Path(history.run_identity.job_folder)
+    outputs = predict_module(card.model, features, code, history.run_identity.facts, weights, inputs, backend)
     return features.in_target_units(outputs), features
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from mesh.kernels import DeviceError
 from mesh.kernels.common.counter import uniform
-from mesh.kernels.devices import open_tier
+from mesh.kernels.devices import open_backend
 from mesh.peers.client import Client
 from mesh.peers.launch.run import Run, RunOptions, open_run
 
@@ -45,7 +45,7 @@ class Trial(NamedTuple):
 def trials() -> Iterator[Trial]:
     ways = [(["cpu"] * count, False) for count in (1, 2, 3)] + [(["cpu", "cpu"], True)]
     try:
-        open_tier("cuda")
+        open_backend("cuda")
         ways += [(["cuda"], False), (["cuda", "cpu"], False), (["cuda", "cpu"], True)]
     except DeviceError as error:
         _log.info("only the CPU is tried: %s", error.__cause__ or error)

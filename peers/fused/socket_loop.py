@@ -1,6 +1,6 @@
 """The cubic's routine rounds over ZeroMQ, as one compiled loop on the CPU that calls libzmq itself.
 
-A frame is a header of HEADER_WORDS, whose second word is the step, and five sums for each subtree.
+A frame is a header of HEADER_WORDS, whose second word is the step, and five gradients for each subtree.
 """
 
 from collections.abc import Callable
@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from mesh.kernels.basic.tree_reduce import fold_in_place
+from mesh.kernels.basic.tree_reduce import reduce_in_place
 from mesh.kernels.common.system import call_address, now_ns, sched_yield
 from mesh.kernels.core.jit import F32, I64, F, inline, pointer_to
 from mesh.kernels.cpu.compiler import c_function
-from mesh.kernels.cubic.step import WIDTH, fold_shards, update
+from mesh.kernels.cubic.step import WIDTH, reduce_shards, update
 
 HEADER_WORDS = 8
 _DONT_WAIT, _SEND_MORE = 1, 2
@@ -28,7 +28,7 @@ class Setup(NamedTuple):
     page: int
     samples: int
     shards: int
-    #: Room for two rows of sums a shard, and the lanes.
+    #: Room for two rows of gradients a shard, and the lanes.
     work: int
     partners: int
     inbox_bytes: int
@@ -76,9 +76,9 @@ def _relay(address: int, first_step: int, count: int) -> int:
             pointer_to(np.int32, frame)[i] = header[i]
         for subtree in range(own.subtrees):
             first = bounds[subtree]
-            fold_shards(page, samples, step, setup.shards, first, bounds[subtree + 1] - first, work)
+            reduce_shards(page, samples, step, setup.shards, first, bounds[subtree + 1] - first, work)
             for value in range(WIDTH):
-                _sums(frame)[subtree * WIDTH + value] = work[value]
+                _gradients(frame)[subtree * WIDTH + value] = work[value]
         for i in range(setup.shards * WIDTH):
             rows[i] = F(-0.0)
         _deal(own, frame, rows)
@@ -90,7 +90,7 @@ def _relay(address: int, first_step: int, count: int) -> int:
             if not _await(setup, words, step, clock, sent_ns + setup.patience_ns):
                 return ~done
             _deal(_seat(words), _seat(words).inbox, rows)
-        fold_in_place(rows, setup.shards, WIDTH)
+        reduce_in_place(rows, setup.shards, WIDTH)
         if not update(page, rows, step):
             return ~done
         for partner in range(1, setup.partners + 1):
@@ -106,9 +106,9 @@ def _seat(w: I64) -> Seat:
 
 
 @inline
-def _sums(frame: int) -> F32:
-    sums: F32 = pointer_to(np.float32, frame + 8 * HEADER_WORDS)
-    return sums
+def _gradients(frame: int) -> F32:
+    gradients: F32 = pointer_to(np.float32, frame + 8 * HEADER_WORDS)
+    return gradients
 
 
 @inline
@@ -116,7 +116,7 @@ def _deal(seat: Seat, frame: int, rows: F32) -> None:
     for subtree in range(seat.subtrees):
         row = rows + pointer_to(np.int64, seat.bounds)[subtree] * WIDTH
         for value in range(WIDTH):
-            row[value] = _sums(frame)[subtree * WIDTH + value]
+            row[value] = _gradients(frame)[subtree * WIDTH + value]
 
 
 @inline
@@ -149,8 +149,8 @@ def _await(setup: Setup, words: I64, step: int, clock: I64, deadline_ns: int) ->
             setup.zmq_recv, (seat.dealer, seat.inbox, setup.inbox_bytes, np.int32(_DONT_WAIT))
         )
         # A partner that leaves its loop sends its slot again. That must not drive us out of ours.
-        is_sums = size >= 8 * HEADER_WORDS and np.int32(got[0]) == np.int32(wanted[0])
-        if size >= 0 and not (is_sums and 0 <= got[1] < step):
+        is_gradients = size >= 8 * HEADER_WORDS and np.int32(got[0]) == np.int32(wanted[0])
+        if size >= 0 and not (is_gradients and 0 <= got[1] < step):
             words[0], is_wanted = size, size == seat.frame_bytes
             for i in range(HEADER_WORDS):
                 is_wanted &= got[i] == wanted[i]

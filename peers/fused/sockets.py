@@ -9,7 +9,7 @@ from mesh import wire
 from mesh.exchange.fused import Era
 from mesh.kernels.core.backend import Array
 from mesh.kernels.cubic.step import LANES, WIDTH
-from mesh.messages import Sums
+from mesh.messages import Gradients
 from mesh.page import LOSS_RING
 from mesh.peers.fused.socket_loop import Seat, Setup, compile_relay
 from mesh.peers.net.handshake import Handshake
@@ -26,7 +26,7 @@ _RUN_STEPS = LOSS_RING // 2
 _RUN_NS, _PATIENCE_NS = 20_000_000, 1_000_000
 
 
-class SocketLane:
+class SocketSteps:
     """For a CPU peer. It knows each header that it expects, byte for byte, and leaves at any other."""
 
     def __init__(
@@ -80,9 +80,9 @@ class SocketLane:
 
         for rank in (self._rank, *routes):
             nodes, route = subtrees(shards, spans[rank]), routes.get(rank, b"")
-            size = wire.SUMS_HEADER_BYTES + 4 * WIDTH * len(nodes)
+            size = wire.GRADIENTS_HEADER_BYTES + 4 * WIDTH * len(nodes)
             inboxes.append(np.empty(link.frame_limit if route else (_RUN_STEPS, size), np.uint8))
-            header = bytearray(wire.sums_header(Sums(0, *era, spans[rank], False, b"", b"")))
+            header = bytearray(wire.gradients_header(Gradients(0, *era, spans[rank], False, b"", b"")))
             bounds = np.array([*(node[0] for node in nodes), spans[rank][1]], np.int64)
             seats += Seat(
                 *(-1, address(inboxes[-1]), size, address(np.frombuffer(header, np.int64))),
@@ -98,6 +98,6 @@ class SocketLane:
         )
         words = np.array([*setup, *seats], np.int64)
         self._address = address(words)
-        self._payloads = [frame[wire.SUMS_HEADER_BYTES :].data for frame in inboxes[0]]
+        self._payloads = [frame[wire.GRADIENTS_HEADER_BYTES :].data for frame in inboxes[0]]
         rows = words[len(setup) :].reshape(-1, len(Seat._fields))
         self._inboxes = list(zip(routes, rows[1:], inboxes[1:], strict=True))

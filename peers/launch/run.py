@@ -20,7 +20,7 @@ from mesh.peers.client import Client
 from mesh.peers.launch.launcher import Launch, Launcher, LocalLauncher
 from mesh.peers.launch.progress import TrainingBar
 from mesh.peers.store.outdir import OutDir
-from mesh.snapshot import Stretch
+from mesh.snapshot import StepRange
 from mesh.state.activity import UNMEASURED_TIMEOUTS
 from mesh.views.spec.job import read_job, read_job_text
 
@@ -69,7 +69,7 @@ def run_job(options: RunOptions) -> dict[str, Any]:
     # The digests are equal, so the peer that can vouch for most speaks for all.
     unaudited = min((s["unaudited"] for s in statuses), key=lambda pair: pair[1] - pair[0] if pair else 0)
     if unaudited and len(options.devices) > 1:
-        _log.warning("no second peer has confirmed %s; `mesh verify` checks them", Stretch(*unaudited))
+        _log.warning("no second peer has confirmed %s; `mesh verify` checks them", StepRange(*unaudited))
     summary = {key: statuses[0][key] for key in ("step", "loss", "digest", "shards")} | {
         "unaudited": unaudited
     }

@@ -1,0 +1,4 @@
+"""Move frames between processes, and know who is at the other end.
+
+Imports: no other sub-package.
+"""

@@ -20,7 +20,7 @@ _PROBE_S = 2.0
 _NEVER_MS = 1 << 29
 
 
-class Dialler:
+class Dialer:
     """For the thread that has the socket, which must call `advance` while the connection is down."""
 
     def __init__(self, dealer: zmq.Socket[bytes], endpoint: str, interval_ms: int) -> None:

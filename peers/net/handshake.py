@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from mesh import wire
 from mesh.errors import MeshError
-from mesh.messages import Hello, Rebuff
+from mesh.messages import Hello, Rejection
 from mesh.peers.fingerprint import first_difference
 from mesh.peers.net.link import Link, Routes, routes_of
 from mesh.peers.net.shared_memory import SharedPages
@@ -37,7 +37,7 @@ class Handshake:
     def __init__(self, link: Link, rank: int, endpoints: Sequence[str]) -> None:
         self._link, self._rank = link, rank
         self.boot = secrets.randbits(64)
-        self.facts: dict[str, str] = {}
+        self.fingerprint: dict[str, str] = {}
         self.has_run = False
         self.shared: SharedPages | None = None
         #: Where to send to each rank that we know and that knows us.
@@ -57,7 +57,7 @@ class Handshake:
     def answer(self, route: bytes, hello: Hello, now_s: float) -> None:
         """Somebody dialled our address."""
         seat, first_s = self.seats.get(hello.rank), self._callers.get(route, now_s)
-        if self.facts:
+        if self.fingerprint:
             self._callers.pop(route, None)
             self._callers[route] = first_s
             if len(self._callers) > _REMEMBERED_CALLERS:
@@ -69,7 +69,7 @@ class Handshake:
             # A holder that still answers after the caller appeared is not one that the caller replaces.
             if seat.holder and seat.heard_s > first_s + _LINKED_INTERVAL_S:
                 reason = f"duplicate rank: process {seat.holder.pid} at {seat.endpoint} is rank {hello.rank}"
-                self._link.send(route, wire.encode(Rebuff(reason)))
+                self._link.send(route, wire.encode(Rejection(reason)))
                 return
             seat.greet_s = min(seat.greet_s, now_s)
         self._link.send(route, self._hello(now_s))
@@ -89,7 +89,7 @@ class Handshake:
         elif hello.protocol != wire.PROTOCOL_VERSION:
             cause = f"protocol version differs: got {hello.protocol}, expected {wire.PROTOCOL_VERSION}"
             self._mismatch(rank, cause, hello, now_s)
-        elif difference := hello.facts and first_difference(self.facts, hello.facts):
+        elif difference := hello.facts and first_difference(self.fingerprint, hello.facts):
             self._mismatch(rank, difference, hello, now_s)
         elif hello.facts and is_new and self.shared and (obstacle := self.shared.attach(hello)):
             self._report(rank, obstacle)
@@ -98,7 +98,7 @@ class Handshake:
         self._update_routes()
         return seat.holder is not None and is_new
 
-    def rebuffed(self, rank: int, reason: str) -> None:
+    def rejected(self, rank: int, reason: str) -> None:
         """The process at a rank's address will not have us, or cannot be understood."""
         self.seats[rank].holder = None
         self._update_routes()
@@ -124,7 +124,9 @@ class Handshake:
     def _hello(self, now_s: float) -> wire.Frame:
         uptime_s, page = now_s - self._started_s, self.shared.descriptor if self.shared else 0
         who = self._rank, self.boot, os.getpid()
-        return wire.encode(Hello(*who, uptime_s, self._settled(), self.facts, page, wire.PROTOCOL_VERSION))
+        return wire.encode(
+            Hello(*who, uptime_s, self._settled(), self.fingerprint, page, wire.PROTOCOL_VERSION)
+        )
 
     def _update_routes(self) -> None:
         routes = {rank: routes_of(seat.holder.boot) for rank, seat in self.seats.items() if seat.holder}

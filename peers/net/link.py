@@ -4,8 +4,8 @@ A daemon binds one ROUTER and dials each other rank with two DEALERs. It sends t
 ROUTER, and hears each on that rank's DEALERs. So whatever arrives as rank k's came from the process at
 rank k's address: a stray peer cannot speak for it, and nothing queued for a dead process reaches its heir.
 
-One of the two connections carries sums and states, and the other beacons. So no beacon queues behind a
-large frame, and beacons can be read while a long step leaves the sums where they are.
+One of the two connections carries gradients and states, and the other heartbeats. So no heartbeat queues behind a
+large frame, and heartbeats can be read while a long step leaves the gradients where they are.
 """
 
 import ctypes
@@ -24,7 +24,7 @@ from mesh.errors import BadValue, MeshError
 from mesh.limits import CHUNK_BYTES, MAX_REQUEST_BYTES
 from mesh.peers.net.addresses import bindable, is_elsewhere, name_in, needs_ipv6
 from mesh.peers.net.descriptors import require_descriptors
-from mesh.peers.net.dialer import Dialler
+from mesh.peers.net.dialer import Dialer
 from mesh.peers.net.keys import Keys, Role
 from mesh.peers.net.watchdog import Watchdog
 from mesh.wire import Frame
@@ -69,7 +69,7 @@ class _Line:
 
     dealer: zmq.Socket[bytes]
     events: zmq.Socket[bytes]
-    dialler: Dialler
+    dialer: Dialer
     failures: int = 0
     tried_s: float = field(default_factory=time.monotonic)
 
@@ -159,10 +159,10 @@ class Link:
                 except zmq.ZMQError as error:
                     cause = zmq.strerror(error.errno or 0)
                     raise BadValue(f"cannot dial rank {rank} at {endpoint}: {cause}") from error
-            self._warn_if_cut_off(rank, self._control[rank].dialler.address)
+            self._warn_if_cut_off(rank, self._control[rank].dialer.address)
 
     def handle(self, rank: int | None) -> int:
-        """libzmq's own, of the socket that hears a rank's sums, or of the one that sends."""
+        """libzmq's own, of the socket that hears a rank's gradients, or of the one that sends."""
         return int((self._router if rank is None else self._data[rank].dealer).underlying)
 
     def send(self, route: bytes, frame: Frame, payload: Frame | None = None) -> None:
@@ -258,7 +258,7 @@ class Link:
             line.events.close(0)
             line.dealer.close(0)
         self._watchdog.close()
-        # Long enough for a last reply and beacon to leave.
+        # Long enough for a last reply and heartbeat to leave.
         self._router.close(200)
         if self._authenticator:
             self._authenticator.stop()
@@ -282,20 +282,20 @@ class Link:
         # ZeroMQ retries a number by itself, and would fill the monitor's queue during a long step.
         retries = zmq.EVENT_CONNECT_RETRIED if name_in(endpoint) else 0
         events = dealer.get_monitor_socket(_HANDSHAKE_EVENTS | retries)
-        line = _Line(dealer, events, Dialler(dealer, endpoint, 50))
+        line = _Line(dealer, events, Dialer(dealer, endpoint, 50))
         self._poller.register(dealer, zmq.POLLIN)
         return line
 
     def _greet(self, rank: int, line: _Line, frame: Frame) -> bool:
         while line.events.poll(0):
             event = int.from_bytes(line.events.recv_multipart()[0][:2], "little")
-            line.dialler.note(event)
+            line.dialer.note(event)
             if event & _HANDSHAKE_EVENTS:
                 line.failures = 0 if event == zmq.EVENT_HANDSHAKE_SUCCEEDED else line.failures + 1
-        if not line.dialler.address:
+        if not line.dialer.address:
             line.tried_s = time.monotonic()
-            line.dialler.advance()
-            self._warn_if_cut_off(rank, line.dialler.address)
+            line.dialer.advance()
+            self._warn_if_cut_off(rank, line.dialer.address)
             return False
         try:
             line.dealer.send(frame, zmq.NOBLOCK)
@@ -303,7 +303,7 @@ class Link:
             # After a refused handshake or an oversized frame, ZeroMQ itself never dials again.
             if time.monotonic() - line.tried_s > self._dead_after_ms / 1000:
                 line.tried_s = time.monotonic()
-                line.dialler.redial()
+                line.dialer.redial()
             return False
         line.tried_s = time.monotonic()
         return True

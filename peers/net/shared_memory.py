@@ -1,4 +1,4 @@
-"""`--link shm`: sums travel through memory that the peers of one host share.
+"""`--link shm`: gradients travel through memory that the peers of one host share.
 
 Each daemon writes one anonymous file of its own, and maps the others' through /proc. So only their user can
 reach them, and nothing outlasts the processes. A file has a page of stamped words for the compiled loop,
@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 from mesh.errors import BadMessage, MeshError
 from mesh.exchange.fused import Era
-from mesh.messages import Hello, Sums
+from mesh.messages import Gradients, Hello
 from mesh.page import PAGE_BYTES
 from mesh.tree import Span, subtrees
 
@@ -41,7 +41,7 @@ class SharedPages:
             raise MeshError("--link shm needs Linux")
         self.descriptor = os.memfd_create(_name(boot))
         os.fchmod(self.descriptor, 0o600)
-        # The file is sparse: it takes only as much memory as the sums do.
+        # The file is sparse: it takes only as much memory as the gradients do.
         os.ftruncate(self.descriptor, PAGE_BYTES + 2 * self._slot_bytes)
         self.pages = {rank: np.frombuffer(mmap.mmap(self.descriptor, 0), np.uint8)}
 
@@ -63,25 +63,25 @@ class SharedPages:
         """Sums that are computed here need no copy."""
         return self._slot(self._rank, step, size).data
 
-    def deposit(self, sums: Sums) -> Sums:
-        """The message to send in place of large sums."""
-        if len(sums.payload) < _SMALLEST_SHARED_BYTES:
-            return sums
-        payload = np.frombuffer(sums.payload, np.uint8)
-        slot = self._slot(self._rank, sums.step, len(payload))
+    def deposit(self, gradients: Gradients) -> Gradients:
+        """The message to send in place of large gradients."""
+        if len(gradients.payload) < _SMALLEST_SHARED_BYTES:
+            return gradients
+        payload = np.frombuffer(gradients.payload, np.uint8)
+        slot = self._slot(self._rank, gradients.step, len(payload))
         if not np.may_share_memory(slot, payload):
             slot[:] = payload
-        reference = _REFERENCE.pack(len(sums.payload), xxh3_64_intdigest(sums.payload))
-        return replace(sums, payload=reference, is_shared=True)
+        reference = _REFERENCE.pack(len(gradients.payload), xxh3_64_intdigest(gradients.payload))
+        return replace(gradients, payload=reference, is_shared=True)
 
-    def collect(self, rank: int, sums: Sums) -> Sums | None:
+    def collect(self, rank: int, gradients: Gradients) -> Gradients | None:
         """The inverse. None if the sender has since moved on, and used the slot again."""
-        if len(sums.payload) != _REFERENCE.size or rank not in self.pages:
+        if len(gradients.payload) != _REFERENCE.size or rank not in self.pages:
             raise BadMessage("malformed message: it names no slot of shared memory")
-        size, checksum = _REFERENCE.unpack(sums.payload)
-        payload = self._slot(rank, sums.step, size).copy().data
+        size, checksum = _REFERENCE.unpack(gradients.payload)
+        payload = self._slot(rank, gradients.step, size).copy().data
         return (
-            replace(sums, payload=payload, is_shared=False)
+            replace(gradients, payload=payload, is_shared=False)
             if xxh3_64_intdigest(payload) == checksum
             else None
         )
@@ -91,7 +91,7 @@ class SharedPages:
         return self.pages[rank][start : start + min(size, self._slot_bytes)]
 
 
-class PageLane:
+class SharedMemorySteps:
     """The express through the pages' words, for the cubic."""
 
     def __init__(self, rank: int, shared: SharedPages, program: "Cubic") -> None:
@@ -140,7 +140,7 @@ class PageLane:
         """Of a rank's words, as the program's device sees them."""
         page = self._pages[rank]
         if rank not in self._mapped or self._mapped[rank][0] is not page:
-            tensor = self._program.tier.share(page[:PAGE_BYTES])
+            tensor = self._program.backend.share(page[:PAGE_BYTES])
             self._mapped[rank] = page, tensor.address, tensor
         return self._mapped[rank][1]
 

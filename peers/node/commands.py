@@ -19,7 +19,7 @@ from mesh.schema import Range, plain
 from mesh.views.data.inputs import fit_shape
 
 if TYPE_CHECKING:
-    from mesh.views.programs import Served
+    from mesh.views.spec.workload import Serving, Workload
 
 Word = Annotated[int, Range(0, 2**32 - 1)]
 Result = dict[str, Any] | None
@@ -37,13 +37,19 @@ class Needs(Enum):
 
 
 @dataclass(frozen=True)
-class Scene:
+class RequestContext:
     """What a command acts on."""
 
     machine: Lockstep
-    program: "Served"
+    program: "Workload"
     request: str
     now_s: float
+
+    @property
+    def serving(self) -> "Serving":
+        if (serving := self.program.serving) is None:
+            raise Refused("this peer's program cannot describe, evaluate, export or run its model")
+        return serving
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Command:
     needs_run: ClassVar[bool] = True
     needs: ClassVar[Needs] = Needs.NOTHING
 
-    def run(self, scene: Scene) -> Result:
+    def run(self, context: RequestContext) -> Result:
         """Return the result, or None if the state machine will reply."""
         raise NotImplementedError
 
@@ -63,16 +69,16 @@ class Reading(Command):
     #: If given, the state must have this digest.
     digest: str = ""
 
-    def read(self, scene: Scene, activity: str, function: Callable[[], dict[str, Any]]) -> Result:
-        replica = scene.machine.replica
+    def read(self, context: RequestContext, activity: str, function: Callable[[], dict[str, Any]]) -> Result:
+        replica = context.machine.replica
         if self.digest and replica.snapshot().digest.hex() != self.digest:
             raise Refused(f"this peer's state, of step {replica.step}, is not the one with that digest")
-        return scene.machine.activity.call_once(activity, function)
+        return context.machine.activity.call_once(activity, function)
 
 
 @dataclass(frozen=True)
 class Status(Command):
-    """The desk answers this one itself, since it must work while the peer starts or computes."""
+    """The control server answers this one itself, since it must work while the peer starts or computes."""
 
     role = Role.MONITOR
     digest: bool = True
@@ -87,16 +93,16 @@ class Init(Command):
     paused: bool = False
     first_step: Step = 0
 
-    def run(self, scene: Scene) -> Result:
-        steps = scene.program.default_steps if self.steps is None else self.steps
-        shards = self.shards or scene.program.default_shards or scene.machine.context.settings.peers
+    def run(self, context: RequestContext) -> Result:
+        steps = context.program.default_steps if self.steps is None else self.steps
+        shards = self.shards or context.program.default_shards or context.machine.context.settings.peers
         end = None if steps is None else self.first_step + steps
         if (end or 0) > MAX_STEP:
             raise BadValue(f"a run must end by step {MAX_STEP}")
         entry = Entry(
-            Op.INIT, self.first_step, request=scene.request, shards=shards, end=end, paused=self.paused
+            Op.INIT, self.first_step, request=context.request, shards=shards, end=end, paused=self.paused
         )
-        scene.machine.submit(entry, scene.now_s)
+        context.machine.submit(entry, context.now_s)
         return None
 
 
@@ -105,9 +111,9 @@ class SetLr(Command):
     rate_bits: Word
     at_step: Step | None = None
 
-    def run(self, scene: Scene) -> Result:
-        entry = Entry(Op.SET_LR, self.at_step or 0, request=scene.request, rate_bits=self.rate_bits)
-        scene.machine.submit(entry, scene.now_s, pinned=self.at_step is not None)
+    def run(self, context: RequestContext) -> Result:
+        entry = Entry(Op.SET_LR, self.at_step or 0, request=context.request, rate_bits=self.rate_bits)
+        context.machine.submit(entry, context.now_s, pinned=self.at_step is not None)
         return None
 
 
@@ -117,15 +123,15 @@ class RawOp(Command):
     code: Word
     argument: Word = 0
 
-    def run(self, scene: Scene) -> Result:
+    def run(self, context: RequestContext) -> Result:
         if self.code == Op.INIT:
-            return Init().run(scene)
+            return Init().run(context)
         if self.code == Op.SET_LR:
-            return SetLr(self.argument).run(scene)
+            return SetLr(self.argument).run(context)
         if self.code != Op.TASK:
             return {"value": UNKNOWN_OP_RESULT}
-        scene.machine.require_run(scene.now_s)
-        scene.machine.pace.task(scene.request, scene.now_s)
+        context.machine.require_run(context.now_s)
+        context.machine.run_control.task(context.request, context.now_s)
         return None
 
 
@@ -133,14 +139,14 @@ class RawOp(Command):
 class Evict(Command):
     ranks: Annotated[tuple[Rank, ...], Range(1, MAX_PEERS)]
 
-    def run(self, scene: Scene) -> Result:
-        scene.machine.submit(Entry(Op.ROSTER, request=scene.request), scene.now_s, evict=self.ranks)
+    def run(self, context: RequestContext) -> Result:
+        context.machine.submit(Entry(Op.ROSTER, request=context.request), context.now_s, evict=self.ranks)
         return None
 
 
 class Pause(Command):
-    def run(self, scene: Scene) -> Result:
-        scene.machine.pace.pause(scene.request, scene.now_s)
+    def run(self, context: RequestContext) -> Result:
+        context.machine.run_control.pause(context.request, context.now_s)
         return None
 
 
@@ -148,64 +154,64 @@ class Pause(Command):
 class Resume(Command):
     until: Step | None = None
 
-    def run(self, scene: Scene) -> Result:
-        if scene.machine.phase is Phase.HALTED:
-            raise Refused(scene.machine.replica.fault)
-        if scene.machine.phase is Phase.FINISHED:
+    def run(self, context: RequestContext) -> Result:
+        if context.machine.phase is Phase.HALTED:
+            raise Refused(context.machine.replica.fault)
+        if context.machine.phase is Phase.FINISHED:
             raise Refused(
-                f"the run has finished at step {scene.machine.replica.step}; `mesh init` begins another"
+                f"the run has finished at step {context.machine.replica.step}; `mesh init` begins another"
             )
-        scene.machine.pace.resume(scene.request, scene.now_s, self.until)
+        context.machine.run_control.resume(context.request, context.now_s, self.until)
         return None
 
 
 class Stop(Command):
     needs_run = False
 
-    def run(self, scene: Scene) -> Result:
-        scene.machine.pace.stop(scene.request, scene.now_s)
+    def run(self, context: RequestContext) -> Result:
+        context.machine.run_control.stop(context.request, context.now_s)
         return None
 
 
 class Dump(Command):
     role, needs_run, needs = Role.MONITOR, False, Needs.STATE
 
-    def run(self, scene: Scene) -> Result:
-        page = scene.program.page.data
-        return {"page": bytes(page) if scene.machine.replica.run else bytes(len(page))}
+    def run(self, context: RequestContext) -> Result:
+        page = context.program.page.data
+        return {"page": bytes(page) if context.machine.replica.run else bytes(len(page))}
 
 
 class Describe(Command):
     role, needs_run = Role.MONITOR, False
 
-    def run(self, scene: Scene) -> Result:
-        card: dict[str, Any] = plain(scene.program.card)
+    def run(self, context: RequestContext) -> Result:
+        card: dict[str, Any] = plain(context.serving.card)
         return card
 
 
 class Evaluate(Reading):
-    def run(self, scene: Scene) -> Result:
-        return self.read(scene, "evaluating", scene.program.evaluate)
+    def run(self, context: RequestContext) -> Result:
+        return self.read(context, "evaluating", context.serving.evaluate)
 
 
 class Statistics(Reading):
     role = Role.MONITOR
 
-    def run(self, scene: Scene) -> Result:
-        return self.read(scene, "taking statistics", scene.program.statistics)
+    def run(self, context: RequestContext) -> Result:
+        return self.read(context, "taking statistics", context.serving.statistics)
 
 
 class Export(Reading):
-    def run(self, scene: Scene) -> Result:
+    def run(self, context: RequestContext) -> Result:
         def files() -> dict[str, bytes]:
             from mesh.views.inference.saved import model_files
 
-            weights = scene.program.weights()
+            weights = context.serving.weights()
             if (size := sum(array.nbytes for array in weights.values())) > _MAX_FILE_BYTES:
                 raise Refused(f"the weights have {size:,} bytes, and an export carries {_MAX_FILE_BYTES:,}")
-            return model_files(scene.program.card, weights) | {"view.bin": bytes(scene.program.page.data)}
+            return model_files(context.serving.card, weights) | {"view.bin": bytes(context.program.page.data)}
 
-        return self.read(scene, "exporting", files)
+        return self.read(context, "exporting", files)
 
 
 @dataclass(frozen=True)
@@ -214,8 +220,8 @@ class Predict(Command):
     rows: Annotated[int, Range(1, 1 << 16)]
     inputs: bytes
 
-    def run(self, scene: Scene) -> Result:
-        features = scene.program.card.features
+    def run(self, context: RequestContext) -> Result:
+        features = context.serving.card.features
         shape = features.shape
         if len(self.inputs) != self.rows * math.prod(shape) * 4:
             raise BadValue(
@@ -225,7 +231,7 @@ class Predict(Command):
         if not np.isfinite(inputs).all():
             raise BadValue("an input is not finite")
         fitted = fit_shape(inputs, features, "the request")
-        outputs = scene.machine.activity.call_once("predicting", scene.program.predict, fitted)
+        outputs = context.machine.activity.call_once("predicting", context.serving.predict, fitted)
         return {"outputs": features.in_target_units(outputs).tobytes()}
 
 

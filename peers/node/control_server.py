@@ -8,17 +8,17 @@ from mesh.core.lockstep import Lockstep
 from mesh.errors import BadMessage, MeshError, Refused
 from mesh.kernels import DeviceError
 from mesh.limits import MAX_PENDING_REQUESTS, MAX_REQUEST_BYTES
-from mesh.messages import Hello, Phase, Rebuff, Reply, Request
+from mesh.messages import Hello, Phase, Rejection, Reply, Request
 from mesh.peers.net.handshake import Handshake
 from mesh.peers.net.keys import Role
 from mesh.peers.net.link import LARGE_FRAME_BYTES, Call, Link
 from mesh.peers.node.budget import Budget
-from mesh.peers.node.commands import COMMANDS, Command, Needs, Scene, Status
+from mesh.peers.node.commands import COMMANDS, Command, Needs, RequestContext, Status
 from mesh.peers.node.status import Reporter
 from mesh.schema import parse, suggest
 
 if TYPE_CHECKING:
-    from mesh.views.programs import Served
+    from mesh.views.spec.workload import Workload
 
 _CALLS_A_TURN = 64
 _REMEMBERED_REPLIES = 1024
@@ -30,12 +30,12 @@ _DIGEST_WAIT_S = 0.5
 _QUICKLY_HASHED_BYTES = 64 << 20
 
 
-class Desk:
+class ControlServer:
     """For the thread that holds the daemon's lock."""
 
     def __init__(self, link: Link, handshake: Handshake, reporter: Reporter) -> None:
         self._link, self._handshake, self._reporter = link, handshake, reporter
-        self._served: tuple[Lockstep, Served] | None = None
+        self._served: tuple[Lockstep, Workload] | None = None
         self._queue: dict[str, Command] = {}
         self._pending: dict[str, bytes] = {}
         self._answered: dict[str, Reply] = {}
@@ -49,7 +49,7 @@ class Desk:
     def has_work(self) -> bool:
         return bool(self._queue or self._statuses)
 
-    def open(self, machine: Lockstep, program: "Served") -> None:
+    def open(self, machine: Lockstep, program: "Workload") -> None:
         self._served = machine, program
 
     def takes_calls(self, now_s: float) -> bool:
@@ -62,9 +62,9 @@ class Desk:
             if not self.takes_calls(began_s) or not (call := self._link.next_call()):
                 break
             try:
-                answer: Reply | Rebuff | None = self._take(call)
+                answer: Reply | Rejection | None = self._take(call)
             except MeshError as error:
-                answer = Rebuff(str(error))
+                answer = Rejection(str(error))
             if answer:
                 self._link.send(call.route, wire.encode(answer))
             self._spend(self._calls, began_s)
@@ -72,10 +72,10 @@ class Desk:
             return False
         must_tick = False
         for request, command in list(self._queue.items()):
-            # The stand-in may have taken it meanwhile.
+            # The control thread may have taken it meanwhile.
             if request in self._queue and self._is_due(command, is_main):
                 del self._queue[request]
-                self._run(request, command, Scene(*self._served, request, time.monotonic()))
+                self._run(request, command, RequestContext(*self._served, request, time.monotonic()))
                 must_tick = True
         if self._statuses:
             self._answer_statuses(self._served[0], is_main)
@@ -111,17 +111,17 @@ class Desk:
             return False
         return command.needs is Needs.STATE or self._may_spend(self._readings, time.monotonic())
 
-    def _run(self, request: str, command: Command, scene: Scene) -> None:
+    def _run(self, request: str, command: Command, context: RequestContext) -> None:
         try:
             if command.needs_run:
-                scene.machine.require_run(scene.now_s)
+                context.machine.require_run(context.now_s)
             # A result that is known at once is only a reading, so a retry may simply read again.
-            if (result := command.run(scene)) is not None:
+            if (result := command.run(context)) is not None:
                 self.reply(Reply(request, result), remember=False)
         except (MeshError, DeviceError) as error:
             self.reply(Reply(request, error=str(error)))
         if command.needs is Needs.TIME:
-            self._spend(self._readings, scene.now_s)
+            self._spend(self._readings, context.now_s)
 
     def _answer_statuses(self, machine: Lockstep, is_main: bool) -> None:
         replica, now_s, phase = machine.replica, time.monotonic(), machine.phase

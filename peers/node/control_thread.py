@@ -7,7 +7,7 @@ from collections.abc import Callable
 _PATIENCE_S, _INTERVAL_S = 0.2, 0.05
 
 
-class StandIn:
+class ControlThread:
     """Whoever holds `lock` may use the link and the state machine. A long call gives it up."""
 
     def __init__(self, act: Callable[[], object], timeout_s: float) -> None:

@@ -17,26 +17,25 @@ from mesh import wire
 from mesh.control.context import Settings
 from mesh.core.lockstep import Lockstep
 from mesh.errors import BadMessage, Evicted, WrongVersion
-from mesh.kernels import NUMERICS_VERSION
 from mesh.limits import MAX_SHARDS
-from mesh.messages import Beacon, Hello, Phase, Rebuff, Reply, Request, Sums
+from mesh.messages import Gradients, Heartbeat, Hello, Phase, Rejection, Reply, Request
 from mesh.peers.net.handshake import Handshake
 from mesh.peers.net.keys import Keys
 from mesh.peers.net.link import LARGE_FRAME_BYTES, Link, libzmq_addresses
-from mesh.peers.net.shared_memory import PageLane, SharedPages
-from mesh.peers.node.control_server import Desk
-from mesh.peers.node.control_thread import StandIn
+from mesh.peers.net.shared_memory import SharedMemorySteps, SharedPages
+from mesh.peers.node.control_server import ControlServer
+from mesh.peers.node.control_thread import ControlThread
 from mesh.peers.node.status import Reporter
 from mesh.peers.store.folder import StateFolder
-from mesh.peers.store.ledger import Charter
-from mesh.peers.store.loss_writer import Chronicler
+from mesh.peers.store.ledger import RunIdentity
+from mesh.peers.store.loss_writer import LossLogWriter
 from mesh.peers.tether import Tether
 from mesh.schema import plain
 from mesh.state.activity import UNMEASURED_TIMEOUTS
 from mesh.tree import most_subtrees
 
 if TYPE_CHECKING:
-    from mesh.views.programs import Served
+    from mesh.views.spec.workload import Workload
 
 _log = logging.getLogger("mesh")
 _LOOK_INTERVAL_S = 0.002
@@ -84,46 +83,46 @@ def run_daemon(options: Options) -> None:
         stack.callback(folder.close)
         handshake = Handshake(link, rank, options.endpoints)
         reporter = Reporter(rank, options.endpoints, folder, handshake)
-        desk = Desk(link, handshake, reporter)
-        stack.push(lambda _kind, error, _trace: desk.close(str(error or "") or "it was told to stop"))
-        stand_in = StandIn(lambda: desk.serve(is_main=False), settings.timeout_s)
-        stack.callback(stand_in.close)
+        server = ControlServer(link, handshake, reporter)
+        stack.push(lambda _kind, error, _trace: server.close(str(error or "") or "it was told to stop"))
+        control_thread = ControlThread(lambda: server.serve(is_main=False), settings.timeout_s)
+        stack.callback(control_thread.close)
         if options.metrics:
             from mesh.peers.node.metrics import serve_metrics
 
             serve_metrics(*options.metrics, reporter.publish())
-        # The stand-in answers from here on, so the slow imports come only now.
-        from mesh.peers.fused.sockets import SocketLane
+        # The control thread answers from here on, so the slow imports come only now.
+        from mesh.peers.fused.sockets import SocketSteps
         from mesh.views.cubic import Cubic
         from mesh.views.programs import load_program
 
         program = load_program(options.job, options.device, options.threads, options.job_text)
-        facts = {"numerics version": str(NUMERICS_VERSION), **program.facts}
+        facts = program.fingerprint
         job_folder = str(options.job.absolute().parent) if options.job else ""
-        folder.claim(Charter(rank, settings.peers, facts, plain(program.job), job_folder))
+        folder.claim(RunIdentity(rank, settings.peers, facts, plain(program.job), job_folder))
         machine = Lockstep(settings, program, folder, random.Random(), time.monotonic())
         reporter.program = program
-        slot_bytes = wire.SUMS_HEADER_BYTES + most_subtrees(MAX_SHARDS) * program.width * 4
+        slot_bytes = wire.GRADIENTS_HEADER_BYTES + most_subtrees(MAX_SHARDS) * program.width * 4
         if settings.shares_memory:
             handshake.shared = SharedPages(rank, handshake.boot, slot_bytes)
         held: list[tuple[int, wire.Frame]] = []
         if isinstance(program, Cubic) and not settings.recheck:
             if handshake.shared:
-                machine.rounds.express = PageLane(rank, handshake.shared, program)
-            elif program.tier.name == "cpu" and settings.peers > 1 and libzmq_addresses():
-                machine.rounds.express = lane = SocketLane(
+                machine.rounds.fused = SharedMemorySteps(rank, handshake.shared, program)
+            elif program.backend.name == "cpu" and settings.peers > 1 and libzmq_addresses():
+                machine.rounds.fused = lane = SocketSteps(
                     rank, link, handshake, program, machine.auditor.record
                 )
                 held = lane.held
         link_kind = "shm" if settings.shares_memory else "zmq"
-        daemon = Daemon(machine, program, link, handshake, desk, reporter, folder, stand_in, held)
+        daemon = Daemon(machine, program, link, handshake, server, reporter, folder, control_thread, held)
         tether.is_working = lambda: not machine.activity.is_stuck if machine.activity.name else None
-        stand_in.lock.acquire()
+        control_thread.lock.acquire()
         link.dial(
             {other: seat.endpoint for other, seat in handshake.seats.items()}, handshake.boot, slot_bytes
         )
-        handshake.facts = {"the number of peers": str(settings.peers), "--link": link_kind, **facts}
-        _log.info("listening on %s, with %s", link.address, program.tier.description)
+        handshake.fingerprint = {"the number of peers": str(settings.peers), "--link": link_kind, **facts}
+        _log.info("listening on %s, with %s", link.address, program.backend.description)
         daemon.run()
 
 
@@ -138,20 +137,20 @@ class Daemon:
     def __init__(
         self,
         machine: Lockstep,
-        program: "Served",
+        program: "Workload",
         link: Link,
         handshake: Handshake,
-        desk: Desk,
+        server: ControlServer,
         reporter: Reporter,
         folder: StateFolder,
-        stand_in: StandIn,
+        control_thread: ControlThread,
         held: list[tuple[int, wire.Frame]],
     ) -> None:
         """An express may leave frames in `held`, by rank."""
         self._machine, self._program, self._link = machine, program, link
-        self._handshake, self._desk, self._reporter = handshake, desk, reporter
-        self._context, self._shared, self._stand_in = machine.context, handshake.shared, stand_in
-        self._folder, self._chronicler = folder, Chronicler(folder.path, machine)
+        self._handshake, self._server, self._reporter = handshake, server, reporter
+        self._context, self._shared, self._control_thread = machine.context, handshake.shared, control_thread
+        self._folder, self._loss_writer = folder, LossLogWriter(folder.path, machine)
         self._context.flush, self._context.room, self._held = self._send, self._room, held
         self._tick_interval_s = min(_TICK_INTERVAL_S, machine.control.interval_s)
         self._tick_due_s = self._flush_due_s = 0.0
@@ -159,17 +158,20 @@ class Daemon:
         self._complaints: dict[int, str] = {}
 
     def run(self) -> None:
-        """The caller holds the stand-in's lock."""
+        """The caller holds the control thread's lock."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._terminate)
         # Numba leaves many objects behind. A collection that walked them would stall a round.
         gc.freeze()
         _keep_freed_memory()
-        machine, link, stand_in = self._machine, self._link, self._stand_in
+        machine, link, control_thread = self._machine, self._link, self._control_thread
         rounds, clock, look_due_s = machine.rounds, time.monotonic, 0.0
-        machine.activity.release, machine.activity.acquire = stand_in.lock.release, stand_in.lock.acquire
-        stand_in.act = self._attend
-        self._desk.open(machine, self._program)
+        machine.activity.release, machine.activity.acquire = (
+            control_thread.lock.release,
+            control_thread.lock.acquire,
+        )
+        control_thread.act = self._attend
+        self._server.open(machine, self._program)
         self._tick()
         while self._running:
             now_s = clock()
@@ -187,7 +189,7 @@ class Daemon:
                 continue
             if not self._work(clock()):
                 self._look(self._tick_interval_s)
-        self._chronicler.flush()
+        self._loss_writer.flush()
         machine.close(clock())
         machine.activity.call_once("writing a checkpoint", self._folder.drain)
         if machine.evicted:
@@ -203,8 +205,8 @@ class Daemon:
         moved = self._machine.work(now_s)
         if self._context.messages:
             self._send()
-        if self._chronicler.is_due:
-            self._chronicler.follow()
+        if self._loss_writer.is_due:
+            self._loss_writer.follow()
         if self._held:
             must_tick = [self._receive(rank, frame, b"") for rank, frame in self._held]
             self._held.clear()
@@ -214,19 +216,19 @@ class Daemon:
 
     def _look(self, wait_s: float) -> None:
         """Take what has arrived on any socket."""
-        desk, link, stand_in = self._desk, self._link, self._stand_in
-        if stand_in.failure:
-            raise stand_in.failure
-        stand_in.attended_s = now_s = time.monotonic()
-        takes_calls = desk.takes_calls(now_s)
-        if desk.has_work or not takes_calls:
+        server, link, control_thread = self._server, self._link, self._control_thread
+        if control_thread.failure:
+            raise control_thread.failure
+        control_thread.attended_s = now_s = time.monotonic()
+        takes_calls = server.takes_calls(now_s)
+        if server.has_work or not takes_calls:
             wait_s = min(wait_s, _LOOK_INTERVAL_S)
         called, control, data = link.ready(wait_s, takes_calls)
         if control:
             for rank, frame in link.control_frames(control):
                 self._receive(rank, frame, b"")
             self._tick()
-        must_tick = (called or desk.has_work) and desk.serve(is_main=True)
+        must_tick = (called or server.has_work) and server.serve(is_main=True)
         for rank in data:
             for _ in range(_FRAMES_A_TURN):
                 must_tick |= self._receive(rank, *link.receive(rank))
@@ -239,15 +241,15 @@ class Daemon:
         now_s = time.monotonic()
         if now_s >= self._flush_due_s or self._machine.phase is not Phase.RUNNING:
             self._flush_due_s = now_s + _FLUSH_INTERVAL_S
-            self._chronicler.flush()
+            self._loss_writer.flush()
         self._tick_due_s = now_s + self._tick_interval_s
         self._advance(self._machine.tick, now_s)
 
     def _attend(self) -> None:
-        """On the stand-in's thread, while the main one is inside a long call. Sums stay in their queue."""
+        """On the control thread's thread, while the main one is inside a long call. Gradients stay in their queue."""
         for rank, frame in self._link.control_frames():
             self._receive(rank, frame, b"")
-        self._desk.serve(is_main=False)
+        self._server.serve(is_main=False)
         self._advance(self._machine.attend, time.monotonic())
 
     def _advance(self, tick: Callable[[float], None], now_s: float) -> None:
@@ -259,15 +261,15 @@ class Daemon:
         self._reporter.observe(machine, time.monotonic())
         self._send()
         for reply in context.replies:
-            self._desk.reply(reply)
+            self._server.reply(reply)
         for note in context.notes:
-            self._chronicler.note(note)
+            self._loss_writer.note(note)
         for level, lines in ((logging.INFO, context.events), (logging.WARNING, context.notes)):
             for line in lines:
                 _log.log(level, "%s", line)
             lines.clear()
         context.replies.clear()
-        if machine.pace.stopped or machine.evicted:
+        if machine.run_control.stopped or machine.evicted:
             self._running = False
 
     def _is_sending(self, now_s: float) -> bool:
@@ -279,8 +281,8 @@ class Daemon:
         )
 
     def _room(self, step: int, size: int) -> memoryview:
-        if not self._shared or self._program.tier.name == "cuda":
-            return self._program.tier.staging(size)
+        if not self._shared or self._program.backend.name == "cuda":
+            return self._program.backend.staging(size)
         # A message that is still queued may lie in this very slot.
         self._send()
         return self._shared.room(step, size)
@@ -288,17 +290,19 @@ class Daemon:
     def _send(self) -> None:
         routes, send = self._handshake.routes, self._link.send
         for ranks, message in self._context.messages:
-            if self._shared and type(message) is Sums:
+            if self._shared and type(message) is Gradients:
                 message = self._shared.deposit(message)
-            if type(message) is Sums and len(message.payload) >= LARGE_FRAME_BYTES:
-                frame: wire.Frame = wire.sums_header(message)
+            if type(message) is Gradients and len(message.payload) >= LARGE_FRAME_BYTES:
+                frame: wire.Frame = wire.gradients_header(message)
                 payload = message.payload
             else:
                 frame, payload = wire.encode(message), None
             for rank in ranks:
                 if rank in routes:
                     send(
-                        routes[rank].control if type(message) is Beacon else routes[rank].data, frame, payload
+                        routes[rank].control if type(message) is Heartbeat else routes[rank].data,
+                        frame,
+                        payload,
                     )
         self._context.messages.clear()
 
@@ -307,22 +311,24 @@ class Daemon:
         machine, handshake, now_s = self._machine, self._handshake, time.monotonic()
         try:
             message = wire.decode(frame, payload)
-            if type(message) is Sums and handshake.seats[rank].holder:
-                sums = self._shared.collect(rank, message) if message.is_shared and self._shared else message
-                if sums:
-                    machine.receive(rank, sums, now_s)
+            if type(message) is Gradients and handshake.seats[rank].holder:
+                gradients = (
+                    self._shared.collect(rank, message) if message.is_shared and self._shared else message
+                )
+                if gradients:
+                    machine.receive(rank, gradients, now_s)
                 return False
             if isinstance(message, Hello):
                 if not message.facts:
                     machine.contacts.all[rank].loading_s = now_s
                 if handshake.hear(rank, message, now_s):
                     machine.connect(rank)
-            elif isinstance(message, Rebuff):
-                handshake.rebuffed(rank, message.reason)
+            elif isinstance(message, Rejection):
+                handshake.rejected(rank, message.reason)
             elif handshake.seats[rank].holder and not isinstance(message, Request | Reply):
                 machine.receive(rank, message, now_s)
         except WrongVersion as error:
-            handshake.rebuffed(rank, str(error))
+            handshake.rejected(rank, str(error))
         except BadMessage as error:
             if self._complaints.get(rank) != str(error):
                 _log.warning("dropped a frame from rank %d: %s", rank, error)

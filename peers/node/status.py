@@ -18,7 +18,7 @@ from mesh.peers.net.handshake import Handshake
 from mesh.peers.store.folder import StateFolder
 
 if TYPE_CHECKING:
-    from mesh.views.programs import Served
+    from mesh.views.spec.workload import Workload
 
 _RATE_WINDOW_S = 2.0
 _RESTING = (Phase.STARTING, Phase.IDLE, Phase.PAUSED, Phase.FINISHED, Phase.HALTED)
@@ -29,7 +29,7 @@ class Reporter:
         self, rank: int, endpoints: Sequence[str], folder: StateFolder, handshake: Handshake
     ) -> None:
         self._rank, self._endpoints, self._folder, self._handshake = rank, list(endpoints), folder, handshake
-        self.program: Served | None = None
+        self.program: Workload | None = None
         self._published: dict[str, Any] = {}
         self._phase, self._observed_s, self._training_s = Phase.STARTING, 0.0, 0.0
         self._progress: deque[tuple[float, int]] = deque()
@@ -66,8 +66,8 @@ class Reporter:
         status: dict[str, Any] = {
             "rank": self._rank,
             "pid": os.getpid(),
-            "device": self.program.tier.name if self.program else "",
-            "device_name": self.program.tier.description if self.program else "",
+            "device": self.program.backend.name if self.program else "",
+            "device_name": self.program.backend.description if self.program else "",
             "state": Phase.STARTING.value,
             "step": 0,
             "lr": None,

@@ -10,7 +10,7 @@ from pathlib import Path
 from mesh.errors import StorageError
 from mesh.limits import MAX_PEERS
 from mesh.peers.files import write_atomically
-from mesh.snapshot import Snapshot, Stretch, hull
+from mesh.snapshot import Snapshot, StepRange, hull
 
 CHECKPOINT_VERSION = 2
 KEPT_OF_THIS_RUN = 3
@@ -32,7 +32,7 @@ class Damaged(StorageError):
 def encode_head(snapshot: Snapshot) -> bytes:
     """The bytes that come before the snapshot's data."""
     fields = snapshot.is_base, snapshot.step, snapshot.tag, len(snapshot.data), snapshot.digest
-    stretch, mask = snapshot.unaudited or Stretch(0, 0), sum(1 << rank for rank in snapshot.sources)
+    stretch, mask = snapshot.unaudited or StepRange(0, 0), sum(1 << rank for rank in snapshot.sources)
     # The first part is as in version 1, so that every release can tell a later file from a damaged one.
     head = _checked(_HEAD.pack(_MAGIC, CHECKPOINT_VERSION, *fields))
     return _checked(head + _TRUST.pack(mask, stretch.first, stretch.end))
@@ -60,7 +60,7 @@ def _decode_head(raw: bytes) -> tuple[Snapshot, int, int]:
         return Snapshot(step, tag, b"", digest, is_base), start, size
     end = check(start + _TRUST.size)
     mask, first, last = _TRUST.unpack_from(raw, start)
-    sources, unaudited = frozenset(r for r in range(MAX_PEERS) if mask >> r & 1), Stretch(first, last)
+    sources, unaudited = frozenset(r for r in range(MAX_PEERS) if mask >> r & 1), StepRange(first, last)
     return Snapshot(step, tag, b"", digest, is_base, hull(unaudited), sources), end, size
 
 

@@ -9,13 +9,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from mesh.control.context import Vows, new_identity
+from mesh.control.context import HardState, new_identity
 from mesh.errors import StorageError
 from mesh.log import Entry
 from mesh.peers.files import PARTIAL_SUFFIX, lock_folder, sync_folder
 from mesh.peers.fingerprint import difference_from_stored
 from mesh.peers.store import checkpoints
-from mesh.peers.store.ledger import Charter, Ledger, Mark, Seal
+from mesh.peers.store.ledger import DigestRecord, Ledger, RunIdentity, Seal
 from mesh.snapshot import Snapshot
 
 _log = logging.getLogger("mesh")
@@ -43,36 +43,40 @@ class StateFolder:
         self._writer = threading.Thread(target=self._write_checkpoints, name="checkpoints", daemon=True)
         self._writer.start()
 
-    def claim(self, charter: Charter) -> None:
+    def claim(self, run_identity: RunIdentity) -> None:
         """Refuse a folder that holds another job's or another rank's run."""
-        stored, vows, length = self._ledger.charter(), self._ledger.vows(), len(self._ledger.entries())
+        stored, hard_state, length = (
+            self._ledger.run_identity(),
+            self._ledger.hard_state(),
+            len(self._ledger.entries()),
+        )
         sealed, seal = self._ledger.seal(), Seal(os.fstat(self._lock.fileno()).st_ctime_ns)
-        if stored and vows and (vows.promises or length):
-            if (stored.rank, stored.peers) != (charter.rank, charter.peers):
+        if stored and hard_state and (hard_state.promises or length):
+            if (stored.rank, stored.peers) != (run_identity.rank, run_identity.peers):
                 raise StorageError(
                     f"{self.path} belongs to rank {stored.rank} of {stored.peers} peers, "
-                    f"not rank {charter.rank} of {charter.peers}"
+                    f"not rank {run_identity.rank} of {run_identity.peers}"
                 )
-            if difference := difference_from_stored(charter.facts, stored.facts):
+            if difference := difference_from_stored(run_identity.facts, stored.facts):
                 raise StorageError(
                     f"{self.path} holds a run of another job: {difference} (in the stored run). "
                     "Choose another folder; model.weights can start from the earlier weights"
                 )
-        if vows is None:
-            vows = Vows(new_identity(random.SystemRandom()))
+        if hard_state is None:
+            hard_state = HardState(new_identity(random.SystemRandom()))
         elif sealed not in (None, seal):
             _log.warning("%s is a copy, which may have forgotten promises; joining afresh", self.path)
-            vows = replace(vows, identity=new_identity(random.SystemRandom()), promises=())
-        if (stored, sealed) != (charter, seal):
-            self._ledger.write(vows, length, (), charter=charter, seal=seal)
+            hard_state = replace(hard_state, identity=new_identity(random.SystemRandom()), promises=())
+        if (stored, sealed) != (run_identity, seal):
+            self._ledger.write(hard_state, length, (), run_identity, seal)
 
-    def read(self) -> tuple[Vows, list[Entry]]:
-        vows = self._ledger.vows()
-        assert vows is not None, "claim comes first"
-        return vows, self._ledger.entries()
+    def read(self) -> tuple[HardState, list[Entry]]:
+        hard_state = self._ledger.hard_state()
+        assert hard_state is not None, "claim comes first"
+        return hard_state, self._ledger.entries()
 
-    def write(self, vows: Vows, kept: int, entries: Sequence[Entry]) -> None:
-        self._ledger.write(vows, kept, entries)
+    def write(self, hard_state: HardState, kept: int, entries: Sequence[Entry]) -> None:
+        self._ledger.write(hard_state, kept, entries)
 
     def checkpoints(self, run: int) -> Iterator[Snapshot]:
         for its_run, _, path in checkpoints.listing(self.path):
@@ -104,7 +108,7 @@ class StateFolder:
                 for its_run, its_step, path in checkpoints.listing(self.path):
                     if its_run == run and its_step > step:
                         path.unlink()
-                self._ledger.drop_marks_after(run, step)
+                self._ledger.drop_digests_after(run, step)
                 self._note_newest(run)
             except (OSError, StorageError) as error:
                 _log.warning("cannot drop the checkpoints after step %d: %s", step, error)
@@ -140,7 +144,7 @@ class StateFolder:
         try:
             checkpoints.write(self.path, run, snapshot)
             checkpoints.prune(self.path)
-            self._ledger.add_marks(run, [Mark(snapshot.step, snapshot.tag, snapshot.digest)])
+            self._ledger.add_digests(run, [DigestRecord(snapshot.step, snapshot.tag, snapshot.digest)])
             self._note_newest(run)
         except (OSError, StorageError) as error:
             if not self.trouble:

@@ -9,7 +9,7 @@ from pathlib import Path
 from mesh.errors import StorageError
 from mesh.log import ControlLog
 from mesh.peers.store import checkpoints
-from mesh.peers.store.ledger import LEDGER_NAME, Charter, Ledger, Mark
+from mesh.peers.store.ledger import LEDGER_NAME, DigestRecord, Ledger, RunIdentity
 from mesh.snapshot import Snapshot
 from mesh.state.checkpoints import choose
 
@@ -19,17 +19,17 @@ _log = logging.getLogger("mesh")
 @dataclass(frozen=True)
 class History:
     folders: Sequence[Path]
-    charter: Charter
+    run_identity: RunIdentity
     log: ControlLog
     #: Every peer's digests of the latest run, by step.
-    marks: Sequence[Mark]
+    digests: Sequence[DigestRecord]
 
     def starting_points(self) -> tuple[Snapshot | None, Snapshot | None]:
         """The newest base, and the newest state after it that one peer reached alone and none disputes."""
         return choose(filter(self._is_usable, self._checkpoints()), self.log)
 
     def _is_usable(self, snapshot: Snapshot) -> bool:
-        is_disputed = any(m.step == snapshot.step and m.digest != snapshot.digest for m in self.marks)
+        is_disputed = any(m.step == snapshot.step and m.digest != snapshot.digest for m in self.digests)
         return snapshot.is_base or not (snapshot.sources or is_disputed)
 
     def _checkpoints(self) -> Iterator[Snapshot]:
@@ -51,9 +51,13 @@ def read_history(folders: Sequence[Path]) -> History | None:
         try:
             with closing(Ledger(folder)) as ledger:
                 log = ControlLog(ledger.entries())
-                if (charter := ledger.charter()) and (vows := ledger.vows()) and log.run:
-                    identities[folder] = vows.identity
-                    ledgers.append((folder, charter, log, ledger.marks(log.run)))
+                if (
+                    (run_identity := ledger.run_identity())
+                    and (hard_state := ledger.hard_state())
+                    and log.run
+                ):
+                    identities[folder] = hard_state.identity
+                    ledgers.append((folder, run_identity, log, ledger.digests(log.run)))
         except StorageError as error:
             failures.append(error)
     if not ledgers:
@@ -64,7 +68,9 @@ def read_history(folders: Sequence[Path]) -> History | None:
         _log.warning("skipping a peer's folder: %s", failure)
     # The longest log of a member holds every commit. An evicted peer's may hold a void one.
     retired = {folder for folder, who in identities.items() if any(i[2].has_retired(who) for i in ledgers)}
-    _, charter, log, _ = max(ledgers, key=lambda item: (item[0] not in retired, len(item[2])))
-    marks = {mark for *_, marks in ledgers for mark in marks if log.supports(mark.tag, mark.step)}
-    ordered = sorted(marks, key=lambda mark: (mark.step, mark.digest))
-    return History([folder for folder, *_ in ledgers], charter, log, ordered)
+    _, run_identity, log, _ = max(ledgers, key=lambda item: (item[0] not in retired, len(item[2])))
+    digests = {
+        record for *_, digests in ledgers for record in digests if log.supports(record.tag, record.step)
+    }
+    ordered = sorted(digests, key=lambda record: (record.step, record.digest))
+    return History([folder for folder, *_ in ledgers], run_identity, log, ordered)

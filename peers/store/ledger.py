@@ -1,4 +1,4 @@
-"""A peer's control log, vows and digests, in one SQLite file. docs/formats.md has the tables."""
+"""A peer's control log, hard state and digests, in one SQLite file. docs/formats.md has the tables."""
 
 import hashlib
 import sqlite3
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mesh.control.context import Vows
+from mesh.control.context import HardState
 from mesh.errors import BadValue, StorageError
 from mesh.limits import Rank, Step
 from mesh.log import Entry
@@ -30,7 +30,7 @@ _CHECK_BYTES = 8
 
 
 @dataclass(frozen=True)
-class Charter:
+class RunIdentity:
     """Whose folder this is, and for which job."""
 
     rank: Rank
@@ -49,12 +49,15 @@ class Seal:
 
 
 @dataclass(frozen=True)
-class Mark:
+class DigestRecord:
     """The digest of a checkpoint, kept after the checkpoint is gone."""
 
     step: Step
     tag: int
     digest: bytes
+
+
+_RECORD_NAMES: dict[type, str] = {HardState: "vows", RunIdentity: "charter", Seal: "seal"}
 
 
 class Ledger:
@@ -85,42 +88,48 @@ class Ledger:
         with self._transaction() as database:
             return database.serialize()
 
-    def charter(self) -> Charter | None:
-        return next(iter(self._select(Charter, "records WHERE name = 'charter'")), None)
+    def run_identity(self) -> RunIdentity | None:
+        return self._record(RunIdentity)
 
-    def vows(self) -> Vows | None:
-        return next(iter(self._select(Vows, "records WHERE name = 'vows'")), None)
+    def hard_state(self) -> HardState | None:
+        return self._record(HardState)
 
     def seal(self) -> Seal | None:
-        return next(iter(self._select(Seal, "records WHERE name = 'seal'")), None)
+        return self._record(Seal)
 
     def entries(self) -> list[Entry]:
         return self._select(Entry, "log ORDER BY place")
 
-    def marks(self, run: int) -> list[Mark]:
-        return self._select(Mark, "marks WHERE run = ? ORDER BY step", run)
+    def digests(self, run: int) -> list[DigestRecord]:
+        return self._select(DigestRecord, "marks WHERE run = ? ORDER BY step", run)
 
-    def write(self, vows: Vows, kept: int, entries: Sequence[Entry], **records: Charter | Seal) -> None:
-        """Replace the vows, and all entries but the first `kept`."""
+    def write(
+        self, hard_state: HardState, kept: int, entries: Sequence[Entry], *records: RunIdentity | Seal
+    ) -> None:
+        """Replace the hard state, and all entries but the first `kept`."""
         with self._transaction() as database:
             # Version 1's records are valid as they are, but its readers would not know our new fields.
             database.execute(f"PRAGMA user_version = {LEDGER_VERSION}")
-            for name, record in {"vows": vows, **records}.items():
+            for record in (hard_state, *records):
+                name = _RECORD_NAMES[type(record)]
                 database.execute("REPLACE INTO records VALUES (?, ?)", (name, _checked(record)))
             database.execute("DELETE FROM log WHERE place > ?", (kept,))
             database.executemany(
                 "INSERT INTO log (body) VALUES (?)", [(_checked(entry),) for entry in entries]
             )
 
-    def add_marks(self, run: int, marks: Sequence[Mark]) -> None:
+    def add_digests(self, run: int, digests: Sequence[DigestRecord]) -> None:
         with self._transaction() as database:
             database.executemany(
-                "REPLACE INTO marks VALUES (?, ?, ?)", [(run, m.step, _checked(m)) for m in marks]
+                "REPLACE INTO marks VALUES (?, ?, ?)", [(run, m.step, _checked(m)) for m in digests]
             )
 
-    def drop_marks_after(self, run: int, step: int) -> None:
+    def drop_digests_after(self, run: int, step: int) -> None:
         with self._transaction() as database:
             database.execute("DELETE FROM marks WHERE run = ? AND step > ?", (run, step))
+
+    def _record(self, kind: type[T]) -> T | None:
+        return next(iter(self._select(kind, "records WHERE name = ?", _RECORD_NAMES[kind])), None)
 
     def _select(self, kind: type[T], source: str, *arguments: object) -> list[T]:
         with self._transaction() as database:

@@ -13,21 +13,21 @@ from mesh.peers.files import write_atomically
 HEADERS = {"losses": b"step,loss,lr\n", "events": b"time,step,rank,event\n"}
 
 
-class Chronicle(NamedTuple):
+class LossLog(NamedTuple):
     """Whole lines of both files, without the headers."""
 
     losses: Sequence[bytes]
     events: Sequence[bytes]
 
     @staticmethod
-    def read(folders: Iterable[Path], run: int) -> "Chronicle":
+    def read(folders: Iterable[Path], run: int) -> "LossLog":
         """Merge peers' files, since each lacks the steps that it was away for."""
         losses: dict[float, bytes] = {}
         events: set[bytes] = set()
         for folder in folders:
             losses |= {step_of(line): line for line in _lines(folder, run, "losses")}
             events.update(line for line in _lines(folder, run, "events") if line.count(b",") >= 3)
-        return Chronicle([losses[step] for step in sorted(losses) if step < math.inf], sorted(events))
+        return LossLog([losses[step] for step in sorted(losses) if step < math.inf], sorted(events))
 
     def write(self, folder: Path, run: int | None = None) -> None:
         for name, lines in self._asdict().items():

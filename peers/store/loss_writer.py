@@ -1,4 +1,4 @@
-"""Append a daemon's losses and faults to its chronicle."""
+"""Append a daemon's losses and faults to its loss log."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ _log = logging.getLogger("mesh")
 _DENSE_BITS = 16
 
 
-class Chronicler:
+class LossLogWriter:
     """A disk that refuses costs only rows."""
 
     def __init__(self, folder: Path, machine: Lockstep) -> None:

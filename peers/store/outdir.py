@@ -11,15 +11,15 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from mesh.control.context import Vows, new_identity
+from mesh.control.context import HardState, new_identity
 from mesh.errors import BadValue, StorageError
 from mesh.log import ControlLog
 from mesh.peers.files import lock_folder, sync_folder
 from mesh.peers.store import checkpoints
 from mesh.peers.store.history import History, read_history
 from mesh.peers.store.ledger import LEDGER_NAME, Ledger
-from mesh.peers.store.loss_log import Chronicle
-from mesh.snapshot import Stretch, hull
+from mesh.peers.store.loss_log import LossLog
+from mesh.snapshot import StepRange, hull
 
 _RESULTS = ("weights.safetensors", "view.bin", "model.json", "losses.csv", "events.csv")
 # Folders of this name get removed, so it must be none that a user would choose.
@@ -74,27 +74,27 @@ class OutDir:
         if end is not None and start > end:
             raise BadValue(f"{self.path} is already at step {start}; raise --steps, or choose another --out")
         # Only rank 0 gets an unaudited state, and the others check it. A lone peer's run never had an audit.
-        if own and history.charter.peers == 1 and peers > 1:
-            stretch = Stretch(base.step if base else init.step, own.step)
+        if own and history.run_identity.peers == 1 and peers > 1:
+            stretch = StepRange(base.step if base else init.step, own.step)
             own = replace(own, is_base=True, unaudited=hull(own.unaudited, stretch))
-        marks = [mark for mark in history.marks if mark.step <= start]
+        digests = [record for record in history.digests if record.step <= start]
         roster = tuple(new_identity(random.SystemRandom()) for _ in range(peers))
         changes = [entry for entry in history.log.entries[history.log.run :] if entry.op.changes_bits]
         log = ControlLog(
             replace(entry, roster=roster) for entry in (replace(init, end=end, paused=False), *changes)
         )
         draft = self._generation.with_name(f"{_PREFIX}draft")
-        chronicle = Chronicle.read(history.folders, history.log.run)
+        loss_log = LossLog.read(history.folders, history.log.run)
         shutil.rmtree(draft, ignore_errors=True)
         try:
             for rank in range(peers):
                 folder = draft / str(rank)
                 folder.mkdir(parents=True)
                 with closing(Ledger(folder)) as ledger:
-                    charter = replace(history.charter, rank=rank, peers=peers)
-                    ledger.write(Vows(roster[rank]), 0, log.entries, charter=charter)
-                    ledger.add_marks(log.run, [replace(mark, tag=log.tag) for mark in marks])
-                chronicle.write(folder, log.run)
+                    run_identity = replace(history.run_identity, rank=rank, peers=peers)
+                    ledger.write(HardState(roster[rank]), 0, log.entries, run_identity)
+                    ledger.add_digests(log.run, [replace(record, tag=log.tag) for record in digests])
+                loss_log.write(folder, log.run)
                 for snapshot in (own, base):
                     if snapshot and (snapshot.is_base or rank == 0):
                         checkpoints.write(folder, log.run, replace(snapshot, tag=log.tag))
@@ -117,7 +117,7 @@ class OutDir:
     def steps_done(self) -> int:
         """As far as this start's checkpoints go."""
         history = read_history(state_folders(self.path)) if self._accepted else None
-        return history.marks[-1].step - history.log.init.step if history and history.marks else 0
+        return history.digests[-1].step - history.log.init.step if history and history.digests else 0
 
     def close(self, publish: bool) -> None:
         """With `publish`, the peers' records of losses and faults are merged at the top of the folder."""
@@ -125,7 +125,7 @@ class OutDir:
             if not self._accepted:
                 _remove(self._generation)
             elif publish and (history := read_history(state_folders(self.path))):
-                Chronicle.read(history.folders, history.log.run).write(self.path)
+                LossLog.read(history.folders, history.log.run).write(self.path)
 
     def _keep_earlier_runs(self, history: History) -> None:
         """Runs that an OP_INIT ended keep their last checkpoint."""

@@ -1,4 +1,4 @@
-"""Convolutions against products of their written-out windows, to the bit, on each tier."""
+"""Convolutions against products of their written-out windows, to the bit, on each backend."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from mesh.kernels import OutOfMemory
 from mesh.kernels.common.tilings import CORRELATION_TILES, SLIDE_TILES, Windowing
 from mesh.kernels.core.backend import download
 from mesh.kernels.core.tensor import Memory
-from mesh.kernels.cpu.backend import CpuTier
+from mesh.kernels.cpu.backend import CpuBackend
 from mesh.kernels.linalg import convolution
 from mesh.kernels.linalg.convolution import Window, correlate, gather, spread
 from mesh.kernels.linalg.matmul import piece_length
@@ -56,7 +56,7 @@ def spread_by_phases(small, weight, window, shape):
     return large
 
 
-def check_convolution(tier, window, images, height, width, channels, filters, shards=1, pieces=1):
+def check_convolution(backend, window, images, height, width, channels, filters, shards=1, pieces=1):
     down, across = (-(-side // window.stride) for side in (height, width))
     large, small = (
         noise(1, shards * images, height, width, channels),
@@ -75,16 +75,16 @@ def check_convolution(tier, window, images, height, width, channels, filters, sh
         spread_by_phases(small, weight, window, large.shape) + biases[1],
         np.stack([chains(left[..., cut].copy(), right[:, cut].copy()) for cut in cuts], 1),
     ]
-    outs = [tier.upload(np.full_like(array, np.nan)) for array in wanted]
-    large, small, weight, *biases = map(tier.upload, (large, small, weight, *biases))
+    outs = [backend.upload(np.full_like(array, np.nan)) for array in wanted]
+    large, small, weight, *biases = map(backend.upload, (large, small, weight, *biases))
     launches = [
         gather(window, large, weight, outs[0], biases[0]),
         spread(window, small, weight, outs[1], biases[1]),
         correlate(window, large, small, outs[2]),
     ]
-    tier.bind(launches)()
+    backend.bind(launches)()
     assert [
-        download(tier, out).tobytes() == array.tobytes() for out, array in zip(outs, wanted, strict=True)
+        download(backend, out).tobytes() == array.tobytes() for out, array in zip(outs, wanted, strict=True)
     ] == [True] * 3
 
 
@@ -95,9 +95,9 @@ SIDES, DEPTHS = st.integers(1, 13), st.sampled_from([1, 3, 4, 16, 17, 32, 40, 70
 @settings(max_examples=80)
 @given(WINDOWS, st.integers(1, 5), SIDES, SIDES, DEPTHS, DEPTHS, st.integers(1, 3), st.integers(1, 3))
 def test_a_convolution_has_the_chains_of_a_product(
-    tier, window, images, height, width, channels, filters, shards, pieces
+    backend, window, images, height, width, channels, filters, shards, pieces
 ):
-    check_convolution(tier, window, images, height, width, channels, filters, shards, pieces)
+    check_convolution(backend, window, images, height, width, channels, filters, shards, pieces)
 
 
 @pytest.mark.gpu
@@ -115,7 +115,7 @@ def test_each_tile_gives_the_same_convolution(cuda, index, channels, filters, mo
     "sizes", [(2, 3, 3, 531, 300), (2, 3, 3, 270, 1400), (4, 29, 31, 2, 5), (500, 3, 1, 4, 5)]
 )
 def test_blocks_and_threads_keep_a_convolution(threads, sizes):
-    check_convolution(CpuTier(threads), Window(3, 2, 1), *sizes, 2, 2)
+    check_convolution(CpuBackend(threads), Window(3, 2, 1), *sizes, 2, 2)
 
 
 def test_images_beyond_the_reach_of_an_index_are_refused():

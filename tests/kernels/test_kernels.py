@@ -1,4 +1,4 @@
-"""Kernels against models of their stated order, to the bit, on each tier."""
+"""Kernels against models of their stated order, to the bit, on each backend."""
 
 import os
 
@@ -9,17 +9,17 @@ from hypothesis import strategies as st
 from numba import njit
 
 from mesh.kernels import DeviceError
-from mesh.kernels import matmul as products
 from mesh.kernels.basic.batches import gather
 from mesh.kernels.basic.elementwise import add
 from mesh.kernels.basic.reductions import Reduce, reduce
-from mesh.kernels.basic.tree_reduce import fold
+from mesh.kernels.basic.tree_reduce import tree_reduce
 from mesh.kernels.common.counter import _draw, draw_once, shuffled_range
 from mesh.kernels.common.tilings import TILES, Tiling
 from mesh.kernels.common.trigonometry import sin_pi
 from mesh.kernels.core.backend import download
 from mesh.kernels.core.jit import fma
-from mesh.kernels.cpu.backend import CpuTier
+from mesh.kernels.cpu.backend import CpuBackend
+from mesh.kernels.linalg import matmul as products
 from mesh.kernels.linalg.matmul import matmul, matmul_in_pieces, piece_length
 from mesh.kernels.nn.activations import Curve, activate
 from tests.support.jobs import noise
@@ -43,77 +43,79 @@ def by_tree(rows):
     return rows[0]
 
 
-def stored(tier, array, transposed):
-    return tier.upload(array.swapaxes(1, 2).copy()).transpose() if transposed else tier.upload(array)
+def stored(backend, array, transposed):
+    return backend.upload(array.swapaxes(1, 2).copy()).transpose() if transposed else backend.upload(array)
 
 
-def check_product(tier, batches, m, n, k, turn_a, turn_b, biased):
+def check_product(backend, batches, m, n, k, turn_a, turn_b, biased):
     a, b, bias = noise(1, batches, m, k), noise(2, batches, k, n), noise(3, n)
-    out = tier.upload(np.full((batches, m, n), np.nan, np.float32))
+    out = backend.upload(np.full((batches, m, n), np.nan, np.float32))
     launch = matmul(
-        stored(tier, a, turn_a), stored(tier, b, turn_b), out, tier.upload(bias) if biased else None
+        stored(backend, a, turn_a), stored(backend, b, turn_b), out, backend.upload(bias) if biased else None
     )
-    tier.bind([launch])()
-    assert download(tier, out).tobytes() == (chains(a, b) + bias if biased else chains(a, b)).tobytes()
-    np.testing.assert_allclose(download(tier, out), a.astype(float) @ b + bias * biased, atol=1e-6 * k)
+    backend.bind([launch])()
+    assert download(backend, out).tobytes() == (chains(a, b) + bias if biased else chains(a, b)).tobytes()
+    np.testing.assert_allclose(download(backend, out), a.astype(float) @ b + bias * biased, atol=1e-6 * k)
 
 
 @settings(max_examples=80)
 @given(st.integers(1, 3), SIZES, SIZES, SIZES, st.booleans(), st.booleans(), st.booleans())
-def test_a_product_is_one_fma_chain_an_element(tier, batches, m, n, k, turn_a, turn_b, biased):
-    check_product(tier, batches, m, n, k, turn_a, turn_b, biased)
+def test_a_product_is_one_fma_chain_an_element(backend, batches, m, n, k, turn_a, turn_b, biased):
+    check_product(backend, batches, m, n, k, turn_a, turn_b, biased)
 
 
 @pytest.mark.parametrize("turn_a", [False, True])
 @pytest.mark.parametrize("turn_b", [False, True])
 @pytest.mark.parametrize("tile", TILES, ids=str)
-def test_each_tile_gives_the_same_chains(tier, tile, turn_a, turn_b, monkeypatch):
+def test_each_tile_gives_the_same_chains(backend, tile, turn_a, turn_b, monkeypatch):
     monkeypatch.setattr(products, "choose_tiling", lambda *given: Tiling(*tile, *given[-3:]))
-    check_product(tier, 2, 261, 267, 131, turn_a, turn_b, True)
-    check_product(tier, 2, 260, 268, 132, turn_a, turn_b, True)
+    check_product(backend, 2, 261, 267, 131, turn_a, turn_b, True)
+    check_product(backend, 2, 260, 268, 132, turn_a, turn_b, True)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
 @pytest.mark.parametrize("shape", [(1, 7, 1543, 1100), (1, 20, 384, 9), (2, 131, 33, 515)])
 def test_blocks_and_threads_keep_the_chains(threads, shape):
-    check_product(CpuTier(threads), *shape, False, True, True)
+    check_product(CpuBackend(threads), *shape, False, True, True)
 
 
-def test_a_long_sum_has_a_chain_for_each_piece(tier):
-    a, b, out = noise(1, 2, 5, 1001), noise(2, 2, 1001, 7), tier.zeros((2, 3, 5, 7))
-    tier.bind([matmul_in_pieces(tier.upload(a), tier.upload(b), out)])()
+def test_a_long_sum_has_a_chain_for_each_piece(backend):
+    a, b, out = noise(1, 2, 5, 1001), noise(2, 2, 1001, 7), backend.zeros((2, 3, 5, 7))
+    backend.bind([matmul_in_pieces(backend.upload(a), backend.upload(b), out)])()
     pieces = [slice(start, start + 336) for start in (0, 336, 672)]
     assert piece_length(1001, 3) == 336
     assert (
-        download(tier, out).tobytes() == np.stack([chains(a[..., p], b[:, p]) for p in pieces], 1).tobytes()
+        download(backend, out).tobytes()
+        == np.stack([chains(a[..., p], b[:, p]) for p in pieces], 1).tobytes()
     )
 
 
 @pytest.mark.parametrize("outer", [1, 2, 3, 4, 7, 33])
 @pytest.mark.parametrize("inner", [1, 2, 3, 13, 256])
-def test_pieces_and_shards_fold_by_the_fixed_tree(tier, outer, inner):
+def test_pieces_and_shards_fold_by_the_fixed_tree(backend, outer, inner):
     parts = noise(1, 2, outer, inner, 1031 if inner < 4 else 9)
-    out = tier.zeros((2, parts.shape[3]))
-    tier.bind([fold(tier.upload(parts), out)])()
-    assert download(tier, out).tobytes() == by_tree(by_tree(parts.transpose(2, 1, 0, 3))).tobytes()
+    out = backend.zeros((2, parts.shape[3]))
+    backend.bind([tree_reduce(backend.upload(parts), out)])()
+    assert download(backend, out).tobytes() == by_tree(by_tree(parts.transpose(2, 1, 0, 3))).tobytes()
 
 
 @pytest.mark.parametrize("length", [1, 3, 257, 1024, 1025, 5003])
-def test_a_row_is_summed_through_1024_slots(tier, length):
-    x, out = noise(1, 3, length), tier.zeros((3,))
-    tier.bind([reduce(Reduce.SUM, tier.upload(x), length, out)])()
+def test_a_row_is_summed_through_1024_slots(backend, length):
+    x, out = noise(1, 3, length), backend.zeros((3,))
+    backend.bind([reduce(Reduce.SUM, backend.upload(x), length, out)])()
     slots = np.zeros((1024, 3), np.float32)
     for j in range(length):
         slots[j % 1024] += x[:, j]
-    assert download(tier, out).tobytes() == by_tree(slots).tobytes()
+    assert download(backend, out).tobytes() == by_tree(slots).tobytes()
 
 
 @pytest.mark.parametrize("count", [1, 2, 4, 5, 16, 17, 1031])
-def test_the_host_shuffles_as_the_kernels_do(tier, count):
-    out, cursor = tier.zeros((count, 1), np.int32), tier.upload(np.array([77, 0, count, 0]))
-    tier.bind([gather(tier.upload(np.arange(count)[:, None]), cursor, out)])()
+def test_the_host_shuffles_as_the_kernels_do(backend, count):
+    out, cursor = backend.zeros((count, 1), np.int32), backend.upload(np.array([77, 0, count, 0]))
+    backend.bind([gather(backend.upload(np.arange(count)[:, None]), cursor, out)])()
     assert (
-        download(tier, out)[count // 2 :, 0].tolist() == shuffled_range(77, count // 2, count, count).tolist()
+        download(backend, out)[count // 2 :, 0].tolist()
+        == shuffled_range(77, count // 2, count, count).tolist()
     )
 
 
@@ -126,15 +128,15 @@ def test_draws_are_splitmix64():
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 17, 1000, 4097])
-def test_a_shuffle_visits_every_example_once(tier, count):
+def test_a_shuffle_visits_every_example_once(backend, count):
     data, out, orders = (
-        tier.upload(np.arange(count, dtype=np.int32)[:, None]),
-        tier.zeros((count, 1), np.int32),
+        backend.upload(np.arange(count, dtype=np.int32)[:, None]),
+        backend.zeros((count, 1), np.int32),
         [],
     )
     for key in (3, 5):
-        tier.bind([gather(data, tier.upload(np.array([key, 0, count, 0])), out)])()
-        orders.append(download(tier, out)[:, 0])
+        backend.bind([gather(data, backend.upload(np.array([key, 0, count, 0])), out)])()
+        orders.append(download(backend, out)[:, 0])
         assert sorted(orders[-1]) == list(range(count))
     if count >= 1000:
         assert abs(np.corrcoef([*orders, np.arange(count)]) - np.eye(3)).max() < 0.1
@@ -146,13 +148,13 @@ ULPS = {Curve.EXP: (np.exp, 1.0), Curve.LOG: (np.log, 1.0), Curve.TANH: (np.tanh
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("curve", ULPS, ids=lambda curve: curve.name)
-def test_elementary_functions_keep_their_stated_error(tier, cpu, curve):
+def test_elementary_functions_keep_their_stated_error(backend, cpu, curve):
     (exact, limit), stride, worst = ULPS[curve], int(os.environ.get("MESH_TEST_STRIDE", 1021)), 0.0
     special = np.array([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 1e-45, 3.4028235e38, 88.72284], np.float32)
     for start in range(0, 2**32, stride << 22):
         x = np.arange(start, min(start + (stride << 22), 2**32), stride).astype(np.uint32).view(np.float32)
         x, results = np.concatenate([x, special]), []
-        for device in dict.fromkeys([cpu, tier]):
+        for device in dict.fromkeys([cpu, backend]):
             out = device.zeros(x.shape)
             device.bind([activate(curve, device.upload(x), out, x.size, 0.0)])()
             results.append(download(device, out))
@@ -174,19 +176,19 @@ def test_the_sine_of_tables_and_schedules():
 
 
 @pytest.mark.parametrize("can_pin", [True, False])
-def test_staging_memory_is_never_lent_twice_and_passes_through_a_port(tier, can_pin, monkeypatch):
+def test_staging_memory_is_never_lent_twice_and_passes_through_a_port(backend, can_pin, monkeypatch):
     def refuse(*_):
         raise DeviceError("no pinned memory")
 
-    port, out, held = tier.port(1000), tier.zeros((1000,)), []
+    port, out, held = backend.port(1000), backend.zeros((1000,)), []
     if not can_pin:
-        monkeypatch.setattr(tier, "mailbox", refuse)
-        monkeypatch.setattr(tier, "_pinned", {}, raising=False)
+        monkeypatch.setattr(backend, "mailbox", refuse)
+        monkeypatch.setattr(backend, "_pinned", {}, raising=False)
     for number in range(12):
-        sums = np.frombuffer(tier.staging(4000), np.float32)
+        sums = np.frombuffer(backend.staging(4000), np.float32)
         sums[:] = number
-        tier.feed(port, sums)
-        tier.bind([add(port, port, out)])()
-        assert (download(tier, out) == 2 * number).all()
+        backend.feed(port, sums)
+        backend.bind([add(port, port, out)])()
+        assert (download(backend, out) == 2 * number).all()
         held += [sums[5:]] * (number % 2)
     assert [set(sums.tolist()) for sums in held] == [{number} for number in range(1, 12, 2)]

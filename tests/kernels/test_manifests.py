@@ -14,29 +14,29 @@ from mesh.kernels.catalog import all_variants
 from mesh.kernels.core.manifest import KERNELS, kernel
 from mesh.kernels.core.tensor import Memory
 from mesh.kernels.cuda.order import prerequisites
-from mesh.kernels.devices import open_tier
+from mesh.kernels.devices import open_backend
 from mesh.kernels.nn.activations import Curve, activate
 from tests.support.daemons import mesh
 from tests.support.jobs import ROOT
 
 
-def test_a_launch_that_breaks_its_manifest_is_refused_with_a_stable_code(tier):
-    x, y, whole = tier.zeros((8,)), tier.zeros((8,)), tier.zeros((4, 4))
-    vast, other = (Memory(tier.name, address, 2**50).tensor((2**48,)) for address in (0, 2**50))
+def test_a_launch_that_breaks_its_manifest_is_refused_with_a_stable_code(backend):
+    x, y, whole = backend.zeros((8,)), backend.zeros((8,)), backend.zeros((4, 4))
+    vast, other = (Memory(backend.name, address, 2**50).tensor((2**48,)) for address in (0, 2**50))
     foreign = Memory("elsewhere", 0, 32).tensor((8,))
     refusals = [
         (1, lambda: activate(Curve.RELU, x, y, 8)),
         (1, lambda: activate(99, x, y, 8, 0.0)),
         (1, lambda: activate(Curve.RELU, x, None, 8, 0.0)),
         (1, lambda: activate(Curve.RELU, x, y, 8.5, 0.0)),
-        (1, lambda: activate(Curve.RELU, tier.zeros((8,), np.int32), y, 8, 0.0)),
+        (1, lambda: activate(Curve.RELU, backend.zeros((8,), np.int32), y, 8, 0.0)),
         (2, lambda: activate(Curve.RELU, x, y, 9, 0.0)),
         (2, lambda: activate(Curve.RELU, x, y.memory.tensor((9,)), 9, 0.0)),
         (2, lambda: activate(Curve.RELU, x, y, -1, 0.0)),
         (3, lambda: activate(Curve.RELU, whole.narrow(1, 0, 2), y, 8, 0.0)),
         (4, lambda: activate(Curve.RELU, x.narrow(0, 0, 5), x.narrow(0, 3, 5), 5, 0.0)),
         (5, lambda: activate(Curve.RELU, vast, other, vast.size, 0.0)),
-        (6, lambda: tier.bind([activate(Curve.RELU, foreign, y, 8, 0.0)])),
+        (6, lambda: backend.bind([activate(Curve.RELU, foreign, y, 8, 0.0)])),
     ]
     for code, launch in refusals:
         with pytest.raises(LaunchError, match=f"code {code} ") as failure:
@@ -119,8 +119,8 @@ def test_a_gpu_that_nvrtc_cannot_build_for_is_not_used(monkeypatch, caplog):
 
     monkeypatch.setattr(cuda, "call", call)
     major = 9
-    assert open_tier("auto").name == "cuda"
+    assert open_backend("auto").name == "cuda"
     major = 7
-    assert open_tier("auto").name == "cpu" and "chose cpu: the Old Card is sm_70" in caplog.text
+    assert open_backend("auto").name == "cpu" and "chose cpu: the Old Card is sm_70" in caplog.text
     with pytest.raises(DeviceError, match=r"--device cuda: .* Old Card is sm_70, and NVRTC .* sm_90"):
-        open_tier("cuda")
+        open_backend("cuda")

@@ -22,7 +22,7 @@ BUGS = {
     ),
     "a fence by rank": (
         *("a newcomer that meets an evicted peer", "different control logs"),
-        *("hear", "beacon.identity in p.entry.roster", "beacon.identity != 4"),
+        *("hear", "heartbeat.identity in p.entry.roster", "heartbeat.identity != 4"),
     ),
 }
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from mesh.core.waits import present_wait
-from mesh.messages import Beacon, Phase
+from mesh.messages import Heartbeat, Phase
 from mesh.ops import Op
 from mesh.page import STEPS_PER_TASK
 from mesh.peers.node.status import Reporter
@@ -66,7 +66,7 @@ def commit_unheard(cluster, origin):
 
 
 def promised_eviction(node, rank):
-    return any(not promise.entry.roster[rank] for promise in node.store.vows.promises)
+    return any(not promise.entry.roster[rank] for promise in node.store.hard_state.promises)
 
 
 def halt_by_audit(cluster, node):
@@ -220,7 +220,7 @@ def test_an_origin_from_a_backup_does_not_hold_the_others():
     cluster, nodes = started(3, cover=True)
     backup = copy.deepcopy(nodes[0].store)
     cluster.submit(nodes[0], Op.SET_LR, rate=0.25)
-    assert cluster.run(1, lambda: all(node.store.vows.promises for node in nodes))
+    assert cluster.run(1, lambda: all(node.store.hard_state.promises for node in nodes))
     held = nodes[1].machine.agreement.hold
     cluster.crash(nodes[0])
     nodes[0].store = backup
@@ -235,14 +235,14 @@ def test_an_acknowledged_resume_is_not_lost(cause):
     cluster, nodes = started(2)
     if cause == "missed the pause":
         cluster.crash(nodes[0])
-        cluster.reply_to(cluster.pace(nodes[1], "pause"))
+        cluster.reply_to(cluster.run_control(nodes[1], "pause"))
         cluster.start(nodes[0])
-        reply = cluster.reply_to(cluster.pace(nodes[0], "resume"))
+        reply = cluster.reply_to(cluster.run_control(nodes[0], "resume"))
     else:
-        cluster.reply_to(cluster.pace(nodes[1], "pause"))
+        cluster.reply_to(cluster.run_control(nodes[1], "pause"))
         nodes[0].store.full = True
         isolate(cluster, nodes[0])
-        reply = cluster.reply_to(cluster.pace(nodes[0], "resume"))
+        reply = cluster.reply_to(cluster.run_control(nodes[0], "resume"))
         cluster.crash(nodes[0])
         cluster.run(0.1)
         nodes[0].store.full = False
@@ -269,7 +269,7 @@ def test_a_task_that_is_resent_across_a_restart_runs_once():
     cluster, nodes = started(2, paused=True)
 
     def send_task():
-        cluster._request(nodes[0], "once", lambda: nodes[0].machine.pace.task("once", cluster.now))
+        cluster._request(nodes[0], "once", lambda: nodes[0].machine.run_control.task("once", cluster.now))
         cluster.reply_to("once", 30)
 
     send_task()
@@ -287,7 +287,7 @@ def test_an_eviction_is_not_starved_by_an_admission():
     nodes[2].store.full = True
     cluster.start(nodes[2])
     cluster.run(0.5)
-    other = next(node for node in nodes if all(p.origin != node.rank for p in node.store.vows.promises))
+    other = next(node for node in nodes if all(p.origin != node.rank for p in node.store.hard_state.promises))
     errors = [cluster.reply_to(cluster.submit(other, Op.ROSTER, evict=[2])).error for _ in range(5)]
     assert not all(errors), errors[-1]
 
@@ -310,7 +310,7 @@ def test_training_goes_on_when_a_disk_fills_between_promise_and_commit():
     """Rank 1 has stored its promise, and cannot store the commit."""
     cluster, nodes = started(2)
     cluster.submit(nodes[0], Op.SET_LR, rate=0.25)
-    assert cluster.run(1, lambda: nodes[1].store.vows.promises)
+    assert cluster.run(1, lambda: nodes[1].store.hard_state.promises)
     nodes[1].store.full, promised = True, nodes[1].machine.agreement.hold
     went_on = cluster.run(30 * TIMEOUT_S, lambda: all(step(node) > promised + 5 for node in nodes))
     assert went_on, [(node.machine.phase.value, step(node)) for node in nodes]
@@ -361,7 +361,7 @@ def test_peers_that_were_misled_alike_do_not_confirm_each_other():
     reach(cluster, nodes[2], 15)
     flip(cluster, nodes[2])
     cluster.tap = lambda sender, receiver, message: (
-        2 not in (sender, receiver) or not isinstance(message, Beacon) or step(nodes[sender]) < 40
+        2 not in (sender, receiver) or not isinstance(message, Heartbeat) or step(nodes[sender]) < 40
     )
     reach(cluster, nodes[0], 40)
     cluster.run(3 * TIMEOUT_S)

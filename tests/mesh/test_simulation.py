@@ -7,7 +7,7 @@ from mesh.control.heartbeats import Control
 from mesh.core.lockstep import Lockstep
 from mesh.errors import BadMessage
 from mesh.exchange.rounds import Rounds
-from mesh.messages import Phase, Sums
+from mesh.messages import Gradients, Phase
 from mesh.ops import Op
 from mesh.state.replica import Replica
 from mesh.state.transfer import Transfer
@@ -31,9 +31,9 @@ BUGS = {
     "a double promise": (Agreement, "_promise", "self._free_for(entry.roster)", "True"),
     "a promise that is not durable": (Agreement, "_promise", "context.keep(", "context.believe("),
     "an early acknowledgement": (Agreement, "_receipt", "if not unconfirmed:", "if True:"),
-    "acknowledging what is not on disk": (Agreement, "_receipt", "beacon.stored", "beacon.length"),
+    "acknowledging what is not on disk": (Agreement, "_receipt", "heartbeat.stored", "heartbeat.length"),
     "an older rate that wins": (Agreement, "_propose", "log.rate_floor", "0"),
-    "taking sums of another history": (Rounds, "take", "sums.tag == log.tag", "True"),
+    "taking sums of another history": (Rounds, "take", "gradients.tag == log.tag", "True"),
     "never asking for lost sums": (Rounds, "_time_out", "self._resend(self.missing)", "pass"),
     "never welcoming a peer back": (Rounds, "welcome", "self.lost.remove(rank)", "pass"),
     "believing only older beacons": (Control, "hear", "<= earlier.sequence", "> earlier.sequence"),
@@ -59,7 +59,7 @@ def started(peers, shards=4, **settings):
 
 def test_a_resumed_round_is_neither_recomputed_nor_applied_twice():
     cluster, machines = started(2)
-    cluster.tap = lambda sender, receiver, message: type(message) is not Sums
+    cluster.tap = lambda sender, receiver, message: type(message) is not Gradients
     cluster.run(3.5 * TIMEOUT_S)
     for machine in machines:
         page = machine.replica.page
@@ -83,13 +83,17 @@ def test_a_peer_sends_under_twice_the_model_and_begins_before_its_pass_ends(peer
     cluster, machines = started(peers, shards=peers, width=SLICED)
     sent, early, first = [], [], machines[0].replica.step
     cluster.tap = lambda sender, _, message: (
-        not (sender == 0 and type(message) is Sums and sent.append(message))
+        not (sender == 0 and type(message) is Gradients and sent.append(message))
     )
     machines[0].context.flush = lambda: early.append(
         machines[0].activity.name.startswith("computing") and bool(machines[0].context.messages)
     )
     assert cluster.run(20, lambda: machines[0].replica.step > first + 11)
-    size = sum(len(sums.payload) for sums in sent if first < sums.step <= first + 10) / 10 / (4 * SLICED)
+    size = (
+        sum(len(gradients.payload) for gradients in sent if first < gradients.step <= first + 10)
+        / 10
+        / (4 * SLICED)
+    )
     assert size == pytest.approx(2 * (peers - 1) / peers, rel=0.02) and any(early)
 
 
@@ -116,7 +120,7 @@ def test_cover_begins_within_twice_the_timeout(victim, stalled, width):
 
 def test_entries_that_arrive_together_are_ordered_by_rank():
     cluster, machines = started(3)
-    cluster.reply_to(cluster.pace(cluster.nodes[0], "pause"))
+    cluster.reply_to(cluster.run_control(cluster.nodes[0], "pause"))
     requests = [cluster.submit(cluster.nodes[rank], Op.SET_LR, rate=rank) for rank in (2, 1)]
     assert not any(cluster.reply_to(request).error for request in requests)
     assert [entry.request for entry in machines[0].log.entries[1:]] == requests[::-1]
@@ -136,9 +140,9 @@ def test_a_second_eviction_does_not_remove_the_peer_that_joined_afresh():
 
 def test_pause_stops_a_run_that_is_on_its_way_to_a_later_pause():
     cluster, machines = started(2)
-    machines[0].pace.resume("on", cluster.now, until=10**6)
+    machines[0].run_control.resume("on", cluster.now, until=10**6)
     cluster.run(1)
-    cluster.reply_to(cluster.pace(cluster.nodes[1], "pause"))
+    cluster.reply_to(cluster.run_control(cluster.nodes[1], "pause"))
     assert cluster.run(1, lambda: all(machine.phase is Phase.PAUSED for machine in machines))
 
 

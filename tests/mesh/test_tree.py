@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mesh.tree import additions, most_subtrees, share, subtrees, tiling
-from tests.support.toy import combine, fold_by_levels
+from tests.support.toy import combine, reduce_by_levels
 
 
 @given(st.integers(1, 1024), st.integers(1, 64), st.randoms())
@@ -15,7 +15,7 @@ def test_any_division_and_any_gaps_give_the_same_fold(shards, peers, rng):
     known = [node for span in spans if rng.random() < 0.8 for node in subtrees(shards, span)]
     nodes = tiling(shards, known)
     assert set(known) <= set(nodes)
-    values = [fold_by_levels(list(range(*node))) for node in nodes]
+    values = [reduce_by_levels(list(range(*node))) for node in nodes]
     for i, j in additions(nodes):
         values[i] = combine(values[i], values[j])
-    assert values[0] == fold_by_levels(list(range(shards)))
+    assert values[0] == reduce_by_levels(list(range(shards)))

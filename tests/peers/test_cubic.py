@@ -69,7 +69,7 @@ def numpy_model(x, y, shards, steps):
     f = np.float32
     p, inv_batch = np.zeros(4, f), f(1) / f(32 * shards)
     for t in steps:
-        sums = []
+        gradients = []
         for k in range(shards):
             i = (8 * np.arange(32) + (t * shards + k) % 256) % 256
             x2 = x[i] * x[i]
@@ -79,10 +79,10 @@ def numpy_model(x, y, shards, steps):
             v = np.stack([e * e, g, g * x[i], g * x2, g * x3], axis=1)
             while len(v) > 1:
                 v = v[: len(v) // 2] + v[len(v) // 2 :]
-            sums.append(v[0])
-        while len(sums) > 1:
-            sums = [sum(sums[j + 1 : j + 2], sums[j]) for j in range(0, len(sums), 2)]
-        p = p - (f(0.005) * sums[0][1:]) * inv_batch
+            gradients.append(v[0])
+        while len(gradients) > 1:
+            gradients = [sum(gradients[j + 1 : j + 2], gradients[j]) for j in range(0, len(gradients), 2)]
+        p = p - (f(0.005) * gradients[0][1:]) * inv_batch
     return p
 
 

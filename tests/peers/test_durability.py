@@ -9,7 +9,7 @@ import pytest
 
 from mesh.peers import Refused
 from mesh.peers.store import checkpoints
-from mesh.snapshot import Snapshot, Stretch
+from mesh.snapshot import Snapshot, StepRange
 from tests.support.daemons import eventually, mesh
 from tests.support.jobs import undisturbed
 
@@ -112,7 +112,7 @@ def test_a_folder_from_a_backup_is_not_trusted_until_all_have_admitted_it(make_g
 
 
 def test_later_states_do_not_push_out_the_last_audited_checkpoint(tmp_path):
-    marked = Stretch(2, 3)
+    marked = StepRange(2, 3)
     for step in range(1, 9):
         snapshot = Snapshot(step, 0, b"", b"", is_base=step <= 4, unaudited=marked if step > 2 else None)
         checkpoints.write(tmp_path, 1, snapshot)

@@ -19,7 +19,7 @@ from mesh.errors import BadMessage, MeshError, StorageError
 from mesh.peers.store import checkpoints
 from mesh.peers.store.folder import StateFolder
 from mesh.peers.store.ledger import Ledger
-from mesh.peers.store.loss_log import Chronicle
+from mesh.peers.store.loss_log import LossLog
 from mesh.schema import plain
 from mesh.views.inference.saved import read_card
 from tests.support.daemons import mesh, run
@@ -27,6 +27,7 @@ from tests.support.jobs import EXAMPLES, ROOT, undisturbed
 from tests.support.samples import CHECKPOINT, MESSAGES, SNAPSHOT, TARGETS, check_frame
 
 STORED = ROOT / "tests/stored"
+RENAMED = {"Sums": "Gradients", "WantSums": "WantGradients", "Beacon": "Heartbeat", "Rebuff": "Rejection"}
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text() | st.binary(),
     lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
@@ -101,7 +102,7 @@ def test_formats_of_a_later_release_are_refused_by_name(tmp_path, monkeypatch):
             read()
     (tmp_path / "model.json").write_text('{"version": 1, "numerics": 99}')
     (tmp_path / "run1-losses.csv").write_text("step,loss,lr,norm\n0,1,2,3\n")
-    for read in (lambda: read_card(tmp_path), lambda: Chronicle.read([tmp_path], 1)):
+    for read in (lambda: read_card(tmp_path), lambda: LossLog.read([tmp_path], 1)):
         with pytest.raises(MeshError, match="from a newer lockstep-mesh"):
             read()
 
@@ -118,7 +119,7 @@ def test_a_checkpoint_that_cannot_be_read_is_not_taken_for_damaged(tmp_path):
 
 def stored_frames(version):
     """tests/stored is never regenerated: it stands for what users have on their disks."""
-    return {path.stem: path.read_bytes() for path in (STORED / f"{version}/frames").iterdir()}
+    return {RENAMED.get(p.stem, p.stem): p.read_bytes() for p in (STORED / f"{version}/frames").iterdir()}
 
 
 def test_frames_are_written_as_format_2_has_them():
@@ -130,12 +131,12 @@ def test_frames_of_format_1_are_read_and_a_clients_are_still_written_so():
     read = {name: wire.decode(frame) for name, frame in frames.items()}
     assert sorted(read) == sorted(type(message).__name__ for message in MESSAGES)
     assert all(type(message).__name__ == name for name, message in read.items())
-    assert (read["Beacon"].progress.frontier, read["Beacon"].tail[0].step, read["Hello"].protocol) == (
+    assert (read["Heartbeat"].progress.frontier, read["Heartbeat"].tail[0].step, read["Hello"].protocol) == (
         8,
         2**40,
         1,
     )
-    assert all(wire.encode(read[name]) == frames[name] for name in ("Request", "Reply", "Rebuff"))
+    assert all(wire.encode(read[name]) == frames[name] for name in ("Request", "Reply", "Rejection"))
 
 
 def test_a_request_of_format_1_is_served_and_a_peer_of_it_is_refused_by_name(make_group):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from mesh.messages import Hello, Sums
+from mesh.messages import Gradients, Hello
 from mesh.peers.net.shared_memory import SharedPages
 from tests.support.daemons import run
 from tests.support.jobs import MLP, WIDE, undisturbed, write_job
@@ -29,7 +29,7 @@ def test_the_cubic_over_shared_memory(devices, shards):
 @pytest.mark.parametrize(
     ("peers", "layers"), [(3, WIDE), (6, WIDE), (2, [WIDE[0], {"type": "dense", "units": 200}, *MLP])]
 )
-def test_large_sums(tmp_path, link, peers, layers, device):
+def test_large_gradients(tmp_path, link, peers, layers, device):
     job = write_job(tmp_path, layers)
     result = run(
         job,
@@ -82,11 +82,11 @@ def test_a_slot_that_was_used_again_is_dropped_and_a_strange_file_is_not_mapped(
     sender, receiver = SharedPages(0, 10, 8192), SharedPages(1, 11, 8192)
     hello = Hello(0, 10, os.getpid(), 0.0, False, {}, sender.descriptor)
     assert "one host" in receiver.attach(replace(hello, boot=12)) and not receiver.attach(hello)
-    sums = Sums(4, 0, 0, (0, 1), False, b"", bytes(range(256)) * 32)
-    reference = sender.deposit(sums)
-    assert len(reference.payload) == 16 and receiver.collect(0, reference) == sums
-    sender.deposit(replace(sums, step=6, payload=bytes(8192)))
+    gradients = Gradients(4, 0, 0, (0, 1), False, b"", bytes(range(256)) * 32)
+    reference = sender.deposit(gradients)
+    assert len(reference.payload) == 16 and receiver.collect(0, reference) == gradients
+    sender.deposit(replace(gradients, step=6, payload=bytes(8192)))
     assert receiver.collect(0, reference) is None
-    in_place = replace(sums, step=7, payload=sender.room(7, 8192))
-    in_place.payload[:] = sums.payload
-    assert receiver.collect(0, sender.deposit(in_place)) == replace(sums, step=7)
+    in_place = replace(gradients, step=7, payload=sender.room(7, 8192))
+    in_place.payload[:] = gradients.payload
+    assert receiver.collect(0, sender.deposit(in_place)) == replace(gradients, step=7)

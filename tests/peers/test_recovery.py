@@ -106,7 +106,7 @@ def test_a_flipped_bit_in_the_weights_is_found_and_repaired(make_group, any_job,
     assert group.agree("finished")["digest"] == undisturbed(any_job, 300, 4)
 
 
-def test_flipped_sums_leave_digests_equal_and_only_a_recheck_catches_them(make_group, any_job):
+def test_flipped_gradients_leave_digests_equal_and_only_a_recheck_catches_them(make_group, any_job):
     right = undisturbed(any_job, 300, 4)
     assert sabotaged(make_group, any_job, ["flip_sums", 290]).agree("finished")["digest"] != right
     group = sabotaged(make_group, any_job, ["flip_sums", 290], recheck=1)

@@ -9,7 +9,7 @@ import zmq
 
 from mesh import wire
 from mesh.limits import MAX_PENDING_REQUESTS, MAX_REQUEST_BYTES
-from mesh.messages import Request, WantSums
+from mesh.messages import Request, WantGradients
 from mesh.peers import Refused
 from tests.support.daemons import eventually, free_endpoint, mesh
 from tests.support.jobs import noise, undisturbed, write_job
@@ -56,7 +56,7 @@ def test_bad_requests(make_group, dial):
         ([b"LM\x01\x07\xc1"], "malformed"),
         ([b"LM\x01\x07", b"more"], "malformed"),
         ([b"LM\x09\x07\x80"], "protocol version differs: got 9"),
-        ([wire.encode(WantSums(1))], "expected a request"),
+        ([wire.encode(WantGradients(1))], "expected a request"),
         ([bytes(MAX_REQUEST_BYTES + 1)], "oversized"),
         ([wire.encode(Request("a", "statos"))], "did you mean 'status'"),
         ([wire.encode(Request("b", "init", {"shards": 0}))], "shards must be at least 1"),

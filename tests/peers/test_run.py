@@ -12,7 +12,7 @@ import pytest
 
 from mesh.peers import Refused
 from mesh.peers.store import checkpoints
-from mesh.peers.store.ledger import Ledger, Mark
+from mesh.peers.store.ledger import DigestRecord, Ledger
 from mesh.peers.store.outdir import state_folders
 from tests.support.daemons import eventually, launched, mesh, run
 from tests.support.jobs import EXAMPLES, noise, undisturbed, write_job
@@ -140,5 +140,5 @@ def test_verify_names_the_first_digest_that_differs(job, tmp_path, device):
     (out / "weights.safetensors").write_bytes(weights)
     assert "is not what the run gave" in mesh("verify", out, fails=True)
     with contextlib.closing(Ledger(state_folders(out)[0])) as ledger:
-        ledger.add_marks(1, [Mark(20, ledger.marks(1)[0].tag, bytes(32))])
+        ledger.add_digests(1, [DigestRecord(20, ledger.digests(1)[0].tag, bytes(32))])
     assert "differs is at step 20" in mesh("verify", out, "--device", device, fails=True)

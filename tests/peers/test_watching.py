@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from mesh.peers.cli.plot import draw
-from mesh.peers.store.loss_log import Chronicle
+from mesh.peers.store.loss_log import LossLog
 from tests.support.daemons import MESH, environment, eventually, free_port, mesh, run
 from tests.support.jobs import train_alone
 
@@ -89,8 +89,7 @@ def test_a_resumed_run_keeps_its_history_and_a_long_one_is_thinned(job, tmp_path
     assert (rows[:, 0] == np.arange(90)).all() and (rows[:, 1] == train_alone(job, 90).page.losses[:90]).all()
     run(None, "--peers", 1, "--steps", 2**24, "--out", tmp_path / "long")
     steps = [
-        int(line.split(b",")[0])
-        for line in Chronicle.read([tmp_path / "long/state/generation-1/0"], 1).losses
+        int(line.split(b",")[0]) for line in LossLog.read([tmp_path / "long/state/generation-1/0"], 1).losses
     ]
     assert steps[-1] == 2**24 - 256 and all(step % 256 == 0 for step in steps if step > 2**23 + 256)
 
@@ -105,7 +104,7 @@ def test_a_quick_pair_keeps_every_loss(make_group, fault):
     group.agree("finished")
     for rank in group.ranks:
         eventually(lambda rank=rank: "\n4999," in (group.state(rank) / "run1-losses.csv").read_text())
-        rows = Chronicle.read([group.state(rank)], 1).losses
+        rows = LossLog.read([group.state(rank)], 1).losses
         assert [int(row.split(b",")[0]) for row in rows] == list(range(5000))
 
 

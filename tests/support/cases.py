@@ -131,7 +131,7 @@ CASES = {
         for n in (1, 10, 131, 256, 1024, 1031, 4100, 12288, 13001, 16388)
     },
 }
-#: PyTorch draws other masks, so only the tiers are compared.
+#: PyTorch draws other masks, so only the backends are compared.
 UNTWINNED = {"dropout": Case([layer("dropout", p=0.3)], (7, 131))}
 
 

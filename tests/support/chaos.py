@@ -1,4 +1,4 @@
-"""One seed's worth of random faults and ops, then healing. `python -m tests.support.chaos FIRST COUNT` runs many."""
+"""A seed's random faults and ops, then healing. `python -m tests.support.chaos FIRST COUNT` runs many."""
 
 import copy
 import random
@@ -49,7 +49,7 @@ class Chaos:
             *(self.corrupt, self.corrupt_then_fault, self.corrupt_unheard) * (rng.random() < 0.4),
         )
         ops = (
-            *(self.set_lr, self.init, self.pace, self.retry, self.two_rates),
+            *(self.set_lr, self.init, self.run_control, self.retry, self.two_rates),
             *(self.op_then_fault, self.evict_beside_op, self.back_up),
         )
         # Each seed has its own mix, so that rare combinations are common in some.
@@ -110,7 +110,7 @@ class Chaos:
         self.strike(node)
 
     def corrupt_unheard(self, node):
-        """Its sums mislead the others, and its digests never reach them."""
+        """Its gradients mislead the others, and its digests never reach them."""
         self.corrupt(node)
         until_s = self.cluster.now + self.rng.random() * 2 * TIMEOUT_S
 
@@ -131,8 +131,8 @@ class Chaos:
         if self.sent:
             self.cluster.submit(node, Op.SET_LR, request=self.rng.choice(self.sent), rate=0.25)
 
-    def pace(self, node):
-        self.cluster.pace(node, self.rng.choice(("pause", "resume", "resume", "task")))
+    def run_control(self, node):
+        self.cluster.run_control(node, self.rng.choice(("pause", "resume", "resume", "task")))
 
     def crash(self, node):
         if self.rng.random() < 0.2 and not node.thread:
@@ -158,7 +158,7 @@ class Chaos:
         recorded = max(self.cluster.acknowledged, default=0)
         others = [other.store for other in self.cluster.members() if other is not node]
         return not node.evicted and any(
-            len(store.entries) > recorded and store.vows.identity in log[-1].roster for store in others
+            len(store.entries) > recorded and store.hard_state.identity in log[-1].roster for store in others
         )
 
     def wipe(self, node):
@@ -195,9 +195,9 @@ class Chaos:
                 self.restart_later(node)
                 return
             cluster.start(node)
-            assert cluster.run(TIMEOUT_S, lambda: node.store.vows.identity != backup.vows.identity), (
-                "a folder from a backup went unnoticed"
-            )
+            assert cluster.run(
+                TIMEOUT_S, lambda: node.store.hard_state.identity != backup.hard_state.identity
+            ), "a folder from a backup went unnoticed"
 
     def has_witness(self, node, backup):
         """Whether the others have all seen the folder's later state, and will be heard at once."""
@@ -205,9 +205,9 @@ class Chaos:
         return not (cluster.cuts or cluster.loss or cluster.straggling or self.is_corrupt) and all(
             other.machine
             and not (other.evicted or other.stalled_until > cluster.now)
-            and (beacon := other.machine.contacts.live(node.rank, cluster.now))
-            and beacon.identity == backup.vows.identity
-            and beacon.writes > backup.vows.writes
+            and (heartbeat := other.machine.contacts.live(node.rank, cluster.now))
+            and heartbeat.identity == backup.hard_state.identity
+            and heartbeat.writes > backup.hard_state.writes
             for other in cluster.nodes
             if other is not node
         )
@@ -254,7 +254,7 @@ class Chaos:
                 cluster.crash(node)
             self.restart(node)
         # An OP_INIT that is still undecided would undo the pause below.
-        cluster.run(6 * TIMEOUT_S, lambda: not any(n.machine.agreement._wishes for n in cluster.members()))
+        cluster.run(6 * TIMEOUT_S, lambda: not any(n.machine.agreement._pending for n in cluster.members()))
         self.insist(lambda node: self.ask_eviction(node) if node.store.entries else None)
         self.require_unaided_progress()
         if not cluster.longest_log():
@@ -267,12 +267,12 @@ class Chaos:
         machines = [node.machine for node in cluster.members()]
         # A pause that has waited for a slow peer's start would undo the resume.
         cluster.run(self.patience_s(3), lambda: all(m.phase is not Phase.STARTING for m in machines))
-        assert not cluster.reply_to(cluster.pace(self.somebody(), "resume"), self.patience_s(3)).error
+        assert not cluster.reply_to(cluster.run_control(self.somebody(), "resume"), self.patience_s(3)).error
         goal = furthest(machines) + 3
         assert cluster.run(self.patience_s(40), lambda: all(self.has_reached(m, goal) for m in machines)), (
             "no progress after healing"
         )
-        cluster.pace(self.somebody(), "pause")
+        cluster.run_control(self.somebody(), "pause")
 
         def united():
             if not all(m.is_at_rest and not m.rounds.lost and m.replica.current for m in machines):
@@ -292,7 +292,11 @@ class Chaos:
         goal = furthest(machines) + 2
 
         def is_well(machine):
-            return not machine.log.run or machine.pace.pause_at is not None or self.has_reached(machine, goal)
+            return (
+                not machine.log.run
+                or machine.run_control.pause_at is not None
+                or self.has_reached(machine, goal)
+            )
 
         runs = {machine.log.run for machine in machines}
         assert self.cluster.run(
@@ -302,7 +306,7 @@ class Chaos:
     def return_after_eviction(self, node):
         cluster = self.cluster
         if node.misled or not any(
-            node.store.vows.identity in entry.roster for entry in cluster.longest_log()
+            node.store.hard_state.identity in entry.roster for entry in cluster.longest_log()
         ):
             return
         cluster.start(node)

@@ -14,9 +14,9 @@ from mesh import wire
 from mesh.control.context import Settings
 from mesh.core.lockstep import Lockstep
 from mesh.errors import Refused
-from mesh.exchange import reduce_scatter as slices
+from mesh.exchange import reduce_scatter
 from mesh.log import Entry
-from mesh.messages import Beacon, Reply, Sums
+from mesh.messages import Gradients, Heartbeat, Reply
 from mesh.ops import rate_to_bits
 from mesh.tree import subtrees
 from tests.support.invariants import Invariants
@@ -26,7 +26,7 @@ TIMEOUT_S = 1.0
 TICK_S = 0.125
 #: A toy of this width trades slices, as only a large model otherwise would.
 SLICED = 700
-patch.multiple(slices, PAIR_BYTES=4 * SLICED, GROUP_BYTES=4 * SLICED).start()
+patch.multiple(reduce_scatter, PAIR_BYTES=4 * SLICED, GROUP_BYTES=4 * SLICED).start()
 
 
 class Words:
@@ -74,7 +74,7 @@ class Node:
         self.notes = []
         #: By the first word of an activity's name, the seconds that it takes.
         self.durations = {}
-        #: While it is inside a slow call: the thread that made it, and the sums and chunks that wait for it.
+        #: While it is inside a slow call: the thread that made it, and the gradients and chunks that wait for it.
         self.thread, self.inbox = None, []
 
 
@@ -125,7 +125,7 @@ class Cluster:
         node.machine.transfer.allowed_audits *= self.recomputing
         self.invariants.watch(node)
         if settings.shares_memory and self.width == 1:
-            node.machine.rounds.express = Words(node.rank, node.machine.replica.program, self._board)
+            node.machine.rounds.fused = Words(node.rank, node.machine.replica.program, self._board)
         node.machine.activity.release = lambda: self._take_time(node)
         self._tick(node, node.boot)
 
@@ -143,16 +143,20 @@ class Cluster:
         """A real folder notices that it is a copy, unless the whole disk was rolled back."""
         store = copy.deepcopy(backup)
         if is_noticed:
-            store.vows = replace(store.vows, identity=self._new_store().vows.identity, promises=())
+            store.hard_state = replace(
+                store.hard_state, identity=self._new_store().hard_state.identity, promises=()
+            )
         self._replace_store(node, store)
 
     def submit(self, node, op, request=None, pinned=False, evict=(), rate=0.0, **fields):
         entry = Entry(op, request=request or f"r{next(self._order)}", rate_bits=rate_to_bits(rate), **fields)
         return self._request(node, entry.request, lambda: node.machine.submit(entry, self.now, pinned, evict))
 
-    def pace(self, node, command):
+    def run_control(self, node, command):
         request = f"r{next(self._order)}"
-        return self._request(node, request, lambda: getattr(node.machine.pace, command)(request, self.now))
+        return self._request(
+            node, request, lambda: getattr(node.machine.run_control, command)(request, self.now)
+        )
 
     def reply_to(self, request, seconds=3 * TIMEOUT_S):
         assert self.run(seconds, lambda: request in self.replies), f"{request} was never answered"
@@ -260,16 +264,16 @@ class Cluster:
             return
         if (sender, node.rank) in self.cuts:
             return
-        # The link's one guarantee: after a rank's new process is heard, its old one's beacons never are.
-        known, is_beacon = node.known_boots.get(sender, -1), type(message) is Beacon
-        if sender_boot < known and is_beacon:
+        # The link's one guarantee: after a rank's new process is heard, its old one's heartbeats never are.
+        known, is_heartbeat = node.known_boots.get(sender, -1), type(message) is Heartbeat
+        if sender_boot < known and is_heartbeat:
             return
         if sender_boot > known:
             node.known_boots[sender] = sender_boot
             node.machine.connect(sender)
         if not node.thread:
             self._enter(node, self._receive, node, sender, message)
-        elif is_beacon:
+        elif is_heartbeat:
             node.machine.receive(sender, message, self.now)
             self._look(node)
         else:
@@ -277,7 +281,7 @@ class Cluster:
 
     def _receive(self, node, sender, message):
         node.machine.receive(sender, message, self.now)
-        if type(message) is not Sums:
+        if type(message) is not Gradients:
             node.machine.tick(self.now)
         self._settle(node)
 
@@ -300,7 +304,7 @@ class Cluster:
     def _send(self, node, messages):
         chance = self.rng.random
         for ranks, message in messages:
-            if self.through_wire or type(message) is Sums:
+            if self.through_wire or type(message) is Gradients:
                 message = wire.decode(wire.encode(message))
             for rank in ranks:
                 if chance() < self.loss or not self.tap(node.rank, rank, message):

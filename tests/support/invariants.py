@@ -17,8 +17,8 @@ def plant(monkeypatch, owner, method, right, wrong):
     monkeypatch.setattr(owner, method, scope[method])
 
 
-def require_lawful_promises(vows):
-    for earlier, later in itertools.combinations(vows.promises, 2):
+def require_lawful_promises(hard_state):
+    for earlier, later in itertools.combinations(hard_state.promises, 2):
         assert earlier.identity not in later.entry.roster, (
             "a peer holds a second promise whose roster has the first one's origin"
         )
@@ -30,9 +30,9 @@ class Promises:
     def __init__(self):
         self.stored = set()
 
-    def note(self, vows, length):
-        require_lawful_promises(vows)
-        self.stored.update((vows.identity, length, promise.entry) for promise in vows.promises)
+    def note(self, hard_state, length):
+        require_lawful_promises(hard_state)
+        self.stored.update((hard_state.identity, length, promise.entry) for promise in hard_state.promises)
 
     def require(self, place, entry):
         assert all((who, place, entry) in self.stored for who in entry.roster if who), (
@@ -55,15 +55,15 @@ class Invariants:
             def __getattr__(self, name):
                 return getattr(store, name)
 
-            def write(self, vows, kept, entries):
-                for promise in set(vows.promises) - set(context.vows.promises):
+            def write(self, hard_state, kept, entries):
+                for promise in set(hard_state.promises) - set(context.hard_state.promises):
                     if promise.entry.op is Op.SET_LR and machine.replica.run == machine.log.run:
                         begun = machine.replica.step + (machine.rounds._own is not None)
                         assert begun <= promise.entry.step, "a peer promised a step that it had begun"
                 try:
-                    store.write(vows, kept, entries)
+                    store.write(hard_state, kept, entries)
                 finally:
-                    promises.note(store.vows, len(store.entries))
+                    promises.note(store.hard_state, len(store.entries))
 
         context.store, self._seen[node.rank] = Watched(), [None, None, None]
 
@@ -113,9 +113,9 @@ class Invariants:
         self.acknowledged[index] = entry = node.machine.log.entries[index]
         assert reply.result["step"] == entry.step
         roster, stores = node.machine.log.roster, (other.store for other in self._cluster.nodes)
-        assert all(s.entries[index : index + 1] == [entry] for s in stores if s.vows.identity in roster), (
-            "an op was acknowledged before every member had stored it"
-        )
+        assert all(
+            s.entries[index : index + 1] == [entry] for s in stores if s.hard_state.identity in roster
+        ), "an op was acknowledged before every member had stored it"
 
     def _check_logs(self, node):
         self._states.clear()
@@ -157,7 +157,9 @@ class Invariants:
         """A newcomer may have taken a commit that only an evicted peer, or a backup, ever knew."""
         log, nodes = _log(node), self._cluster.nodes
         void = [*self._abandoned, *(_log(other) for other in nodes if other.evicted)]
-        identity = node.machine.context.vows.identity if node.machine else node.store.vows.identity
+        identity = (
+            node.machine.context.hard_state.identity if node.machine else node.store.hard_state.identity
+        )
         return (
             not any(identity in entry.roster for entry in log)
             and any(log == theirs[: len(log)] for theirs in void)

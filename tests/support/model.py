@@ -1,6 +1,6 @@
-"""Try every order of events on the real agreement code, for a few ranks. `python -m tests.support.model` runs all.
+"""Try every order of events on the real agreement code. `python -m tests.support.model` runs all worlds.
 
-An event is one of: a rank hears another's present beacon, a request arrives, or one of the world's faults
+An event is one of: a rank hears another's present heartbeat, a request arrives, or one of the world's faults
 strikes. Each fault and request happens at most once, at any moment. Steps are left to the simulator.
 """
 
@@ -90,11 +90,11 @@ class Peer:
     def give_up(self):
         self.control.poll(1e9, 0, True)
 
-    def hear(self, rank, beacon):
-        earlier = self.control.contacts.all[rank].beacon
-        self.control.hear(rank, replace(beacon, sequence=earlier.sequence + 1 if earlier else 0), 0)
+    def hear(self, rank, heartbeat):
+        earlier = self.control.contacts.all[rank].heartbeat
+        self.control.hear(rank, replace(heartbeat, sequence=earlier.sequence + 1 if earlier else 0), 0)
 
-    def beacons(self):
+    def heartbeats(self):
         """Without the counts of writes, which only tell of backups and would set equal states apart."""
         self.context.news = True
         self.control.announce(lambda: PROGRESS, 0)
@@ -106,26 +106,28 @@ class Peer:
         context, contacts = self.context, self.control.contacts.all.values()
         return (
             *(self.settings.rank, self.store.full, self.control.evicted, context.storage_trouble),
-            *(replace(vows, writes=0) for vows in (context.vows, self.store.vows)),
-            *(tuple(context.log.entries), len(self.store.entries), tuple(self.control.agreement._wishes)),
-            *((contact.beacon and fields(contact.beacon), contact.objection) for contact in contacts),
+            *(replace(hard_state, writes=0) for hard_state in (context.hard_state, self.store.hard_state)),
+            *(tuple(context.log.entries), len(self.store.entries), tuple(self.control.agreement._pending)),
+            *((contact.heartbeat and fields(contact.heartbeat), contact.objection) for contact in contacts),
         )
 
     def clone(self):
-        context, heard = self.context, (contact.beacon for contact in self.control.contacts.all.values())
-        constants = self.settings, context.vows, self.store.vows, *context.log.entries, *heard
+        context, heard = self.context, (contact.heartbeat for contact in self.control.contacts.all.values())
+        constants = self.settings, context.hard_state, self.store.hard_state, *context.log.entries, *heard
         return copy.deepcopy(self, {id(constant): constant for constant in constants})
 
 
-def fields(beacon):
-    return tuple(getattr(beacon, name) for name in beacon.__slots__ if name not in ("sequence", "progress"))
+def fields(heartbeat):
+    return tuple(
+        getattr(heartbeat, name) for name in heartbeat.__slots__ if name not in ("sequence", "progress")
+    )
 
 
 class Search:
-    """Peers' states and beacons are numbered, and the real code runs once for each state and event."""
+    """Peers' states and heartbeats are numbered, and the real code runs once for each state and event."""
 
     def __init__(self, world):
-        self.world, self.peers, self.sent, self._numbers, self._beacons = world, [], [], {}, {}
+        self.world, self.peers, self.sent, self._numbers, self._heartbeats = world, [], [], {}, {}
         self.move = functools.cache(self._move)
         self._check_logs = functools.cache(self._check_logs)
         everything = (*world.prologue, *world.events)
@@ -143,7 +145,7 @@ class Search:
         self.acknowledged = set()
         for event in (*links, *links, *world.prologue):
             state = self._after(state, event)
-        most = [self.peers[number].context.vows.serial + world.proposals for number in state]
+        most = [self.peers[number].context.hard_state.serial + world.proposals for number in state]
         frontier, seen = [(state, world.events)], {(state, world.events)}
         while frontier:
             state, left = frontier.pop()
@@ -152,7 +154,7 @@ class Search:
                 successor = after, left if event[1] == "hear" else tuple(e for e in left if e != event)
                 if (
                     successor not in seen
-                    and self.peers[after[event[0]]].context.vows.serial <= most[event[0]]
+                    and self.peers[after[event[0]]].context.hard_state.serial <= most[event[0]]
                 ):
                     seen.add(successor)
                     frontier.append(successor)
@@ -172,10 +174,10 @@ class Search:
         peer = self.peers[number].clone()
         length = len(peer.context.log)
         if name == "hear":
-            arguments = arguments[0], self._beacons[arguments[1]]
+            arguments = arguments[0], self._heartbeats[arguments[1]]
         getattr(peer, name)(*arguments)
         peer.control.poll(0, 0, True)
-        require_lawful_promises(peer.store.vows)
+        require_lawful_promises(peer.store.hard_state)
         acknowledged = [reply.id for reply in peer.context.replies if not reply.error]
         peer.context.replies.clear()
         peer.context.notes.clear()
@@ -185,12 +187,12 @@ class Search:
         number = self._numbers.setdefault(peer.key(), len(self.peers))
         if number == len(self.peers):
             self.peers.append(peer)
-            self.sent.append({rank: self._beacon_number(b) for rank, b in peer.beacons().items()})
+            self.sent.append({rank: self._heartbeat_number(b) for rank, b in peer.heartbeats().items()})
         return number
 
-    def _beacon_number(self, beacon):
-        number = self._numbers.setdefault(fields(beacon), len(self._beacons))
-        self._beacons.setdefault(number, beacon)
+    def _heartbeat_number(self, heartbeat):
+        number = self._numbers.setdefault(fields(heartbeat), len(self._heartbeats))
+        self._heartbeats.setdefault(number, heartbeat)
         return number
 
     def _check(self, state, peer, committed, acknowledged):
@@ -201,21 +203,24 @@ class Search:
             # Where nobody else knows the entry, this peer is its origin, and has just committed it.
             if sum(other.context.log.entries[place : place + 1] == [entry] for other in peers) == 1:
                 for store in stores:
-                    has_it = entry in (*store.entries, *(promise.entry for promise in store.vows.promises))
-                    assert has_it or store.vows.identity not in entry.roster or self._is_void(peer), (
+                    has_it = entry in (
+                        *store.entries,
+                        *(promise.entry for promise in store.hard_state.promises),
+                    )
+                    assert has_it or store.hard_state.identity not in entry.roster or self._is_void(peer), (
                         "an entry was committed before its whole roster had stored a promise"
                     )
         for request in acknowledged:
             self.acknowledged.add(request)
             entry = log.entries[log.index_of(request)]
-            assert all(entry in store.entries for store in stores if store.vows.identity in log.roster), (
-                "an op was acknowledged before every member had stored it"
-            )
+            assert all(
+                entry in store.entries for store in stores if store.hard_state.identity in log.roster
+            ), "an op was acknowledged before every member had stored it"
         self._check_logs(frozenset(tuple(p.context.log.entries) for p in peers if not self._is_void(p)))
 
     def _is_void(self, peer):
         """One that is being evicted, or is not admitted yet, may hold a commit that never counts."""
-        identity = peer.context.vows.identity
+        identity = peer.context.hard_state.identity
         return identity in self.doomed or not peer.context.log.has_admitted(identity)
 
     def _check_logs(self, logs):

@@ -1,4 +1,4 @@
-"""The `mesh` command with one planted fault: `python -m tests.support.sabotage '["name", ARGUMENT...]' peer ...`."""
+"""`mesh` with one planted fault: `python -m tests.support.sabotage '["name", ARGUMENT...]' peer ...`."""
 
 import json
 import os
@@ -13,13 +13,14 @@ import numpy as np
 from mesh import wire
 from mesh.control.context import Context
 from mesh.peers import cli
-from mesh.peers.fused.sockets import SocketLane
+from mesh.peers.fused.sockets import SocketSteps
 from mesh.peers.net import link
 from mesh.peers.node import daemon
 from mesh.peers.store import checkpoints
 from mesh.state.replica import Replica
 from mesh.state.transfer import Transfer
 from mesh.views.cubic import Cubic
+from mesh.views.spec import fingerprint
 from mesh.views.training.network import Network
 
 
@@ -34,7 +35,7 @@ def die(*_, **__):
 
 
 def after_compute(at_step, harm):
-    """Harm the sums of a step, the first time that they are computed."""
+    """Harm the gradients of a step, the first time that they are computed."""
     armed = [True]
     for program in (Cubic, Network):
 
@@ -45,11 +46,11 @@ def after_compute(at_step, harm):
 
         swap(program, "compute", compute)
 
-    def run(self, step, count, *rest, compiled=SocketLane.run):
+    def run(self, step, count, *rest, compiled=SocketSteps.run):
         count = min(count, at_step - step) if armed and step <= at_step else count
         return compiled(self, step, count, *rest) if count else (0, True)
 
-    swap(SocketLane, "run", run)
+    swap(SocketSteps, "run", run)
 
 
 def raises(at_step):
@@ -99,11 +100,11 @@ def die_committing():
     swap(Context, "keep", keep)
 
 
-def nan_sums(at_step):
+def nan_gradients(at_step):
     after_compute(at_step, lambda out: out.fill(np.nan))
 
 
-def flip_sums(at_step):
+def flip_gradients(at_step):
     def harm(out):
         out.view(np.uint32)[1:] ^= 1 << 21
 
@@ -161,7 +162,7 @@ def hidden_libzmq():
 
 
 def numerics(version):
-    swap(daemon, "NUMERICS_VERSION", version)
+    swap(fingerprint, "NUMERICS_VERSION", version)
 
 
 def protocol(version):

@@ -7,30 +7,30 @@ from mesh.errors import BadMessage, StorageError
 from mesh.log import Entry
 from mesh.messages import (
     Alarm,
-    Beacon,
     Chunk,
     Finding,
-    Gate,
+    Gradients,
+    Heartbeat,
     Hello,
     Move,
+    PausePoint,
     Phase,
     Progress,
     Proposal,
-    Rebuff,
+    Rejection,
     Reply,
     Request,
-    Sums,
+    WantGradients,
     WantState,
-    WantSums,
 )
 from mesh.ops import Op
 from mesh.peers.store import checkpoints
-from mesh.snapshot import Snapshot, Stretch
+from mesh.snapshot import Snapshot, StepRange
 
 ENTRY = Entry(Op.SET_LR, 2**40, (5, 6), "request", 0x3A83126F, is_immediate=True)
 MESSAGES = [
-    Sums(2**33, 9, 1, (2, 5), True, bytes(range(32)), bytes(40)),
-    Beacon(
+    Gradients(2**33, 9, 1, (2, 5), True, bytes(range(32)), bytes(40)),
+    Heartbeat(
         sequence=1,
         identity=5,
         hears=True,
@@ -47,7 +47,7 @@ MESSAGES = [
         writes=9,
         promises=(Proposal(0, 1, ENTRY),),
         has_request=True,
-        gate=Gate(1, 2, 1, 64, (Move("task", 0),)),
+        gate=PausePoint(1, 2, 1, 64, (Move("task", 0),)),
         stop_at=None,
         trouble="trouble",
         progress=Progress(
@@ -58,20 +58,22 @@ MESSAGES = [
             base_step=5,
             alarm=Alarm(1, 6, 1, 1),
             finding=Finding(3, False, (1,), True),
-            unaudited=Stretch(2, 4),
+            unaudited=StepRange(2, 4),
             activity="updating",
         ),
     ),
-    WantSums(3),
+    WantGradients(3),
     WantState(bytes(32), 10, 6),
-    Chunk(1, 2, 3, bytes(32), 0, b"state", Stretch(0, 1)),
+    Chunk(1, 2, 3, bytes(32), 0, b"state", StepRange(0, 1)),
     Hello(1, 2, 3, 0.5, False, {"job": "the cubic"}, 0, 2),
-    Rebuff("no"),
+    Rejection("no"),
     Request("id", "init", {"steps": 5}),
     Reply("id", {"step": 1}),
 ]
 _STATE = (77).to_bytes(8, "little") + bytes(range(200))
-SNAPSHOT = Snapshot(77, 5, _STATE, hashlib.sha256(_STATE).digest(), False, Stretch(3, 9), frozenset({1, 63}))
+SNAPSHOT = Snapshot(
+    77, 5, _STATE, hashlib.sha256(_STATE).digest(), False, StepRange(3, 9), frozenset({1, 63})
+)
 CHECKPOINT = checkpoints.encode_head(SNAPSHOT) + _STATE
 
 

@@ -1,4 +1,4 @@
-"""Run every CUDA kernel, for compute-sanitizer to watch: `compute-sanitizer python -m tests.support.sanitize`.
+"""Run every CUDA kernel, to be watched: `compute-sanitizer python -m tests.support.sanitize`.
 
 Each buffer of a plan gets an allocation of its own, so that a stray access cannot land in a neighbour.
 """
@@ -11,7 +11,7 @@ import numpy as np
 
 from mesh.kernels.catalog import all_variants
 from mesh.kernels.core.manifest import KERNELS
-from mesh.kernels.devices import open_tier
+from mesh.kernels.devices import open_backend
 from mesh.views.api import Sampler, Sampling, Tensors
 from mesh.views.cubic import Cubic
 from mesh.views.engine.fusion import fuse
@@ -25,7 +25,7 @@ def finish_apart(plan):
     launches = fuse(plan._launches, plan._kept)
     for memory in {access.tensor.memory for launch in launches for access in launch.accesses}:
         if not memory.device:
-            own = plan.arena.tier.zeros((memory.size,), np.uint8).memory
+            own = plan.arena.backend.zeros((memory.size,), np.uint8).memory
             memory.device, memory.address, memory.owner = own.device, own.address, own
     return launches
 
@@ -44,19 +44,19 @@ def train(device):
 
 
 def cubic(device):
-    program, sums = Cubic(open_tier(device)), np.zeros(5, np.float32)
+    program, sums = Cubic(open_backend(device)), np.zeros(5, np.float32)
     program.reset(3, 0)
     program.compute(0, (0, 3), sums)
     assert program.apply(0, ((0, 3),), [sums]) and program.run_alone(1, 300) == 300
-    words = program.tier.zeros((2, 5), np.int64)
+    words = program.backend.zeros((2, 5), np.int64)
     program.open_trade([(words[0].address, words[1].address, 0, 3, 1, True)])
     assert program.trade(301, 3) == 3
 
 
 def main(device="cuda"):
-    Plan.finish, tier, used = finish_apart, type(open_tier(device)), set()
-    bind = tier.bind
-    tier.bind = lambda self, launches: used.update(x.kernel.name for x in launches) or bind(self, launches)
+    Plan.finish, backend, used = finish_apart, type(open_backend(device)), set()
+    bind = backend.bind
+    backend.bind = lambda self, launches: used.update(x.kernel.name for x in launches) or bind(self, launches)
     for case in (CASES | UNTWINNED).values():
         Trial(case, device)
     train(device)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mesh.control.context import Vows
+from mesh.control.context import HardState
 from mesh.errors import StorageError
 from mesh.page import LOSS_RING, ViewPage
 from mesh.tree import additions
@@ -21,7 +21,7 @@ def combine(left, right):
     return hash((left, right)) % MODULUS
 
 
-def fold_by_levels(values):
+def reduce_by_levels(values):
     """The fixed tree as the design words it, independently of mesh.tree."""
     while len(values) > 1:
         values = [
@@ -36,7 +36,7 @@ def next_state(state, total, rate):
 
 
 def whole_step(state, step, shards, rate):
-    return next_state(state, fold_by_levels([shard_sum(state, step, k) for k in range(shards)]), rate)
+    return next_state(state, reduce_by_levels([shard_sum(state, step, k) for k in range(shards)]), rate)
 
 
 class Toy:
@@ -46,7 +46,7 @@ class Toy:
     def __init__(self, width=1):
         self.page, self.width = ViewPage(), width
         self.state = self.shards = 0
-        self.corrupt_next_sums = False
+        self.corrupt_next_gradients = False
         self.computed = []
 
     def reset(self, shards, first_step):
@@ -55,23 +55,24 @@ class Toy:
     def compute(self, step, node, out, ready=None):
         self.computed.append((step, node))
         total = (
-            fold_by_levels([shard_sum(self.state, step, k) for k in range(*node)]) ^ self.corrupt_next_sums
+            reduce_by_levels([shard_sum(self.state, step, k) for k in range(*node)])
+            ^ self.corrupt_next_gradients
         )
-        self.corrupt_next_sums = False
+        self.corrupt_next_gradients = False
         out[:] = -1
         for start in (self.width // 2, 0):
             out[start:] = total
             if ready and start:
                 ready(start)
 
-    def fold(self, nodes, parts, out):
+    def reduce(self, nodes, parts, out):
         values = [int(part[0]) if part.tobytes() == part[:1].tobytes() * len(part) else -1 for part in parts]
         for i, j in additions(nodes):
             values[i] = combine(values[i], values[j])
         out[:] = values[0]
 
     def apply(self, step, nodes, parts):
-        self.fold(nodes, parts, total := np.zeros(1))
+        self.reduce(nodes, parts, total := np.zeros(1))
         self._take(step, next_state(self.state, int(total[0]), self.page.lr))
         return True
 
@@ -93,17 +94,17 @@ class Toy:
 
 class MemoryStore:
     def __init__(self, identity):
-        self.vows, self.entries, self.saved, self.full = Vows(identity), [], {}, False
+        self.hard_state, self.entries, self.saved, self.full = HardState(identity), [], {}, False
         #: The fates of the next writes: "ok", "lost", or "ghost", which is stored and yet reported as failed.
         self.fates = []
 
     def read(self):
-        return self.vows, list(self.entries)
+        return self.hard_state, list(self.entries)
 
-    def write(self, vows, kept, entries):
+    def write(self, hard_state, kept, entries):
         fate = "lost" if self.full else self.fates.pop(0) if self.fates else "ok"
         if fate != "lost":
-            self.vows, self.entries = vows, self.entries[:kept] + list(entries)
+            self.hard_state, self.entries = hard_state, self.entries[:kept] + list(entries)
         if fate != "ok":
             raise StorageError("the disk is full")
 

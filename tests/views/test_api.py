@@ -133,14 +133,14 @@ def test_cross_entropy_past_four_gibibytes(cuda, cpu):
     assert download(cuda, logits[rows - 1]).tobytes() == last.tobytes()
 
 
-def test_a_label_out_of_range_is_an_error_and_the_kernel_stays_in_bounds(tier):
+def test_a_label_out_of_range_is_an_error_and_the_kernel_stays_in_bounds(backend):
     with pytest.raises(MeshError, match=r"row 1.*3 is not a whole number from 0 to 2"):
         Tensors().cross_entropy(np.zeros((2, 3)), [0, 3])
-    logits, losses = tier.zeros((3, 3)), tier.zeros((3,))
-    tier.bind(
-        [cross_entropy(logits, tier.upload(np.array([2**30, 1, -(2**30)], np.int32)), losses, logits)]
+    logits, losses = backend.zeros((3, 3)), backend.zeros((3,))
+    backend.bind(
+        [cross_entropy(logits, backend.upload(np.array([2**30, 1, -(2**30)], np.int32)), losses, logits)]
     )()
-    assert np.isnan(download(tier, losses)).tolist() == [True, False, True]
+    assert np.isnan(download(backend, losses)).tolist() == [True, False, True]
 
 
 def test_the_public_names_are_documented_and_the_examples_run():

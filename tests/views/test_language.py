@@ -52,17 +52,17 @@ def test_the_example_follows_a_pytorch_twin(tmp_path, device):
 
     job = example_job(tmp_path, ENGLISH)
     layers, replica = tomllib.loads(job.read_text())["model"]["layers"], train_alone(job, 0, device=device)
-    program, tier = replica.program, replica.program.tier
+    program, backend = replica.program, replica.program.backend
     weights = {key: torch.tensor(value).double().requires_grad_() for key, value in program.weights().items()}
     stepper, losses = torch.optim.AdamW(weights.values(), betas=(0.9, 0.99), weight_decay=0.1), []
     for step in range(20):
         cursor, x, y = (
-            tier.upload(np.array(program._batch(step))),
-            tier.zeros((32, 64)),
-            tier.zeros((32, 64)),
+            backend.upload(np.array(program._batch(step))),
+            backend.zeros((32, 64)),
+            backend.zeros((32, 64)),
         )
-        tier.bind([gather(program._train.x, cursor, x), gather(program._train.y, cursor, y)])()
-        x, y = download(tier, x), download(tier, y)
+        backend.bind([gather(program._train.x, cursor, x), gather(program._train.y, cursor, y)])()
+        x, y = download(backend, x), download(backend, y)
         assert (x[:, 1:] == y[:, :-1]).all() and bytes([*x[0].astype(int), int(y[0, -1])]) in ENGLISH
         stepper.param_groups[0]["lr"] = 0.003 * (step + 1) / 100
         stepper.zero_grad()
@@ -138,7 +138,7 @@ def test_bad_text_jobs_are_refused(tmp_path, keys, words):
 
 @pytest.mark.parametrize("layers", [EVERY, NEXT], ids=["every position", "next token"])
 @pytest.mark.parametrize("prompt", [b"", b"ab", b"abcdef", b"a prompt beyond the context"])
-def test_the_decode_loop_is_the_model_and_the_sampler_by_turns(tmp_path, tier, layers, prompt):
+def test_the_decode_loop_is_the_model_and_the_sampler_by_turns(tmp_path, backend, layers, prompt):
     program, request = (
         train_alone(text_job(tmp_path, layers=layers), 5).program,
         Sampling(0.9, 9, 0.9, 1.3, 5, 3, budget=70),
@@ -154,7 +154,7 @@ def test_the_decode_loop_is_the_model_and_the_sampler_by_turns(tmp_path, tier, l
         logits = model(*weights.values(), [window + padding if layers is EVERY else padding + window])[0]
         seen.append(sampler.draw(logits[len(window) - 1] if layers is EVERY else logits))
     batches = generate(
-        tier, program.model, tier.upload(program.model.parameters.flatten(weights)), prompt, request
+        backend, program.model, backend.upload(program.model.parameters.flatten(weights)), prompt, request
     )
     assert [token for batch in batches for token in batch] == seen[-70:]
 

@@ -1,4 +1,4 @@
-"""Each layer and loss against PyTorch in float64, and to the bit on every tier and instruction set."""
+"""Each layer and loss against PyTorch in float64, and to the bit on every backend and instruction set."""
 
 import json
 import subprocess
@@ -56,7 +56,7 @@ def test_outputs_and_derivatives_follow_pytorch(name):
 
 
 @pytest.mark.parametrize("name", CASES | UNTWINNED)
-def test_every_tier_gives_the_recorded_bytes_and_jvp_agrees_with_grad(name, device):
+def test_every_backend_gives_the_recorded_bytes_and_jvp_agrees_with_grad(name, device):
     trial = Trial((CASES | UNTWINNED)[name], device)
     terms = np.concatenate(
         [(g.astype(float) * t).ravel() for g, t in zip(trial.gradients, trial.tangents, strict=True)]
@@ -72,7 +72,8 @@ def test_every_tier_gives_the_recorded_bytes_and_jvp_agrees_with_grad(name, devi
 )
 def test_the_bytes_hold_on_older_instruction_sets(cpu_name, features):
     limits = environment(NUMBA_CPU_NAME=cpu_name, NUMBA_CPU_FEATURES=features)
-    probe = "import mesh.kernels.common.tile as tile, tests.support.cases as cases; print(tile.LANES); cases.main()"
+    probe = "from mesh.kernels.common import tile; from tests.support import cases"
+    probe += "; print(tile.LANES); cases.main()"
     lanes, digests = subprocess.check_output([sys.executable, "-c", probe], env=limits, text=True).split(
         "\n", 1
     )

@@ -1,11 +1,11 @@
-"""Networks against PyTorch in float64, and the same bits on every tier and number of peers."""
+"""Networks against PyTorch in float64, and the same bits on every backend and number of peers."""
 
 import hashlib
 
 import numpy as np
 import pytest
 
-from mesh.kernels.cpu.backend import CpuTier
+from mesh.kernels.cpu.backend import CpuBackend
 from tests.support.daemons import run
 from tests.support.jobs import EXAMPLES, MLP, noise, train_alone, undisturbed, write_job
 
@@ -63,7 +63,7 @@ def test_an_epoch_and_an_evaluation_count_each_example_once(tmp_path, device):
 
 def test_splitting_a_pass_to_save_memory_changes_no_bits(job, monkeypatch):
     whole = undisturbed(job, 12)
-    monkeypatch.setattr(CpuTier, "pass_bytes", 1)
+    monkeypatch.setattr(CpuBackend, "pass_bytes", 1)
     assert undisturbed(job, 12) == whole
 
 

@@ -18,7 +18,7 @@ from mesh.peers.fingerprint import difference_from_stored, first_difference
 from mesh.peers.store.ledger import Ledger
 from mesh.peers.store.outdir import history_in, state_folders
 from mesh.views.programs import load_program
-from mesh.views.spec.fingerprint import EXAMPLES_FACT
+from mesh.views.spec.fingerprint import EXAMPLES_KEY
 from tests.support.daemons import mesh, run
 from tests.support.jobs import EXAMPLES, ROOT, noise, train_alone, undisturbed, write_job
 
@@ -169,7 +169,7 @@ def test_peers_compare_the_source_the_threads_and_the_build(tmp_path, make_group
     def facts(name, width=16, threads=1):
         job = torch_job(tmp_path / name, f"import {name}_sizes\n{PLAIN}")
         (tmp_path / name / f"{name}_sizes.py").write_text(f"WIDTH = {width}\n")
-        found = load_program(job, "cpu", threads).facts
+        found = load_program(job, "cpu", threads).fingerprint
         return {
             key.replace(f"{name}_sizes", "x_sizes"): value
             for key, value in found.items()
@@ -236,7 +236,7 @@ def test_predicting_with_edited_source_warns(tmp_path, cpu, caplog):
     from mesh.views.pytorch.saved import predict_module
 
     program = load_program(torch_job(tmp_path), "cpu")
-    saved = program.card.model, program.card.features, tmp_path, program.facts, program.weights()
+    saved = program.card.model, program.card.features, tmp_path, program.fingerprint, program.weights()
     for source in (PLAIN, PLAIN.replace("Tanh", "Sigmoid")):
         torch_job(tmp_path, source)
         predict_module(*saved, noise(1, 2, 7), cpu)
@@ -271,7 +271,7 @@ def edited_facts(folder, expression, edited):
         folder, f"{PLAIN}\n{EDITABLE}\ndef data(): return {expression}", data={"train": "model.py:data"}
     )
     (folder / "edited").write_text(str(edited))
-    return load_program(job, "cpu").facts
+    return load_program(job, "cpu").fingerprint
 
 
 @pytest.mark.parametrize(
@@ -310,9 +310,9 @@ def test_a_large_data_set_is_sampled_with_one_warning(caplog, width, count, chec
 
 
 def test_a_stored_run_may_lack_only_the_later_facts():
-    ours = {"seed": "1", EXAMPLES_FACT: "a"}
+    ours = {"seed": "1", EXAMPLES_KEY: "a"}
     assert not difference_from_stored(ours, {"seed": "1"}) and first_difference(ours, {"seed": "1"})
-    assert "seed differs" in difference_from_stored(ours, {EXAMPLES_FACT: "a"})
+    assert "seed differs" in difference_from_stored(ours, {EXAMPLES_KEY: "a"})
     assert "data.train differs" in difference_from_stored({"seed": "1"}, ours)
 
 
@@ -320,16 +320,21 @@ def test_a_pytorch_run_stored_in_format_1_verifies_and_resumes(tmp_path):
     """tests/stored/1 is never regenerated. Its bits hold only for the build and the CPU that it names."""
     folder = shutil.copytree(ROOT / "tests/stored/1/pytorch", tmp_path / "pytorch")
     job, out = folder / "job.toml", folder / "out"
-    ours, history = load_program(job, "cpu").facts, history_in(out)
+    ours, history = load_program(job, "cpu").fingerprint, history_in(out)
     here = {key: ours[key] for key in ("the PyTorch build", "the device kind")}
-    stored, is_alike = history.charter.facts | here, here.items() <= history.charter.facts.items()
-    assert {"numerics version": "1", **ours} == stored | {EXAMPLES_FACT: ours[EXAMPLES_FACT]}
+    stored, is_alike = history.run_identity.facts | here, here.items() <= history.run_identity.facts.items()
+    assert ours == stored | {EXAMPLES_KEY: ours[EXAMPLES_KEY]}
     for state in state_folders(out):
         with contextlib.closing(Ledger(state)) as ledger:
-            ledger.write(ledger.vows(), (), dataclasses.replace(ledger.charter(), facts=stored))
+            ledger.write(
+                ledger.hard_state(),
+                len(ledger.entries()),
+                (),
+                dataclasses.replace(ledger.run_identity(), facts=stored),
+            )
     try:
         verified = verify(out, job, "cpu")
-        assert (verified["step"], verified["digest"]) == (20, history.marks[-1].digest.hex())
+        assert (verified["step"], verified["digest"]) == (20, history.digests[-1].digest.hex())
     except MeshError as error:
         assert not is_alike and "the first digest that differs" in str(error)
     resumed = run(job, "--steps", 30, "--out", out)
@@ -337,7 +342,7 @@ def test_a_pytorch_run_stored_in_format_1_verifies_and_resumes(tmp_path):
     assert not is_alike or resumed["digest"] == undisturbed(job, 30)
     # From now on, stored runs have this value too.
     assert (
-        history_in(out).charter.facts[EXAMPLES_FACT]
+        history_in(out).run_identity.facts[EXAMPLES_KEY]
         == "200 of 200 examples with SHA-256 ec8a089cdb03404ace82ce18"
     )
 
@@ -365,9 +370,9 @@ def test_gpu_peers_compare_the_variables_that_override_tf32(cpu, monkeypatch, va
 
     monkeypatch.delenv(variable, raising=False)
     runtime = Runtime(cpu, 1)
-    runtime._tier = types.SimpleNamespace(name="cuda", description="a GPU")
-    stored = runtime.facts
+    runtime._backend = types.SimpleNamespace(name="cuda", description="a GPU")
+    stored = runtime.fingerprint
     monkeypatch.setenv(variable, "1")
-    assert f"{variable}=1" in difference_from_stored(runtime.facts, stored)
+    assert f"{variable}=1" in difference_from_stored(runtime.fingerprint, stored)
     earlier = {key: stored[key] for key in ("the PyTorch build", "the device kind", "--threads")}
     assert not difference_from_stored(stored, earlier)

@@ -139,8 +139,8 @@ def test_fine_tuning_keeps_what_is_frozen_and_sends_nothing_for_it(tmp_path, job
     assert run(tuned, "--steps", 5)["digest"] == replica.snapshot().digest.hex()
     other = load_program(tuning_job(tmp_path, start | {"0.bias": start["0.bias"] + 1}), "cpu")
     assert (
-        other.facts["model.weights"]
-        != load_program(tuning_job(tmp_path, start), "cpu").facts["model.weights"]
+        other.fingerprint["model.weights"]
+        != load_program(tuning_job(tmp_path, start), "cpu").fingerprint["model.weights"]
     )
 
 
@@ -196,7 +196,7 @@ def test_a_convolutions_limit_on_pixels_counts_one_shard(tmp_path):
 def test_a_step_allocates_no_buffer(tmp_path, monkeypatch):
     job = write_job(tmp_path, MIXED, x=noise(1, 37, 40, 40, 3), y=LABELS)
     replica = train_alone(job, 2)
-    monkeypatch.setattr(replica.program.tier, "mailbox", None)
+    monkeypatch.setattr(replica.program.backend, "mailbox", None)
     tracemalloc.start()
     try:
         while replica.step < 6:

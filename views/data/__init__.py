@@ -1,0 +1,4 @@
+"""Read users' files into arrays. It loads no Numba.
+
+Imports: views.spec.
+"""

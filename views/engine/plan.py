@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mesh.kernels import OutOfMemory
-from mesh.kernels.core.backend import Tier
+from mesh.kernels.core.backend import Backend
 from mesh.kernels.core.jit import blocks
 from mesh.kernels.core.manifest import Launch
 from mesh.kernels.core.tensor import Memory, Tensor
@@ -25,19 +25,19 @@ _REUSED_BYTES = 1 << 20
 class Arena:
     """The memory and the constants that plans share, since only one runs at a time."""
 
-    def __init__(self, tier: Tier) -> None:
-        self.tier = tier
-        self._memory = Memory(tier.name, 0, 0)
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._memory = Memory(backend.name, 0, 0)
         self._constants: dict[Hashable, Any] = {}
 
     def memory(self, size: int) -> Memory:
         if size > self._memory.size:
-            self._memory = self.tier.zeros((size,), np.uint8).memory
+            self._memory = self.backend.zeros((size,), np.uint8).memory
         return self._memory
 
-    def constant(self, key: Hashable, make: Callable[[Tier], T]) -> T:
+    def constant(self, key: Hashable, make: Callable[[Backend], T]) -> T:
         if key not in self._constants:
-            self._constants[key] = make(self.tier)
+            self._constants[key] = make(self.backend)
         value: T = self._constants[key]
         return value
 
@@ -51,7 +51,7 @@ class Plan:
         self._kept: set[Memory] = set()
 
     def buffer(self, *shape: int, dtype: DTypeLike = np.float32) -> Tensor:
-        size, capacity = math.prod(shape) * np.dtype(dtype).itemsize, self.arena.tier.capacity
+        size, capacity = math.prod(shape) * np.dtype(dtype).itemsize, self.arena.backend.capacity
         if size > capacity:
             raise OutOfMemory(f"out of memory: one buffer needs {size:,} bytes, and there are {capacity:,}")
         return Memory("", 0, size).tensor(shape, dtype)
@@ -83,7 +83,7 @@ class Plan:
         return launches
 
     def bind(self) -> Callable[[], None]:
-        return self.arena.tier.bind(self.finish())
+        return self.arena.backend.bind(self.finish())
 
     def _offsets(self, launches: list[Launch]) -> tuple[dict[Memory, int], int]:
         uses = [dict.fromkeys(a.tensor.memory for a in launch.accesses) for launch in launches]

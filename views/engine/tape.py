@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mesh.kernels.basic.batches import weigh
 from mesh.kernels.basic.elementwise import add
-from mesh.kernels.basic.tree_reduce import fold
+from mesh.kernels.basic.tree_reduce import tree_reduce
 from mesh.kernels.core.tensor import Tensor
 from mesh.kernels.nn.columns import Batch, Term, column_pieces, column_sums
 from mesh.views.engine.parameters import Parameters
@@ -29,13 +29,13 @@ class Value:
 class Edge(NamedTuple):
     """How a value depends on one source. Both functions plan launches, and leave their argument as it is.
 
-    `push` turns the source's tangent into its share of the value's. `pull` turns the value's gradient into
-    its share of the source's. A weight's gradient has two more axes in front: the shards, and pieces to fold.
+    `jvp` turns the source's tangent into its share of the value's. `vjp` turns the value's gradient into
+    its share of the source's. A weight's gradient has two more axes in front: shards, and pieces to reduce.
     """
 
     source: Value
-    push: Linear
-    pull: Linear
+    jvp: Linear
+    vjp: Linear
 
 
 class Tape:
@@ -101,7 +101,7 @@ class Tape:
         if count == 1:
             return pieces.reshape(shards, -1)
         out = self.plan.buffer(shards, pieces.size // shards // count)
-        self.plan.add(fold(pieces.reshape(shards, 1, count, -1), out))
+        self.plan.add(tree_reduce(pieces.reshape(shards, 1, count, -1), out))
         return out
 
     def gradients(self, output: Value, gradient: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -111,15 +111,15 @@ class Tape:
             if value.varies and (total := known.pop(value, None)):
                 if value.name:
                     yield value.name, total
-                for source, _, pull in value.edges:
-                    known[source] = self._sum(known.get(source), pull(total))
+                for source, _, vjp in value.edges:
+                    known[source] = self._sum(known.get(source), vjp(total))
 
     def tangent(self, output: Value, tangents: Mapping[str, Tensor]) -> Tensor:
         """Plan the forward-mode derivative."""
         known = {value: tangents[value.name] for value in self._values if value.name in tangents}
         for value in self._values:
-            for source, push, _ in value.edges:
-                known[value] = self._sum(known.get(value), push(known[source]))
+            for source, jvp, _ in value.edges:
+                known[value] = self._sum(known.get(value), jvp(known[source]))
         return known[output]
 
     def _sum(self, earlier: Tensor | None, later: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mesh.errors import BadValue
 from mesh.kernels.basic.reductions import Reduce, reduce
-from mesh.kernels.core.backend import Array, Tier, download
+from mesh.kernels.core.backend import Array, Backend, download
 from mesh.kernels.core.jit import blocks
 from mesh.kernels.core.tensor import Tensor
 from mesh.kernels.nn.columns import Batch
@@ -33,7 +33,7 @@ class Mode(Enum):
 class Derivatives:
     model: Model
     objective: Objective | None
-    tier: Tier
+    backend: Backend
     training: bool
     #: The noise key for dropout.
     noise: int
@@ -42,11 +42,16 @@ class Derivatives:
         self, mode: Mode, wrt: tuple[str, ...], examples: int
     ) -> Callable[[Named, Named], tuple[Floats, ...]]:
         """A function of the primals and the tangents, both by name."""
-        model, objective, tier, parameters = self.model, self.objective, self.tier, self.model.parameters
-        plan, cursor = Plan(Arena(tier)), tier.upload(np.array([0, 0, examples, self.noise], np.int64))
-        weights, weight_tangents = (tier.zeros((max(1, parameters.size),)) for _ in range(2))
-        x, x_tangent = (tier.zeros((examples, *model.features.shape)) for _ in range(2))
-        y = objective and tier.zeros((examples, objective.terms), objective.target_type)
+        model, objective, backend, parameters = (
+            self.model,
+            self.objective,
+            self.backend,
+            self.model.parameters,
+        )
+        plan, cursor = Plan(Arena(backend)), backend.upload(np.array([0, 0, examples, self.noise], np.int64))
+        weights, weight_tangents = (backend.zeros((max(1, parameters.size),)) for _ in range(2))
+        x, x_tangent = (backend.zeros((examples, *model.features.shape)) for _ in range(2))
+        y = objective and backend.zeros((examples, objective.terms), objective.target_type)
         tape = Tape(plan, parameters, weights, Batch(cursor, 1, examples), self.training, wrt)
         output = model.forward(tape, x)
         results, scale = [output.data], 1 / (examples * objective.terms) if objective else 1.0
@@ -76,9 +81,9 @@ class Derivatives:
                 zeros = np.zeros(parameters.size, np.float32)
                 self._fill(weight_tangents, x_tangent, tangents, parameters.flatten(tangents, zeros))
             if y:
-                tier.write(y, self._targets(primals["y"], y))
+                backend.write(y, self._targets(primals["y"], y))
             run()
-            arrays = [download(tier, result) for result in results]
+            arrays = [download(backend, result) for result in results]
             if mode is not Mode.GRAD:
                 return tuple(arrays)
             scaled = {name: array * np.float32(scale) for name, array in zip(wrt, arrays, strict=True)}
@@ -88,11 +93,11 @@ class Derivatives:
 
     def _fill(self, weights: Tensor, x: Tensor, named: Named, flat: Floats) -> None:
         if flat.size:
-            self.tier.write(weights, flat)
+            self.backend.write(weights, flat)
         if "x" in named:
             if named["x"].shape != x.shape:
                 raise BadValue(f"the tangent of x has shape {named['x'].shape}, not {x.shape}")
-            self.tier.write(x, fit_shape(as_numbers(named["x"], "x"), self.model.features, "x"))
+            self.backend.write(x, fit_shape(as_numbers(named["x"], "x"), self.model.features, "x"))
 
     def _targets(self, given: Array, y: Tensor) -> Array:
         if given.size != y.size or given.shape[:1] != y.shape[:1]:

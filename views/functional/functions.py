@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from mesh.errors import BadValue
 from mesh.kernels.common.counter import derive_key, draw_once
 from mesh.kernels.core.backend import Array
-from mesh.kernels.devices import open_tier
+from mesh.kernels.devices import open_backend
 from mesh.program import Floats
 from mesh.schema import parse
 from mesh.views.engine.layout import Key, Layout
@@ -97,7 +97,7 @@ def define(
     seed = parse(int, seed, "seed")
     noise = draw_once(derive_key(seed, NOISE_STREAM), 0) >> 1
     objective = Objective(spec.loss, model) if loss else None
-    return _Defined(Derivatives(model, objective, open_tier(device), training, noise), seed)
+    return _Defined(Derivatives(model, objective, open_backend(device), training, noise), seed)
 
 
 class _Defined(Function):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mesh.kernels.basic.batches import CURSOR_WORDS
-from mesh.kernels.core.backend import Array, Tier, download
+from mesh.kernels.core.backend import Array, Backend, download
 from mesh.kernels.core.tensor import Tensor
 from mesh.kernels.nn.columns import Batch
 from mesh.program import Floats
@@ -20,15 +20,15 @@ _MOST_ROWS, _MOST_ACTIVATIONS = 256, 1 << 24
 
 
 class Inference:
-    def __init__(self, model: Model, tier: Tier) -> None:
-        self._model, self._tier = model, tier
-        self._arena = Arena(tier)
-        self._cursor = tier.zeros((CURSOR_WORDS,), np.int64)
+    def __init__(self, model: Model, backend: Backend) -> None:
+        self._model, self._backend = model, backend
+        self._arena = Arena(backend)
+        self._cursor = backend.zeros((CURSOR_WORDS,), np.int64)
 
     def predict(self, weights: Tensor, inputs: Array) -> Floats:
         """One flat row of outputs for each flat row of raw inputs."""
-        tape, outputs = self._forward(weights, self._tier.upload(inputs))
-        chunks = [download(self._tier, outputs)[:rows] for _, rows in self._sweep(tape, len(inputs))]
+        tape, outputs = self._forward(weights, self._backend.upload(inputs))
+        chunks = [download(self._backend, outputs)[:rows] for _, rows in self._sweep(tape, len(inputs))]
         return np.concatenate(chunks).reshape(len(inputs), -1)
 
     def evaluate(self, weights: Tensor, source: Source, objective: Objective) -> dict[str, float]:
@@ -37,9 +37,9 @@ class Inference:
         losses = tape.plan.keep(objective.plan(tape, outputs, source.y)[0])
         is_classifier, correct, sums = self._model.features.is_classifier, 0, []
         for start, rows in self._sweep(tape, source.count):
-            sums.append(math.fsum(download(self._tier, losses)[:rows].ravel().tolist()))
+            sums.append(math.fsum(download(self._backend, losses)[:rows].ravel().tolist()))
             if is_classifier:
-                guesses = download(self._tier, outputs)[:rows].argmax(axis=-1).reshape(rows, -1)
+                guesses = download(self._backend, outputs)[:rows].argmax(axis=-1).reshape(rows, -1)
                 correct += int((guesses == source.targets[start : start + rows]).sum())
         terms = source.count * objective.terms
         return {"test_loss": math.fsum(sums) / terms} | (
@@ -58,6 +58,6 @@ class Inference:
         run = tape.plan.bind()
         for start in range(0, count, tape.examples):
             rows = min(tape.examples, count - start)
-            self._tier.write(self._cursor, np.array([0, start, rows, 0], np.int64))
+            self._backend.write(self._cursor, np.array([0, start, rows, 0], np.int64))
             run()
             yield start, rows

@@ -6,7 +6,7 @@ import numpy as np
 
 from mesh.errors import BadValue
 from mesh.kernels.basic.batches import CURSOR_WORDS, VALID
-from mesh.kernels.core.backend import Tier
+from mesh.kernels.core.backend import Backend
 from mesh.kernels.core.tensor import Tensor
 from mesh.kernels.decode.sampling import Stop
 from mesh.kernels.nn.columns import Batch
@@ -19,7 +19,7 @@ _TOKENS_A_YIELD = 32
 
 
 def generate(
-    tier: Tier, model: Model, weights: Tensor, prompt: Sequence[int], settings: Sampling
+    backend: Backend, model: Model, weights: Tensor, prompt: Sequence[int], settings: Sampling
 ) -> Iterator[list[int]]:
     """Yields the tokens a few at a time. The model sees the latest that fit its context.
 
@@ -32,9 +32,9 @@ def generate(
         raise BadValue(f"the prompt's token {strays[0]} is outside the vocabulary of {features.vocabulary}")
     shortest = 1 if len(model.output_shape) == 2 else length
     seen = [*[padding] * (shortest - len(prompt)), *prompt[-length:]]
-    context = tier.upload(np.array([[*seen, *[padding] * (length - len(seen))]], np.float32))
-    cursor = tier.upload((np.arange(CURSOR_WORDS) == VALID).astype(np.int64))
-    plan, draws = Plan(Arena(tier)), Draws(tier, settings, features.vocabulary)
+    context = backend.upload(np.array([[*seen, *[padding] * (length - len(seen))]], np.float32))
+    cursor = backend.upload((np.arange(CURSOR_WORDS) == VALID).astype(np.int64))
+    plan, draws = Plan(Arena(backend)), Draws(backend, settings, features.vocabulary)
     draws.start_at(len(seen) - 1)
     logits = model.forward(
         Tape(plan, model.parameters, weights, Batch(cursor, 1, 1), training=False), context
@@ -43,7 +43,7 @@ def generate(
     plan.add(*draws.launches(rows, context, lambda size: plan.buffer(size, dtype=np.int64)))
     step, left = plan.bind(), settings.budget
     while draws.stop in (Stop.NONE, Stop.NAN):
-        for _ in range(min(tier.queue_depth, _TOKENS_A_YIELD, left)):
+        for _ in range(min(backend.queue_depth, _TOKENS_A_YIELD, left)):
             step()
         tokens = draws.take()
         left -= len(tokens)

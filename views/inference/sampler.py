@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mesh.errors import BadValue
-from mesh.kernels.core.backend import Array, Tier, download
+from mesh.kernels.core.backend import Array, Backend, download
 from mesh.kernels.core.manifest import Launch
 from mesh.kernels.core.tensor import Tensor
 from mesh.kernels.decode.sampling import (
@@ -26,7 +26,7 @@ from mesh.kernels.decode.sampling import (
     draw,
 )
 from mesh.kernels.decode.selection import MAX_BEST, select
-from mesh.kernels.devices import open_tier
+from mesh.kernels.devices import open_backend
 from mesh.schema import Range, parse, plain
 
 _MAX_END_TOKENS = 4
@@ -63,15 +63,17 @@ class Sampling(_Request):
 class Draws:
     """A sampler's two blocks: the state in the device's memory, and the result in the host's."""
 
-    def __init__(self, tier: Tier, settings: Sampling, vocabulary: int, state: Array | None = None) -> None:
+    def __init__(
+        self, backend: Backend, settings: Sampling, vocabulary: int, state: Array | None = None
+    ) -> None:
         if strays := [token for token in settings.end_tokens if token >= vocabulary]:
             raise BadValue(f"the end token {strays[0]} is outside the vocabulary of {vocabulary}")
-        self._tier, self._settings = tier, settings
+        self._backend, self._settings = backend, settings
         if state is None:
             state = np.zeros(BLOCK_WORDS, np.int64)
             state[MAGIC], state[GENERATOR] = STATE_MAGIC, settings.seed
-        self.state = tier.upload(state.copy())
-        self._result, self._words = tier.mailbox((BLOCK_WORDS,), np.int64)
+        self.state = backend.upload(state.copy())
+        self._result, self._words = backend.mailbox((BLOCK_WORDS,), np.int64)
         self._words[:], self._taken = state, int(state[EMITTED])
         self._words[MAGIC] = RESULT_MAGIC
 
@@ -81,7 +83,7 @@ class Draws:
 
     def start_at(self, place: int) -> None:
         """Say which is the context's last place that is filled."""
-        self._tier.write(self.state.narrow(0, PLACE, 1), np.array([place]))
+        self._backend.write(self.state.narrow(0, PLACE, 1), np.array([place]))
 
     def launches(
         self, logits: Tensor, context: Tensor | None, buffer: Callable[[int], Tensor]
@@ -109,7 +111,7 @@ class Draws:
 
     def take(self) -> list[int]:
         """The tokens drawn since the last call, of which there may be up to MAX_WINDOW."""
-        self._tier.wait()
+        self._backend.wait()
         if self._words[MAGIC] != RESULT_MAGIC or self.stop is Stop.BAD_MAGIC:
             raise BadValue("the sampler's state or result block has the wrong magic")
         first, self._taken = self._taken, int(self._words[EMITTED])
@@ -132,13 +134,13 @@ class Sampler:
         if not isinstance(vocabulary, int) or not 1 <= vocabulary <= 2**24:
             raise BadValue(f"the vocabulary must be from 1 to {2**24}, not {vocabulary!r}")
         words = None if state is None else _checked(state)
-        self._tier = tier = open_tier(device)
+        self._backend = backend = open_backend(device)
         self._draws, self._logits = (
-            Draws(tier, settings or Sampling(), vocabulary, words),
-            tier.zeros((1, vocabulary)),
+            Draws(backend, settings or Sampling(), vocabulary, words),
+            backend.zeros((1, vocabulary)),
         )
-        self._run = tier.bind(
-            self._draws.launches(self._logits, None, lambda size: tier.zeros((size,), np.int64))
+        self._run = backend.bind(
+            self._draws.launches(self._logits, None, lambda size: backend.zeros((size,), np.int64))
         )
 
     @property
@@ -154,12 +156,12 @@ class Sampler:
             raise BadValue(f"logit {is_nan.argmax()} is NaN")
         if self.stopped:
             raise BadValue("the sampler has stopped, at an end token or at its budget")
-        self._tier.write(self._logits, row)
+        self._backend.write(self._logits, row)
         self._run()
         return self._draws.take()[0]
 
     def save(self) -> bytes:
-        return download(self._tier, self._draws.state).tobytes()
+        return download(self._backend, self._draws.state).tobytes()
 
 
 def _checked(state: bytes) -> Array:

@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from mesh.errors import BadValue
 from mesh.kernels import NUMERICS_VERSION
-from mesh.kernels.core.backend import Array, Tier
+from mesh.kernels.core.backend import Array, Backend
 from mesh.program import Floats
 from mesh.schema import parse, plain
 from mesh.views.cubic import evaluate_cubic
@@ -52,11 +52,11 @@ def read_weights(path: Path) -> dict[str, Array]:
         raise BadValue(f"cannot read the weights in {path}: {error}") from error
 
 
-def predict_saved(folder: Path, card: Card, inputs: Array, tier: Tier) -> Floats:
+def predict_saved(folder: Path, card: Card, inputs: Array, backend: Backend) -> Floats:
     weights = read_weights(folder / "weights.safetensors")
     if card.model is None:
         if "params" not in weights or weights["params"].shape != (4,):
             raise BadValue(f"the weights in {folder} are not the cubic's")
         return evaluate_cubic(weights["params"], inputs.astype(np.float32))
     model = Model(card.model, card.features)
-    return Inference(model, tier).predict(tier.upload(model.parameters.flatten(weights)), inputs)
+    return Inference(model, backend).predict(backend.upload(model.parameters.flatten(weights)), inputs)

@@ -1,4 +1,7 @@
-"""The layers that a job file can name. docs/layers.md defines them, and says how to add one."""
+"""The layers that a job file can name. docs/layers.md defines them.
+
+Imports: views.engine, views.spec.
+"""
 
 from mesh.views.layers import activations, attention, conv, dense, forks, images, norms, shapes, tokens
 from mesh.views.layers.base import Layer

@@ -64,11 +64,11 @@ class Attention(Layer):
         def total(a: Tensor, b: Tensor) -> Tensor:
             return plan.make(a, lambda out: add(a, b, out))
 
-        def push(tangent: Tensor) -> Tensor:
+        def jvp(tangent: Tensor) -> Tensor:
             tq, tk, tv = by_head(tangent)
             return total(mix(through_softmax(total(scores(tq, k), scores(q, tk))), v), mix(p, tv))
 
-        def pull(g: Tensor) -> Tensor:
+        def vjp(g: Tensor) -> Tensor:
             out, (heads,) = plan.buffer(*projected.data.shape), by_head(g)
             dq, dk, dv = by_head(out)
             plan.add(matmul(p.transpose(), heads, dv))
@@ -79,4 +79,4 @@ class Attention(Layer):
         q, k, v = by_head(projected.data)
         raw = scores(q, k)
         p = plan.make(raw, lambda out: softmax.causal(raw, out, *sizes, tuning=crowd))
-        return tape.result(mix(p, v), Edge(projected, push, pull))
+        return tape.result(mix(p, v), Edge(projected, jvp, vjp))

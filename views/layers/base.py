@@ -61,8 +61,8 @@ def shift_edge(tape: Tape, shift: Value | None, y: Tensor) -> Edge | None:
         return None
     width = shift.data.size
 
-    def push(tangent: Tensor) -> Tensor:
+    def jvp(tangent: Tensor) -> Tensor:
         repeated = tangent.reshape(width).broadcast(y.size // width)
         return tape.plan.make(y, lambda out: copy(repeated, out.reshape(-1, width)))
 
-    return Edge(shift, push, lambda g: tape.column_sums(g, width))
+    return Edge(shift, jvp, lambda g: tape.column_sums(g, width))

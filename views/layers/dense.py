@@ -39,7 +39,7 @@ def project(tape: Tape, x: Value, weight: Value, bias: Value | None) -> Value:
         )
         return out
 
-    def pull_weight(g: Tensor) -> Tensor:
+    def vjp_weight(g: Tensor) -> Tensor:
         rows = x.data.reshape(shards, -1, inputs)
         out = tape.plan.buffer(shards, pieces_for(rows.shape[1], inputs * units), inputs, units)
         tape.plan.add(matmul_in_pieces(rows.transpose(), g.reshape(shards, -1, units), out))
@@ -50,5 +50,5 @@ def project(tape: Tape, x: Value, weight: Value, bias: Value | None) -> Value:
         y,
         Edge(x, lambda tangent: times(tangent, weight.data), lambda g: times(g, weight.data.transpose())),
         shift_edge(tape, bias, y),
-        Edge(weight, lambda tangent: times(x.data, tangent), pull_weight),
+        Edge(weight, lambda tangent: times(x.data, tangent), vjp_weight),
     )

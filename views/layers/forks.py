@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from mesh.errors import BadValue
-from mesh.kernels.basic.elementwise import Blend, blend, copy
+from mesh.kernels.basic.elementwise import Elementwise, copy, elementwise
 from mesh.kernels.core.tensor import Shape, Tensor
 from mesh.schema import Range
 from mesh.views.engine.tape import Edge, Tape, Value
@@ -25,9 +25,15 @@ class Add(Layer):
         plan, saved = tape.plan, tape.outputs[self.from_]
 
         def scaled(g: Tensor) -> Tensor:
-            return g if self.beta == 1 else plan.make(g, lambda out: blend(Blend.SCALE, out, g, s=self.beta))
+            return (
+                g
+                if self.beta == 1
+                else plan.make(g, lambda out: elementwise(Elementwise.SCALE, out, g, s=self.beta))
+            )
 
-        y = plan.make(x.data, lambda out: blend(Blend.SCALE_ADD, out, x.data, saved.data, self.beta))
+        y = plan.make(
+            x.data, lambda out: elementwise(Elementwise.SCALE_ADD, out, x.data, saved.data, self.beta)
+        )
         return tape.result(y, Edge(x, scaled, scaled), Edge(saved, lambda t: t, lambda g: g))
 
 
@@ -52,12 +58,12 @@ class Cat(Layer):
             def box(whole: Tensor) -> Tensor:
                 return whole.narrow(len(outer), start, part.data.shape[-1])
 
-            def push(tangent: Tensor) -> Tensor:
-                whole = plan.make(y, lambda out: blend(Blend.FILL, out))
+            def jvp(tangent: Tensor) -> Tensor:
+                whole = plan.make(y, lambda out: elementwise(Elementwise.FILL, out))
                 plan.add(copy(tangent, box(whole)))
                 return whole
 
             plan.add(copy(part.data, box(y)))
-            return Edge(part, push, lambda g: plan.make(part.data, lambda out: copy(box(g), out)))
+            return Edge(part, jvp, lambda g: plan.make(part.data, lambda out: copy(box(g), out)))
 
         return tape.result(y, join(x, 0), join(saved, first))

@@ -66,7 +66,9 @@ class Lanczos(Layer):
         def along(images: Tensor, axis: int, backward: bool) -> Tensor:
             lengths = x.data.shape[axis], int(x.data.shape[axis] * self.scale)
             key = *lengths, self.a, backward
-            taps = tape.plan.arena.constant(key, lambda tier: list(map(tier.upload, lanczos_taps(*key))))
+            taps = tape.plan.arena.constant(
+                key, lambda backend: list(map(backend.upload, lanczos_taps(*key)))
+            )
             outer, inner, length = images.shape[:axis], images.shape[axis + 1 :], lengths[not backward]
             out = tape.plan.buffer(*outer, length, *inner)
             sizes = math.prod(outer), images.shape[axis], length, math.prod(inner), taps[1].size

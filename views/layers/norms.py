@@ -104,7 +104,7 @@ class BatchNorm(_Norm):
             y,
             Edge(x, through, through),
             Edge(scale, lambda t: _scaled(tape, standard, t), dots),
-            shifting and shifting._replace(pull=sums),
+            shifting and shifting._replace(vjp=sums),
         )
 
     def _moments(self, tape: Tape, x: Tensor, sizes: Shape, is_measured: bool) -> tuple[Tensor, Tensor]:

@@ -35,13 +35,13 @@ class Embedding(Layer):
             plan.add(look_up(ids, matrix, out, ids.size, *matrix.shape))
             return out
 
-        def pull(g: Tensor) -> Tensor:
+        def vjp(g: Tensor) -> Tensor:
             count = ids.size // shards
             out = plan.buffer(shards, pieces_for(count, table.data.size), *table.data.shape)
             plan.add(collect(ids, g, out, shards, count, *out.shape[1:]))
             return out
 
-        return tape.result(rows_of(table.data), Edge(table, rows_of, pull))
+        return tape.result(rows_of(table.data), Edge(table, rows_of, vjp))
 
 
 class PositionEmbedding(Layer):

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from mesh.kernels.basic.elementwise import Blend, blend, copy
+from mesh.kernels.basic.elementwise import Elementwise, copy, elementwise
 from mesh.kernels.basic.reductions import Reduce, reduce
 from mesh.kernels.core.tensor import Shape, Tensor
 from mesh.kernels.linalg.matmul import matmul
@@ -53,9 +53,9 @@ class Weighted(Layer):
         if self.norm == "bssn":
             turned = plan.make(stack.transpose(), lambda out: copy(stack.transpose(), out))
             first, second = (sigma, direction), self._iterate(tape, "weight_u2", turned)
-            sigma = plan.make(sigma, lambda out: blend(Blend.MIX, out, first[0], second[0], 0.5))
+            sigma = plan.make(sigma, lambda out: elementwise(Elementwise.MIX, out, first[0], second[0], 0.5))
             direction = plan.make(
-                stack, lambda out: blend(Blend.MIX, out, first[1], second[1].transpose(), 0.5)
+                stack, lambda out: elementwise(Elementwise.MIX, out, first[1], second[1].transpose(), 0.5)
             )
 
         def derivative(x: Tensor, dot_with: Tensor, along: Tensor) -> Tensor:
@@ -63,11 +63,11 @@ class Weighted(Layer):
             plan.add(reduce(Reduce.DOT, x, w.size, dots, dot_with))
             return plan.make(x, lambda out: rescale(x, sigma, dots, along, out, dots.size, w.size, gain))
 
-        def pull(g: Tensor) -> Tensor:
+        def vjp(g: Tensor) -> Tensor:
             return derivative(tape.by_shard(g), w, direction).reshape(tape.batch.shards, 1, -1)
 
         scaled = plan.make(w, lambda out: rescale(w, sigma, None, None, out, 1, w.size, gain))
-        return tape.result(scaled, Edge(weight, lambda tangent: derivative(tangent, direction, w), pull))
+        return tape.result(scaled, Edge(weight, lambda tangent: derivative(tangent, direction, w), vjp))
 
     def _iterate(self, tape: Tape, name: str, stack: Tensor) -> tuple[Tensor, Tensor]:
         """One power iteration from the stored u: v = unit(W u), u = unit(v W). Returns |v W| and v u."""

@@ -46,7 +46,9 @@ class Model:
 
         def by_feature(values: tuple[float, ...]) -> Tensor:
             array = np.broadcast_to(np.array(values, np.float32), features.shape)
-            return plan.arena.constant((features.shape, values), lambda tier: tier.upload(array.flatten()))
+            return plan.arena.constant(
+                (features.shape, values), lambda backend: backend.upload(array.flatten())
+            )
 
         plan.add(gather(data, tape.batch.cursor, x, by_feature(features.shift), by_feature(features.scale)))
         return x

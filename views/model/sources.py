@@ -1,11 +1,11 @@
-"""Put a data set where a tier's kernels can gather from it."""
+"""Put a data set where a backend's kernels can gather from it."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from mesh.kernels.core.backend import Array, Tier
+from mesh.kernels.core.backend import Array, Backend
 from mesh.kernels.core.tensor import Tensor
 from mesh.views.data.datasets import Examples
 from mesh.views.data.text import Stream
@@ -25,11 +25,11 @@ class Source:
         return self.x.shape[0]
 
 
-def place(tier: Tier, examples: Examples | Stream, model: Model, each_once: bool = False) -> Source:
+def place(backend: Backend, examples: Examples | Stream, model: Model, each_once: bool = False) -> Source:
     """With `each_once`, a stream's examples lie just so far apart that no token is a target twice."""
     if isinstance(examples, Examples):
-        return Source(_resident(tier, examples.x), _resident(tier, examples.y), examples.y)
-    (context,), tokens = model.features.shape, _resident(tier, examples.tokens)
+        return Source(_resident(backend, examples.x), _resident(backend, examples.y), examples.y)
+    (context,), tokens = model.features.shape, _resident(backend, examples.tokens)
     predicted = context if len(model.output_shape) == 2 else 1
     stride, first = predicted if each_once else 1, context + 1 - predicted
     targets = sliding_window_view(examples.tokens[first:], predicted)[::stride]
@@ -40,8 +40,8 @@ def place(tier: Tier, examples: Examples | Stream, model: Model, each_once: bool
     return Source(x, y, targets)
 
 
-def _resident(tier: Tier, array: Array) -> Tensor:
+def _resident(backend: Backend, array: Array) -> Tensor:
     """Data that would crowd a GPU's memory stays in the host's, and is read from there."""
-    if array.nbytes <= tier.capacity // 2 or tier.name == "cpu":
-        return tier.upload(array)
-    return tier.share(np.array(array))
+    if array.nbytes <= backend.capacity // 2 or backend.name == "cpu":
+        return backend.upload(array)
+    return backend.share(np.array(array))

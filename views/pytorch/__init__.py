@@ -1,4 +1,7 @@
-"""Train a user's torch.nn.Module in lockstep. Nothing outside this package imports PyTorch."""
+"""Train a user's torch.nn.Module in lockstep. Nothing outside this package imports PyTorch.
+
+Imports: views.training.
+"""
 
 import importlib.util
 

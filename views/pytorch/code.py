@@ -30,7 +30,7 @@ class Code:
             raise BadValue(f"{file} has no function {name!r}; {suggest(name, known)}")
         return found
 
-    def facts(self) -> dict[str, str]:
+    def fingerprint(self) -> dict[str, str]:
         """The digest of each named file, and of each neighbour that has been imported since."""
         files = [
             getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in self._newly_imported()

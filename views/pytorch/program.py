@@ -1,4 +1,4 @@
-"""The program for `model.torch`: PyTorch computes each shard's sums, and our kernels fold and apply them."""
+"""The program for `model.torch`: PyTorch computes each shard's gradients, and our kernels do the rest."""
 
 import math
 from functools import cache, lru_cache
@@ -10,7 +10,7 @@ import torch
 from mesh.errors import BadValue
 from mesh.kernels import NUMERICS_VERSION
 from mesh.kernels.common.counter import draw_once, shuffled_range
-from mesh.kernels.core.backend import Array, Tier
+from mesh.kernels.core.backend import Array, Backend
 from mesh.kernels.core.tensor import Tensor
 from mesh.program import Floats, Ready
 from mesh.tree import Span, children, share
@@ -23,7 +23,7 @@ from mesh.views.pytorch.runtime import Runtime
 from mesh.views.pytorch.tensors import ModuleTensors
 from mesh.views.spec.card import CARD_VERSION, Card
 from mesh.views.spec.features import Features
-from mesh.views.spec.fingerprint import EXAMPLES_FACT
+from mesh.views.spec.fingerprint import EXAMPLES_KEY
 from mesh.views.spec.job import Job, names_function
 from mesh.views.training.trainer import Trainer
 
@@ -34,30 +34,36 @@ _shuffled_range = lru_cache(maxsize=4)(shuffled_range)
 class TorchProgram(Trainer):
     """A batch is divided evenly among as few shards as hold it. Each has the state and its own seed."""
 
-    def __init__(self, job: Job, folder: Path, tier: Tier, threads: int) -> None:
-        self._code, self._runtime = code, runtime = Code(folder), Runtime(tier, threads)
+    def __init__(self, job: Job, folder: Path, backend: Backend, threads: int) -> None:
+        self._code, self._runtime = code, runtime = Code(folder), Runtime(backend, threads)
         self._user = user = UserModule(job.model, job.seed, code, runtime)
         if job.model.weights:
             user.adopt(read_weights(folder / Path(job.model.weights).expanduser()), strict=False)
         features, self._train, self._test, fingerprint = self._open_data(job, folder)
+        self.serving = self
         self.card = Card(CARD_VERSION, NUMERICS_VERSION, job.model, features)
         first = np.arange(min(self._train.count, -(-job.batch // job.shards)))
         self._tensors = tensors = ModuleTensors(user.module, lambda: self._backward(first, 0, "a trial step"))
-        super().__init__(job, tier, tensors.layout, self._train.count, terms=1)
+        super().__init__(job, backend, tensors.layout, self._train.count, terms=1)
         self._views = cache(lambda vector: (flat := runtime.view(vector), tensors.split(flat)))
         self.reset(job.shards, 0)
         self._rehearse()
-        self.facts = self._job_facts("a PyTorch model") | runtime.facts | {"model.torch": job.model.torch}
-        self.facts |= code.facts() | {"data": fingerprint, "the initial weights": tensors.fingerprint}
+        self.fingerprint = (
+            self._job_facts("a PyTorch model") | runtime.fingerprint | {"model.torch": job.model.torch}
+        )
+        self.fingerprint |= code.fingerprint() | {
+            "data": fingerprint,
+            "the initial weights": tensors.fingerprint,
+        }
         if isinstance(self._train, FromDataset):
             runtime.seed(job.seed)
             with code.running("loading the data set"):
-                self.facts[EXAMPLES_FACT] = self._train.content()
+                self.fingerprint[EXAMPLES_KEY] = self._train.content()
         if job.model.freeze:
-            self.facts["model.freeze"] = str(sorted(job.model.freeze))
+            self.fingerprint["model.freeze"] = str(sorted(job.model.freeze))
 
     def compute(self, step: int, node: Span, out: Floats, ready: Ready | None = None) -> None:
-        self.tier.read(self._sums(step, node, 0), out)
+        self.backend.read(self._gradients(step, node, 0), out)
 
     def save(self) -> memoryview:
         self._tensors.check_constants()
@@ -104,14 +110,14 @@ class TorchProgram(Trainer):
             return train.features(job.is_classifier), train, held_out, train.fingerprint()
 
     def _rehearse(self) -> None:
-        """Meet now, and not hours into a run, an epoch's short last batch and sums that do not repeat.
+        """Meet now, and not hours into a run, an epoch's short last batch and gradients that do not repeat.
 
         The test set's first examples are tried too.
         """
-        first, (flat, _) = (0, 1), self._views(self._sums(0, (0, 1), 0))
+        first, (flat, _) = (0, 1), self._views(self._gradients(0, (0, 1), 0))
         expected = raw_bytes(flat)
-        self._sums((self._examples - 1) // self.job.batch, first, 0)
-        self._sums(0, first, 0)
+        self._gradients((self._examples - 1) // self.job.batch, first, 0)
+        self._gradients(0, first, 0)
         if raw_bytes(flat) != expected:
             raise BadValue(
                 "the same step gives other gradients the second time. The model or the data set keeps state "
@@ -125,23 +131,23 @@ class TorchProgram(Trainer):
         return self._tensors.initial
 
     def _total(self, step: int) -> Tensor:
-        return self._sums(step, (0, self._shards), 0)
+        return self._gradients(step, (0, self._shards), 0)
 
     def _take_state(self) -> None:
         self._tensors.assign(self._views(self._states[self._current])[1])
 
-    def _sums(self, step: int, node: Span, spare: int) -> Tensor:
-        """Leave a subtree's sums in vector number `spare`, using those after it too."""
+    def _gradients(self, step: int, node: Span, spare: int) -> Tensor:
+        """Leave a subtree's gradients in vector number `spare`, using those after it too."""
         out: Tensor = self._vector(spare)
         if node[1] - node[0] == 1:
-            self._shard_sums(step, node[0], *self._views(out))
+            self._shard_gradients(step, node[0], *self._views(out))
         else:
             left, right = children(node)
-            self._sums(step, left, spare)
-            self._addition(out, self._sums(step, right, spare + 1), out)()
+            self._gradients(step, left, spare)
+            self._addition(out, self._gradients(step, right, spare + 1), out)()
         return out
 
-    def _shard_sums(self, step: int, shard: int, flat: torch.Tensor, views: list[torch.Tensor]) -> None:
+    def _shard_gradients(self, step: int, shard: int, flat: torch.Tensor, views: list[torch.Tensor]) -> None:
         key, start, count, noise = self._batch(step)
         filled = -(-count // self._rows)
         if shard >= filled:

@@ -1,4 +1,4 @@
-"""Make PyTorch repeatable on a tier's device, and say what its bits still depend on."""
+"""Make PyTorch repeatable on a backend's device, and say what its bits still depend on."""
 
 import os
 import platform
@@ -12,13 +12,12 @@ import numpy as np
 import torch
 
 from mesh.kernels import DeviceError
-from mesh.kernels.core.backend import Tier
+from mesh.kernels.core.backend import Backend
 from mesh.kernels.core.tensor import Tensor
-from mesh.views.programs import THREADS_FACT
-from mesh.views.spec.fingerprint import TF32_FACT
+from mesh.views.spec.fingerprint import TF32_KEY, THREADS_KEY
 
 if TYPE_CHECKING:
-    from mesh.kernels.cuda.backend import CudaTier
+    from mesh.kernels.cuda.backend import CudaBackend
 
 _TF32_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
 
@@ -26,28 +25,28 @@ _TF32_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
 class Runtime:
     """Precision stays PyTorch's own, with TF32 in cuDNN: the bits of stored runs depend on it."""
 
-    def __init__(self, tier: Tier, threads: int) -> None:
-        self._tier, self._threads, self.device = tier, threads, torch.device(tier.name)
+    def __init__(self, backend: Backend, threads: int) -> None:
+        self._backend, self._threads, self.device = backend, threads, torch.device(backend.name)
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.set_num_threads(threads)
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False
         self._generators = [torch.default_generator]
-        if tier.name == "cuda":
+        if backend.name == "cuda":
             if not torch.cuda.is_available():
                 raise DeviceError(f"--device cuda: PyTorch {torch.__version__} cannot use the GPU")
             # One stream for PyTorch's launches and ours keeps them in order.
-            torch.cuda.set_stream(torch.cuda.ExternalStream(int(cast("CudaTier", tier).stream)))
+            torch.cuda.set_stream(torch.cuda.ExternalStream(int(cast("CudaBackend", backend).stream)))
             self._generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
 
     @property
-    def facts(self) -> dict[str, str]:
+    def fingerprint(self) -> dict[str, str]:
         build = f"{torch.__version__} ({torch.version.git_version[:10]})"
-        kind = self._tier.description if self._tier.name == "cuda" else _processor()
-        facts = {"the PyTorch build": build, "the device kind": kind, THREADS_FACT: str(self._threads)}
-        if self._tier.name == "cuda":
+        kind = self._backend.description if self._backend.name == "cuda" else _processor()
+        facts = {"the PyTorch build": build, "the device kind": kind, THREADS_KEY: str(self._threads)}
+        if self._backend.name == "cuda":
             overrides = [f"{name}={os.environ[name]}" for name in _TF32_VARIABLES if name in os.environ]
-            facts[TF32_FACT] = " ".join(overrides) or "none"
+            facts[TF32_KEY] = " ".join(overrides) or "none"
         return facts
 
     def seed(self, key: int) -> None:
@@ -58,9 +57,9 @@ class Runtime:
         np.random.seed(key % 2**32)
 
     def view(self, vector: Tensor) -> torch.Tensor:
-        """A tier's vector of floats, as PyTorch's. The caller keeps it alive."""
+        """A backend's vector of floats, as PyTorch's. The caller keeps it alive."""
         interface = {"shape": vector.shape, "typestr": "<f4", "data": (vector.address, False), "version": 3}
-        if self._tier.name == "cuda":
+        if self._backend.name == "cuda":
             return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self.device)
         return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface)))
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from mesh.kernels.core.backend import Array, Tier
+from mesh.kernels.core.backend import Array, Backend
 from mesh.program import Floats
 from mesh.views.pytorch.code import Code
 from mesh.views.pytorch.module import UserModule
@@ -20,11 +20,11 @@ def predict_module(
     trained_facts: Mapping[str, str],
     weights: dict[str, Floats],
     inputs: Array,
-    tier: Tier,
+    backend: Backend,
 ) -> Floats:
     code = Code(job_folder)
-    user = UserModule(spec, 0, code, Runtime(tier, 1))
-    for source, digest in code.facts().items():
+    user = UserModule(spec, 0, code, Runtime(backend, 1))
+    for source, digest in code.fingerprint().items():
         if trained_facts.get(source, digest) != digest:
             logging.getLogger("mesh").warning("%s has changed since the model was trained", source)
     user.adopt(weights, strict=True)

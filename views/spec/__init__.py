@@ -1,0 +1,4 @@
+"""Describe jobs and models, as they are read, compared and stored. It loads no Numba.
+
+Imports: kernels.core.
+"""

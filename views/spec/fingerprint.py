@@ -1,7 +1,18 @@
-"""The facts that stored runs of an earlier release lack."""
+"""What must be equal on all peers of a run. Keys and values are stored, so they never change."""
 
-EXAMPLES_FACT = "the content of data.train"
-TF32_FACT = "the environment's TF32 setting"
+from collections.abc import Mapping
 
-#: Each only checks more, and changes no arithmetic. So a stored run without it may go on.
-LATER_FACTS = (EXAMPLES_FACT, TF32_FACT)
+from mesh.kernels import NUMERICS_VERSION
+
+THREADS_KEY = "--threads"
+EXAMPLES_KEY = "the content of data.train"
+TF32_KEY = "the environment's TF32 setting"
+
+#: Stored runs of an earlier release lack these. Each only checks more, so such a run may go on.
+LATER_KEYS = (EXAMPLES_KEY, TF32_KEY)
+
+
+def fingerprint_of(kind: str, *parts: Mapping[str, str]) -> dict[str, str]:
+    """A mismatch names the first key that differs, so the broadest come first."""
+    head = {"numerics version": str(NUMERICS_VERSION), "job": kind}
+    return head | {key: value for part in parts for key, value in part.items()}

@@ -11,7 +11,7 @@ import numpy as np
 from mesh.errors import BadValue
 from mesh.kernels import NUMERICS_VERSION, OutOfMemory
 from mesh.kernels.basic.batches import CURSOR_WORDS, next_order
-from mesh.kernels.core.backend import Array, Tier, download
+from mesh.kernels.core.backend import Array, Backend, download
 from mesh.kernels.core.tensor import Tensor
 from mesh.kernels.nn.columns import Batch
 from mesh.program import Floats, Ready
@@ -35,23 +35,24 @@ _BURST_S = 0.04
 class Network(Trainer):
     """Every shard has ceil(batch / shards) rows, filled in order, so that shapes never change.
 
-    What an epoch's last batch leaves empty is padding, which adds nothing to the sums.
+    What an epoch's last batch leaves empty is padding, which adds nothing to the gradients.
     """
 
-    def __init__(self, job: Job, data: Data, tier: Tier, pretrained: dict[str, Floats]) -> None:
+    def __init__(self, job: Job, data: Data, backend: Backend, pretrained: dict[str, Floats]) -> None:
+        self.serving = self
         self.card = Card(CARD_VERSION, NUMERICS_VERSION, job.model, data.features)
         self.model = model = Model(job.model, data.features)
         if not model.parameters.trained:
             raise BadValue("model.layers has nothing to train; add a dense layer, or freeze less")
-        self._objective, self._inference = Objective(job.model.loss, model), Inference(model, tier)
+        self._objective, self._inference = Objective(job.model.loss, model), Inference(model, backend)
         self._objective.check(data)
         self._pretrained = model.parameters.usable(pretrained) if job.model.weights else {}
-        self._train = place(tier, data.train, model)
-        self._test = cache(lambda: data.test and place(tier, data.test, model, each_once=True))
+        self._train = place(backend, data.train, model)
+        self._test = cache(lambda: data.test and place(backend, data.test, model, each_once=True))
         self._pass, self._whole_step = cache(self._bind_pass), cache(self._bind_whole_step)
         self._fits, self._orders = cache(self._fits_one_pass), lru_cache(maxsize=1)(self._write_orders)
         try:
-            super().__init__(job, tier, model.parameters, self._train.count, self._objective.terms)
+            super().__init__(job, backend, model.parameters, self._train.count, self._objective.terms)
             self._prepare()
         except OutOfMemory as error:
             raise OutOfMemory(
@@ -59,7 +60,7 @@ class Network(Trainer):
                 f"activations for each of a shard's {-(-job.batch // job.shards):,} examples; "
                 "shrink it or the batch, or use more shards"
             ) from error
-        self.facts = self._job_facts("a network") | self._model_facts() | {"data": data.fingerprint()}
+        self.fingerprint = self._job_facts("a network") | self._model_facts() | {"data": data.fingerprint()}
 
     def reset(self, shards: int, first_step: int) -> None:
         if shards != self._shards:
@@ -73,13 +74,13 @@ class Network(Trainer):
 
         def hand_on(start: int) -> None:
             nonlocal end
-            self.tier.drain(port, out, start, end)
+            self.backend.drain(port, out, start, end)
             end = start
             if ready:
                 ready(start)
 
-        self.tier.aim(port, out)
-        self._sums(step, node, port, (), 0, hand_on, ready is not None)
+        self.backend.aim(port, out)
+        self._gradients(step, node, port, (), 0, hand_on, ready is not None)
 
     def run_alone(self, step: int, count: int) -> int:
         started_s = time.monotonic()
@@ -88,7 +89,7 @@ class Network(Trainer):
         if burst_s > 2 * _BURST_S:
             self.burst = max(self.burst // 2, 1)
         elif burst_s < _BURST_S / 2:
-            self.burst = min(2 * self.burst, self.tier.queue_depth)
+            self.burst = min(2 * self.burst, self.backend.queue_depth)
         return done
 
     def predict(self, inputs: Floats) -> Floats:
@@ -99,10 +100,10 @@ class Network(Trainer):
         return self._inference.evaluate(self._weights, source, self._objective) if source else {}
 
     def weights(self) -> dict[str, Floats]:
-        return self._parameters.export(download(self.tier, self._weights))
+        return self._parameters.export(download(self.backend, self._weights))
 
     def _prepare(self) -> None:
-        self._script = self.tier.zeros((1 + self.tier.queue_depth * self._order.size,), np.int64)
+        self._script = self.backend.zeros((1 + self.backend.queue_depth * self._order.size,), np.int64)
         self._cursor = self._order.narrow(0, 0, CURSOR_WORDS)
         self.reset(self.job.shards, 0)
         # Compile now, so that no round's wait has to cover it. Each number of shards may need other kernels.
@@ -113,7 +114,7 @@ class Network(Trainer):
 
     def _run_whole_steps(self, step: int, count: int) -> int:
         script = self._orders(step, count, self.page.lr)
-        self.tier.write(self._script.narrow(0, 0, script.size), script)
+        self.backend.write(self._script.narrow(0, 0, script.size), script)
         for _ in range(count):
             self._whole_step(self._current)()
             self._current ^= 1
@@ -133,10 +134,10 @@ class Network(Trainer):
 
     def _total(self, step: int) -> Tensor:
         total: Tensor = self._vector(0)
-        self._sums(step, (0, self._shards), total, (), 1)
+        self._gradients(step, (0, self._shards), total, (), 1)
         return total
 
-    def _sums(
+    def _gradients(
         self,
         step: int,
         node: Span,
@@ -146,14 +147,14 @@ class Network(Trainer):
         hand_on: Ready | None = None,
         staged: bool = False,
     ) -> None:
-        """Compute a subtree's sums onto the addends, using vectors from number `spare` on."""
+        """Compute a subtree's gradients onto the addends, using vectors from number `spare` on."""
         if not self._fits(node[1] - node[0]):
             left, right = children(node)
-            self._sums(step, left, self._vector(spare), (), spare + 1)
-            self._sums(step, right, out, (*addends, self._vector(spare)), spare + 1, hand_on, staged)
+            self._gradients(step, left, self._vector(spare), (), spare + 1)
+            self._gradients(step, right, out, (*addends, self._vector(spare)), spare + 1, hand_on, staged)
             return
         (key, start, count, noise), skipped = self._batch(step), node[0] * self._rows
-        self.tier.write(self._cursor, np.array([key, start + skipped, count - skipped, noise], np.int64))
+        self.backend.write(self._cursor, np.array([key, start + skipped, count - skipped, noise], np.int64))
         for run, start in self._pass(node[1] - node[0], out, addends, self._current, staged):
             run()
             if hand_on:
@@ -175,14 +176,14 @@ class Network(Trainer):
             plan = self._plan_pass(Plan(self._arena), shards, self._vector(0), (), 0)
         except OutOfMemory:
             return False
-        return plan.size <= self.tier.pass_bytes
+        return plan.size <= self.backend.pass_bytes
 
     def _bind_pass(
         self, shards: int, out: Tensor, addends: tuple[Tensor, ...], current: int, staged: bool
     ) -> list[tuple[Callable[[], None], int]]:
         launches = self._plan_pass(Plan(self._arena), shards, out, addends, current).finish()
         return [
-            (self.tier.bind(part), start)
+            (self.backend.bind(part), start)
             for part, start in (stages(launches, out) if staged else [(launches, 0)])
         ]
 

@@ -45,16 +45,25 @@ class Optimizer:
         return rate / (1 - _power(first, done + 1)), 1 / math.sqrt(1 - _power(second, done + 1)), shrink
 
     def plan(
-        self, plan: Plan, old: Tensor, new: Tensor, sums: Sequence[Tensor], scalars: Tensor, journal: Tensor
+        self,
+        plan: Plan,
+        old: Tensor,
+        new: Tensor,
+        gradients: Sequence[Tensor],
+        scalars: Tensor,
+        journal: Tensor,
     ) -> None:
-        """`sums` are the folded sums, or the tree's two halves."""
+        """`gradients` has the tree's total, or its two halves."""
         spec, parameters, squares = self._spec, self._parameters, None
-        left, right = sums if len(sums) == 2 else (sums[0], None)
+        left, right = gradients if len(gradients) == 2 else (gradients[0], None)
         if spec.clip:
-            left, right = plan.make(left, lambda out: add(sums[0], sums[1], out)) if right else left, None
+            left, right = (
+                plan.make(left, lambda out: add(gradients[0], gradients[1], out)) if right else left,
+                None,
+            )
             squares = plan.buffer(1)
-            gradients = left.narrow(0, 0, parameters.trained_size)
-            plan.add(*reduce_whole(Reduce.SQUARED, gradients, squares, plan.buffer))
+            trained = left.narrow(0, 0, parameters.trained_size)
+            plan.add(*reduce_whole(Reduce.SQUARED, trained, squares, plan.buffer))
         first, second = spec.betas if self._rule is Rule.ADAM else (spec.momentum, 0.0)
         sizes = parameters.size, parameters.trained_size, parameters.tracked_size, journal.size - 1
         decay = 0.0 if spec.type == "adamw" else self._decay

@@ -1,10 +1,10 @@
-"""Plan a training pass: from a cursor to the folded sums of some shards."""
+"""Plan a training pass: from a cursor to the reduced gradients of some shards."""
 
 from collections.abc import Iterator, Sequence
 
 from mesh.kernels.basic.elementwise import add
 from mesh.kernels.basic.reductions import Reduce, reduce
-from mesh.kernels.basic.tree_reduce import fold
+from mesh.kernels.basic.tree_reduce import tree_reduce
 from mesh.kernels.core.manifest import Launch
 from mesh.kernels.core.tensor import Tensor
 from mesh.kernels.nn.columns import Batch
@@ -14,7 +14,7 @@ from mesh.views.model.model import Model
 from mesh.views.model.objective import Objective
 from mesh.views.model.sources import Source
 
-# Sums are handed on in stretches of at least this many floats.
+# Gradients are handed on in stretches of at least this many floats.
 _STAGE_FLOATS = 1 << 17
 
 
@@ -28,17 +28,21 @@ def plan_pass(
     out: Tensor,
     addends: Sequence[Tensor] = (),
 ) -> None:
-    """out = addends[0] + (addends[1] + ... + sums). Sums are the gradients, statistics and loss."""
+    """out = addends[0] + (addends[1] + ... + gradients). Gradients are the gradients, statistics and loss."""
     parameters = model.parameters
 
     def deliver(name: str | None, pieces: Tensor) -> None:
         """Each stretch is finished as soon as it can be, while its parts are still in the cache."""
 
-        def stretch(sums: Tensor) -> Tensor:
-            return parameters.within(sums, name).reshape(-1) if name else sums.narrow(0, out.size - 1, 1)
+        def stretch(gradients: Tensor) -> Tensor:
+            return (
+                parameters.within(gradients, name).reshape(-1)
+                if name
+                else gradients.narrow(0, out.size - 1, 1)
+            )
 
         total = plan.buffer(stretch(out).size) if addends else stretch(out)
-        plan.add(fold(pieces.reshape(1, batch.shards, -1, total.size), total))
+        plan.add(tree_reduce(pieces.reshape(1, batch.shards, -1, total.size), total))
         for place, addend in reversed(list(enumerate(addends))):
             part, total = total, plan.buffer(total.size) if place else stretch(out)
             plan.add(add(stretch(addend), part, total))
