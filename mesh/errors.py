@@ -1,5 +1,7 @@
 """The failures that a user can cause or must hear about."""
 
+from collections.abc import Iterable
+
 
 class MeshError(Exception):
     """A failure whose message names its cause. The command line prints it without a traceback."""
@@ -36,3 +38,8 @@ class Refused(MeshError):
 
 class Unreachable(MeshError):
     """Nobody answered at an address."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    numbers = sorted(ranks)
+    return f"rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"

@@ -12,6 +12,8 @@ MAX_REQUEST_BYTES = 4 << 20
 CHUNK_BYTES = 4 << 20
 MAX_LOG_TAIL = 256
 REMEMBERED_MOVES = 8
+#: A call with none to compare it to is stuck after this many timeouts.
+UNMEASURED_TIMEOUTS = 120
 
 #: Later than any step, for "no limit".
 NEVER = 2**64

@@ -18,7 +18,7 @@ class Program(Protocol):
     """A model, its data and its optimiser. Each result depends on the state and the arguments alone."""
 
     page: ViewPage
-    #: Floats in one shard's gradients.
+    #: Floats in one shard's gradients. Its loss and running statistics count among them.
     width: int
     #: The rate after OP_INIT.
     initial_rate: float
@@ -29,13 +29,13 @@ class Program(Protocol):
         """Take the initial state, and fill in the program's own fields of a cleared page."""
 
     def compute(self, step: int, node: Span, out: Floats, ready: Ready | None = None) -> None:
-        """Write the reduced gradients of one subtree's shards to `out`. It may call `ready` as its end fills."""
+        """Write the sum of one subtree's shards to `out`. It may call `ready` as the end of that fills."""
 
     def reduce(self, nodes: tuple[Span, ...], parts: Sequence[Floats], out: Floats) -> None:
-        """Fold the same stretch of a tiling's gradients, as `apply` would. For plain gradients: `reduce_on_host`."""
+        """Reduce the same stretch of a tiling's gradients as `apply` would, such as by `reduce_on_host`."""
 
     def apply(self, step: int, nodes: tuple[Span, ...], parts: Sequence[Floats]) -> bool:
-        """Fold a tiling's gradients, update the state at the page's rate, and record the loss in the page.
+        """Reduce a tiling's gradients, update the state at the page's rate, and put the loss in the page.
 
         If the gradients or the update are not finite, change nothing and return False.
         """

@@ -8,14 +8,17 @@ import numpy as np
 from mesh.kernels import NUMERICS_VERSION
 from mesh.kernels.basic.statistics import statistics
 from mesh.kernels.core.backend import Backend
+from mesh.kernels.cpu.compiler import c_callable
 from mesh.kernels.cubic import step as cubic
 from mesh.kernels.cubic.step import COUNT, DONE, FIRST, LANES, MAX_POSTS, SAMPLES, STEP, WIDTH
+from mesh.limits import MAX_SHARDS
 from mesh.page import PAGE_BYTES, ViewPage
 from mesh.program import Floats, Ready, reduce_on_host
 from mesh.tree import Span
 from mesh.views.spec.card import CARD_VERSION, Card
 from mesh.views.spec.features import Features, spread
 from mesh.views.spec.fingerprint import fingerprint_of
+from mesh.views.spec.workload import NativeStep, Post
 
 # Longer than a partner's look at its sockets between two bursts.
 _PATIENCE_NS = 1_000_000
@@ -33,7 +36,7 @@ class Cubic:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.fingerprint = fingerprint_of("the cubic")
-        self.serving, self.fused_loop = self, None
+        self.serving, self.fused_loop = self, self
         self._page, memory = backend.mailbox((PAGE_BYTES // 4,), np.float32)
         self.page = ViewPage(memory.data.cast("B"))
         self._order_tensor, order = backend.mailbox((4,), np.int64)
@@ -42,15 +45,15 @@ class Cubic:
         self._x = spread(SAMPLES)
         self._y = np.array([_sine(x) for x in self._x.tolist()], np.float32)
         self._samples = backend.upload(np.concatenate([self._x, self._y]))
-        #: Of the page and the samples, on the device.
-        self.addresses = self._page.address, self._samples.address
+        self._work = np.empty((MAX_SHARDS + LANES) * WIDTH, np.float32)
+        self._native_state = np.array([self._page.address, self._samples.address, self._work.ctypes.data, 0])
         self.reset(1, 0)
 
     def reset(self, shards: int, first_step: int) -> None:
         backend, page, order = self.backend, self._page, self._order_tensor
         self.page.x[:], self.page.y[:] = self._x, self._y
         self.page.set_batch(LANES * shards)
-        self.shards = shards
+        self.shards = self._native_state[-1] = shards
         self.burst = max(1, 8192 // shards)
         rows, self._rows = backend.mailbox((shards, WIDTH), np.float32)
         self._rows[:] = -0.0
@@ -81,8 +84,13 @@ class Cubic:
         self.backend.wait()
         return self._order[DONE]
 
-    def open_trade(self, posts: Sequence[Sequence[int]]) -> bool:
-        """Say where `trade` finds each subtree's words. Returns False if there are too many."""
+    def native_step(self) -> NativeStep | None:
+        if self.backend.name != "cpu":
+            return None
+        compute, apply = (c_callable(half).address for half in (cubic.native_compute, cubic.native_apply))
+        return NativeStep(compute, apply, self._native_state.ctypes.data)
+
+    def open_trade(self, posts: Sequence[Post]) -> bool:
         if len(posts) > MAX_POSTS:
             return False
         tensors = (
@@ -95,7 +103,6 @@ class Cubic:
         return True
 
     def trade(self, step: int, count: int) -> int:
-        """Up to `count` steps in lockstep, without leaving compiled code. Returns the steps done."""
         self._order[STEP], self._order[COUNT] = step, count
         self._trade()
         self.backend.wait()

@@ -1,6 +1,7 @@
 """Compile CPU kernels into C functions that all have one signature, and cache them."""
 
 import hashlib
+import inspect
 import re
 import types as python
 from collections.abc import Callable, Mapping
@@ -38,6 +39,13 @@ def _entry(table: I64, part: int, parts: int, scratch: F32) -> None:
 def entry_of(kernel: Kernel, constants: tuple[int, ...]) -> Any:
     names = {"_body": inline(kernel.function), "_unpack": _unpacker(kernel, constants)}
     return c_function(_entry, ENTRY, f"{kernel.name}{constants}", names)
+
+
+@cache
+def c_callable(function: Callable[..., int]) -> Any:
+    """A C function with the arguments that `function` declares, for `call_address`."""
+    kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
+    return c_function(function, types.int32(*(_TYPES[kind] for kind in kinds)))
 
 
 def c_function(

@@ -19,7 +19,7 @@ LANES, SAMPLES, WIDTH = 32, 256, 5
 EVEN, ODD, POST_FIRST, POST_COUNT, SALT, IS_OWN = range(6)
 POST_WORDS, MAX_POSTS = 6, 64
 _LR, _INV_BATCH, _LOSSES = 4, 6, 0x900 // 4
-_SPINS_A_YIELD = 512
+_STATE_SHARDS, _SPINS_A_YIELD = 3, 512
 _ONE_WARP = {"grid": "1", "block": "32"}
 
 
@@ -59,6 +59,26 @@ def update(page: F32, gradients: F32, step: int) -> bool:
             page[j] = gradients[j + 1]
         page[_LOSSES + (step & (SAMPLES - 1))] = gradients[0] * page[_INV_BATCH]
     return bool(finite)
+
+
+def native_compute(state: I64, step: int, first: int, count: int, out: F32) -> int:
+    """For a loop outside a kernel. `state` has the addresses of the page, the samples and room to work,
+    and then the number of shards.
+    """
+    page, samples, work = (
+        pointer_to(np.float32, state[0]),
+        pointer_to(np.float32, state[1]),
+        pointer_to(np.float32, state[2]),
+    )
+    reduce_shards(page, samples, step, state[_STATE_SHARDS], first, count, work)
+    for value in range(WIDTH):
+        out[value] = work[value]
+    return 0
+
+
+def native_apply(state: I64, step: int, rows: F32) -> int:
+    reduce_in_place(rows, state[_STATE_SHARDS], WIDTH)
+    return update(pointer_to(np.float32, state[0]), rows, step)
 
 
 @kernel(

@@ -11,7 +11,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from mesh.control.contacts import Contacts
-from mesh.control.context import Context, name_ranks
+from mesh.control.context import Context
+from mesh.errors import name_ranks
 from mesh.limits import MAX_STEP, NEVER
 from mesh.log import VACANT, Entry
 from mesh.messages import Heartbeat, Proposal, Reply
@@ -32,7 +33,9 @@ class _Pending:
 
 class Agreement:
     def __init__(self, context: Context, contacts: Contacts) -> None:
-        self._context, self._contacts, self._log = context, contacts, context.log
+        self._settings, self._storage, self._outbox = context
+        self._rank = context.settings.rank
+        self._contacts, self._log = contacts, self._storage.log
         self._pending: dict[str, _Pending] = {}
         self._expires_s = 0.0
         # A commit is stored before anyone hears of it, so whatever we left open did not commit.
@@ -41,7 +44,7 @@ class Agreement:
     @property
     def hold(self) -> int:
         """The first step that must not begin until an outcome is known."""
-        promises = self._context.hard_state.promises
+        promises = self._storage.hard_state.promises
         return min((p.entry.step for p in promises if p.entry.op.changes_bits), default=NEVER)
 
     @property
@@ -49,14 +52,14 @@ class Agreement:
         return any(self._log.index_of(request) is None for request in self._pending)
 
     def submit(self, entry: Entry, now_s: float, pinned: bool, evict: Collection[int]) -> None:
-        deadline_s = now_s + self._context.settings.timeout_s
+        deadline_s = now_s + self._settings.timeout_s
         identities = {rank: self._log.roster[rank] for rank in evict}
         self._pending.setdefault(entry.request, _Pending(entry, deadline_s, pinned, identities))
 
     def hear(self, heartbeat: Heartbeat) -> None:
         """Learn outcomes from a heartbeat."""
-        context, log = self._context, self._log
-        promises = context.hard_state.promises
+        log = self._log
+        promises = self._storage.hard_state.promises
         if heartbeat.tail and heartbeat.tail_after == log.tag:
             # Somebody outside a roster that we promised may be passing on the commit of a peer that it drops.
             if (
@@ -64,7 +67,7 @@ class Agreement:
                 or heartbeat.tail[0] == promises[-1].entry
             ):
                 # Our promise stays on disk until the entry does, so a full disk need not hold the group.
-                context.believe(heartbeat.tail, promises=())
+                self._storage.believe(heartbeat.tail, promises=())
         elif promises and heartbeat.tag == log.tag:
             still_open = tuple(
                 promise
@@ -72,11 +75,11 @@ class Agreement:
                 if promise.identity != heartbeat.identity or promise in heartbeat.promises
             )
             if still_open != promises:
-                context.believe(promises=still_open)
+                self._storage.believe(promises=still_open)
 
     def poll(self, now_s: float, frontier: int, at_rest: bool) -> None:
         """Promise, propose, commit and answer, as far as is possible now."""
-        live, hard_state = self._contacts.everyone_live(now_s), self._context.hard_state
+        live, hard_state = self._contacts.everyone_live(now_s), self._storage.hard_state
         if not (
             self._pending
             or hard_state.promises
@@ -91,7 +94,7 @@ class Agreement:
 
     def _has_newcomer(self, live: dict[int, Heartbeat]) -> bool:
         roster = self._log.roster
-        return self._context.hard_state.identity not in roster or any(
+        return self._storage.hard_state.identity not in roster or any(
             b.identity not in roster for b in live.values()
         )
 
@@ -100,26 +103,26 @@ class Agreement:
         return self.has_request or any(heartbeat.has_request for heartbeat in live.values())
 
     def _own(self) -> Proposal | None:
-        hard_state = self._context.hard_state
+        hard_state = self._storage.hard_state
         return next(
             (promise for promise in hard_state.promises if promise.identity == hard_state.identity), None
         )
 
     def _withdraw(self) -> None:
         if own := self._own():
-            self._context.believe(promises=tuple(p for p in self._context.hard_state.promises if p != own))
+            self._storage.believe(promises=tuple(p for p in self._storage.hard_state.promises if p != own))
 
     def _others(self, roster: tuple[int, ...]) -> list[int]:
-        return [rank for rank, who in enumerate(roster) if who != VACANT and rank != self._context.rank]
+        return [rank for rank, who in enumerate(roster) if who != VACANT and rank != self._rank]
 
     def _present(self, roster: tuple[int, ...], live: dict[int, Heartbeat]) -> bool:
         """Whether we hear exactly the roster's folders. Once so, no earlier one of theirs can speak."""
-        return roster[self._context.rank] == self._context.hard_state.identity and all(
+        return roster[self._rank] == self._storage.hard_state.identity and all(
             rank in live and live[rank].identity == roster[rank] for rank in self._others(roster)
         )
 
     def _free_for(self, roster: tuple[int, ...]) -> bool:
-        return all(promise.identity not in roster for promise in self._context.hard_state.promises)
+        return all(promise.identity not in roster for promise in self._storage.hard_state.promises)
 
     def _decide(self, live: dict[int, Heartbeat], now_s: float) -> None:
         own = self._own()
@@ -131,7 +134,7 @@ class Agreement:
             return
         lacking = [live[rank] for rank in self._others(own.entry.roster) if own not in live[rank].promises]
         if not lacking:
-            self._context.keep([own.entry], promises=())
+            self._storage.keep([own.entry], promises=())
         elif own.entry.op.changes_bits and any(
             heartbeat.tag == self._log.tag and heartbeat.progress.frontier > own.entry.step
             for heartbeat in lacking
@@ -141,40 +144,43 @@ class Agreement:
             self._withdraw()
 
     def _promise(self, live: dict[int, Heartbeat], frontier: int) -> None:
-        context = self._context
         for rank, heartbeat in sorted(live.items()):
             proposal = next((p for p in heartbeat.promises if p.identity == heartbeat.identity), None)
-            if proposal is None or heartbeat.tag != self._log.tag or proposal in context.hard_state.promises:
+            if (
+                proposal is None
+                or heartbeat.tag != self._log.tag
+                or proposal in self._storage.hard_state.promises
+            ):
                 continue
             entry = proposal.entry
             if not self._present(entry.roster, live) or (entry.op.changes_bits and frontier > entry.step):
                 continue
             if any(
                 self._drops(promise.entry, rank, heartbeat.identity)
-                for promise in context.hard_state.promises
+                for promise in self._storage.hard_state.promises
             ):
                 continue
-            if rank < context.rank:
+            if rank < self._rank:
                 self._withdraw()
             if self._free_for(entry.roster):
-                context.keep(promises=(*context.hard_state.promises, proposal))
+                self._storage.keep(promises=(*self._storage.hard_state.promises, proposal))
 
     def _drops(self, entry: Entry, rank: int, identity: int) -> bool:
         return entry.roster[rank] == VACANT or (identity in self._log.roster and identity not in entry.roster)
 
     def _roster(self, pending: _Pending, live: dict[int, Heartbeat]) -> tuple[int, ...] | None:
         """The members as we hear them now, with any newcomer; None while one is away or knows more."""
-        context, length = self._context, len(self._log)
+        length = len(self._log)
         identities = {rank: b.identity for rank, b in live.items() if b.hears and b.length <= length}
-        identities[context.rank] = context.hard_state.identity
-        if any(rank not in identities and rank not in pending.evict for rank in context.members):
+        identities[self._rank] = self._storage.hard_state.identity
+        if any(rank not in identities and rank not in pending.evict for rank in self._storage.members):
             return None
-        ranks = range(context.settings.peers)
+        ranks = range(self._settings.peers)
         return tuple(VACANT if rank in pending.evict else identities.get(rank, VACANT) for rank in ranks)
 
     def _propose(self, live: dict[int, Heartbeat], frontier: int, at_rest: bool, now_s: float) -> None:
-        context, log = self._context, self._log
-        if self._own() or context.rank not in context.members:
+        log = self._log
+        if self._own() or self._rank not in self._storage.members:
             return
         # With nothing asked, a roster entry admits whoever came back with a new folder.
         undecided = [pending for request, pending in self._pending.items() if log.index_of(request) is None]
@@ -190,12 +196,12 @@ class Agreement:
                 step = min(max(self._group_frontier(live, frontier) + lead, log.rate_floor), MAX_STEP)
             is_immediate, serial = (
                 pending.entry.op is Op.SET_LR and not pending.pinned,
-                context.hard_state.serial + 1,
+                self._storage.hard_state.serial + 1,
             )
             entry = replace(pending.entry, step=step, roster=roster, is_immediate=is_immediate)
-            proposal = Proposal(context.rank, serial, entry)
-            if context.keep(serial=serial, promises=(*context.hard_state.promises, proposal)):
-                self._expires_s = now_s + context.settings.timeout_s
+            proposal = Proposal(self._rank, serial, entry)
+            if self._storage.keep(serial=serial, promises=(*self._storage.hard_state.promises, proposal)):
+                self._expires_s = now_s + self._settings.timeout_s
                 self._decide(live, now_s)
             return
 
@@ -211,7 +217,7 @@ class Agreement:
                 reply = self._receipt(pending, index, now_s)
             if reply:
                 del self._pending[request]
-                self._context.replies.append(reply)
+                self._outbox.replies.append(reply)
 
     def _receipt(self, pending: _Pending, index: int, now_s: float) -> Reply | None:
         """Success is reported only once every member has the commit, so that no eviction can undo it."""
@@ -223,19 +229,19 @@ class Agreement:
             if heartbeat is None
             or not index < heartbeat.stored <= heartbeat.length <= len(self._log)
             or heartbeat.tag != self._log.tags[heartbeat.length]
-        ] + [self._context.rank] * (self._context.stored <= index)
+        ] + [self._rank] * (self._storage.stored <= index)
         if not unconfirmed:
             return Reply(entry.request, {"value": 0, "step": entry.step})
-        if now_s < pending.deadline_s + self._context.settings.timeout_s:
+        if now_s < pending.deadline_s + self._settings.timeout_s:
             return None
         error = f"the op committed for step {entry.step}, but {name_ranks(unconfirmed)} did not confirm it"
         causes = [self._contacts.describe(rank, now_s) for rank in unconfirmed if rank in heartbeats]
-        return Reply(entry.request, error=f"{error}: {'; '.join(causes) or self._context.storage_trouble}")
+        return Reply(entry.request, error=f"{error}: {'; '.join(causes) or self._storage.trouble}")
 
     def _refusal(
         self, pending: _Pending, live: dict[int, Heartbeat], frontier: int, now_s: float
     ) -> Reply | None:
-        context, request, own = self._context, pending.entry.request, self._own()
+        request, own = pending.entry.request, self._own()
         proposed = own is not None and own.entry.request == request
         if pending.pinned and not proposed:
             step, reached = pending.entry.step, self._group_frontier(live, frontier)
@@ -246,9 +252,9 @@ class Agreement:
             rank for rank, identity in pending.evict.items() if self._log.roster[rank] != identity
         ]:
             return Reply(request, error=f"{name_ranks(changed)} was evicted or replaced in the meantime")
-        others = [rank for rank in context.members if rank != context.rank and rank not in pending.evict]
+        others = [rank for rank in self._storage.members if rank != self._rank and rank not in pending.evict]
         if not self._log.run and any(self._contacts.is_loading(rank, now_s) for rank in others):
-            pending.deadline_s = now_s + context.settings.timeout_s
+            pending.deadline_s = now_s + self._settings.timeout_s
         if now_s < pending.deadline_s:
             return None
         if proposed:
@@ -257,7 +263,7 @@ class Agreement:
         causes = [self._contacts.describe(rank, now_s) for rank in suspects] + [
             f"rank {rank} knows of an op whose origin is being evicted, so it must be evicted too"
             for rank in others
-            if rank in live and live[rank].length > len(self._log) and context.hard_state.promises
+            if rank in live and live[rank].length > len(self._log) and self._storage.hard_state.promises
         ]
-        cause = context.storage_trouble or "; ".join(causes) or "not all of them did in time"
+        cause = self._storage.trouble or "; ".join(causes) or "not all of them did in time"
         return Reply(request, error=f"the op was refused, because every member must record it: {cause}")

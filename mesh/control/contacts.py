@@ -1,6 +1,7 @@
 """What a peer last heard from each of the others."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mesh.control.context import Context
@@ -25,17 +26,18 @@ class Contact:
 
 class Contacts:
     def __init__(self, context: Context) -> None:
-        self._context = context
+        self._settings, self._storage, self._outbox = context
+        self._rank = context.settings.rank
         #: When we began to listen.
         self.started_s = math.inf
-        self._timeout_s = context.settings.timeout_s
+        self._timeout_s = self._settings.timeout_s
         self._silence_s = self._timeout_s / 2
-        self.all = {rank: Contact() for rank in range(context.settings.peers) if rank != context.rank}
+        self.all = {rank: Contact() for rank in range(self._settings.peers) if rank != self._rank}
 
     def connect(self, rank: int) -> None:
         """A new process speaks for `rank`."""
         self.all[rank] = Contact(loading_s=self.all[rank].loading_s)
-        self._context.news = True
+        self._outbox.news = True
 
     def believe(self, rank: int, now_s: float) -> None:
         """Take the rank's latest heartbeat as a sign of life."""
@@ -82,10 +84,10 @@ class Contacts:
             and not heartbeat.progress.is_stuck
         )
 
-    def patience_s(self, awaited: list[int], now_s: float) -> float:
+    def patience_s(self, awaited: Sequence[int], now_s: float) -> float:
         """Until when to wait for some ranks: while one is at work, and none has been silent for a timeout."""
         contacts = [self.all[rank] for rank in awaited]
-        working_s = now_s if self._context.is_sending else max(contact.working_s for contact in contacts)
+        working_s = now_s if self._outbox.is_sending else max(contact.working_s for contact in contacts)
         return min(working_s, *(contact.heard_s for contact in contacts)) + self._timeout_s
 
     def is_gone(self, rank: int, now_s: float) -> bool:
@@ -95,11 +97,10 @@ class Contacts:
 
     def has_listened(self, now_s: float) -> bool:
         """Whether, since our start, we have heard all that the members who are there know."""
-        context = self._context
         return now_s - self.started_s > self._silence_s or all(
-            (heartbeat := self.live(rank, now_s)) and heartbeat.tag == context.log.tag
-            for rank in context.members
-            if rank != context.rank
+            (heartbeat := self.live(rank, now_s)) and heartbeat.tag == self._storage.log.tag
+            for rank in self._storage.members
+            if rank != self._rank
         )
 
     def is_loading(self, rank: int, now_s: float) -> bool:
@@ -107,12 +108,13 @@ class Contacts:
 
     def is_admitted(self, rank: int) -> bool:
         """Whether the peer still has the folder that recorded the log, and so all its promises."""
-        context = self._context
-        if rank == context.rank:
-            return context.hard_state.identity in context.log.roster
+        if rank == self._rank:
+            return self._storage.hard_state.identity in self._storage.log.roster
         contact = self.all[rank]
         return bool(
-            contact.heartbeat and not contact.objection and contact.heartbeat.identity in context.log.roster
+            contact.heartbeat
+            and not contact.objection
+            and contact.heartbeat.identity in self._storage.log.roster
         )
 
     def describe(self, rank: int, now_s: float) -> str:

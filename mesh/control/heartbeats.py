@@ -6,23 +6,26 @@ from collections.abc import Callable
 
 from mesh.control.agreement import Agreement
 from mesh.control.contacts import Contacts
-from mesh.control.context import Context, new_identity
+from mesh.control.context import Context
+from mesh.control.storage import new_identity
 from mesh.errors import BadMessage
 from mesh.limits import MAX_LOG_TAIL
 from mesh.messages import Heartbeat, Progress
 
-_MAX_BEACON_INTERVAL_S = 0.25
+_MAX_INTERVAL_S = 0.25
 
 
-class Control:
+class Heartbeats:
     """It never touches the program, so it goes on while a step is computed."""
 
-    def __init__(self, context: Context, rng: random.Random) -> None:
-        self._context, self._log, self._rng = context, context.log, rng
-        self.contacts = Contacts(context)
-        self.agreement = Agreement(context, self.contacts)
-        self.evicted = self._log.has_retired(context.hard_state.identity)
-        self.interval_s = min(context.settings.timeout_s / 8, _MAX_BEACON_INTERVAL_S)
+    def __init__(
+        self, context: Context, contacts: Contacts, agreement: Agreement, rng: random.Random
+    ) -> None:
+        self._settings, self._storage, self._outbox = context
+        self._log, self._rng = self._storage.log, rng
+        self._contacts, self._agreement = contacts, agreement
+        self.evicted = self._log.has_retired(self._storage.hard_state.identity)
+        self.interval_s = min(self._settings.timeout_s / 8, _MAX_INTERVAL_S)
         self._known = len(self._log)
         self._sequence = 0
         self._due_s = -math.inf
@@ -31,99 +34,100 @@ class Control:
 
     def hear(self, rank: int, heartbeat: Heartbeat, now_s: float) -> bool:
         """Return whether the heartbeat is believed."""
-        context, log, contact = self._context, self._log, self.contacts.all[rank]
+        log, contact = self._log, self._contacts.all[rank]
         entries = (*heartbeat.tail, *(promise.entry for promise in heartbeat.promises))
-        if entries and any(len(entry.roster) != context.settings.peers for entry in entries):
+        if entries and any(len(entry.roster) != self._settings.peers for entry in entries):
             raise BadMessage("malformed message: a roster does not have one place for each peer")
         earlier = contact.heartbeat
         if self.evicted or (earlier and heartbeat.sequence <= earlier.sequence):
             return False
-        context.news |= not self.contacts.live(rank, now_s) and not contact.objection
+        self._outbox.news |= not self._contacts.live(rank, now_s) and not contact.objection
         contact.heartbeat = heartbeat
-        if heartbeat.retired == context.hard_state.identity and not log.has_retired(heartbeat.identity):
+        if heartbeat.retired == self._storage.hard_state.identity and not log.has_retired(heartbeat.identity):
             self.evicted = True
             return False
         if self._was_misled(heartbeat):
-            context.notes.append(f"our log came from an evicted peer, and rank {rank} has the group's own")
+            self._outbox.warnings.append(
+                f"our log came from an evicted peer, and rank {rank} has the group's own"
+            )
             self.evicted = True
             return False
-        if heartbeat.restored == context.hard_state.identity:
+        if heartbeat.restored == self._storage.hard_state.identity:
             self._renounce(rank)
         self._note_writes(heartbeat, is_first=earlier is None)
         objection = self._objection(heartbeat)
         if objection and objection != contact.objection:
-            context.notes.append(f"ignoring rank {rank}, which {objection}")
-            context.news = True
+            self._outbox.warnings.append(f"ignoring rank {rank}, which {objection}")
+            self._outbox.news = True
         contact.objection = objection
         if objection:
             return False
-        self.contacts.believe(rank, now_s)
-        context.news |= heartbeat.length < len(log) and (
+        self._contacts.believe(rank, now_s)
+        self._outbox.news |= heartbeat.length < len(log) and (
             earlier is None or heartbeat.length != earlier.length
         )
-        self.agreement.hear(heartbeat)
+        self._agreement.hear(heartbeat)
         self._review()
         return True
 
     def poll(self, now_s: float, frontier: int, at_rest: bool) -> None:
-        self.contacts.started_s = min(self.contacts.started_s, now_s)
-        if self._context.storage_trouble and now_s >= self._due_s:
-            self._context.keep()
+        self._contacts.started_s = min(self._contacts.started_s, now_s)
+        if self._storage.trouble and now_s >= self._due_s:
+            self._storage.keep()
         if not self.evicted:
-            self.agreement.poll(now_s, frontier, at_rest)
+            self._agreement.poll(now_s, frontier, at_rest)
             self._review()
 
-    def announce(self, describe: Callable[[], Progress], now_s: float) -> None:
+    def announce(self, describe: Callable[[], Progress], stop_at: int | None, now_s: float) -> None:
         """Send heartbeats, if there is news or they are due."""
-        context, log = self._context, self._log
-        if not context.news and now_s < self._due_s:
+        log = self._log
+        if not self._outbox.news and now_s < self._due_s:
             return
-        context.news, self._due_s = False, now_s + self.interval_s
+        self._outbox.news, self._due_s = False, now_s + self.interval_s
         self._sequence += 1
-        hard_state, progress, has_request = context.hard_state, describe(), self.agreement.has_request
-        for rank, contact in self.contacts.all.items():
+        hard_state, progress, has_request = self._storage.hard_state, describe(), self._agreement.has_request
+        for rank, contact in self._contacts.all.items():
             theirs = contact.heartbeat
             known = min(theirs.length, len(log)) if theirs and not contact.objection else len(log)
             heartbeat = Heartbeat(
                 sequence=self._sequence,
                 identity=hard_state.identity,
-                hears=self.contacts.live(rank, now_s) is not None,
+                hears=self._contacts.live(rank, now_s) is not None,
                 retired=theirs.identity if theirs and log.has_retired(theirs.identity) else 0,
                 forked=theirs.identity if theirs and log.conflicts(theirs.length, theirs.tag) else 0,
                 restored=theirs.identity if theirs and self._is_restored(theirs) else 0,
                 group=log.group,
                 length=len(log),
-                stored=context.stored,
+                stored=self._storage.stored,
                 tag=log.tag,
                 tail=tuple(log.entries[known : known + MAX_LOG_TAIL]),
                 tail_after=log.tags[known],
                 serial=hard_state.serial,
                 writes=hard_state.writes,
-                opened_at=context.opened_at,
+                opened_at=self._storage.opened_at,
                 promises=hard_state.promises,
                 has_request=has_request,
                 gate=hard_state.gate,
-                stop_at=context.stop_at,
-                trouble=context.storage_trouble[:2000],
+                stop_at=stop_at,
+                trouble=self._storage.trouble[:2000],
                 progress=progress,
             )
-            context.messages.append(((rank,), heartbeat))
+            self._outbox.send((rank,), heartbeat)
 
     def _review(self) -> None:
         """See whom the log's new entries have retired."""
         log = self._log
         if self._known != len(log):
-            self._known, self.evicted = len(log), log.has_retired(self._context.hard_state.identity)
-            for contact in self.contacts.all.values():
+            self._known, self.evicted = len(log), log.has_retired(self._storage.hard_state.identity)
+            for contact in self._contacts.all.values():
                 if contact.heartbeat and log.has_retired(contact.heartbeat.identity):
                     contact.objection = self._objection(contact.heartbeat)
 
     def _note_writes(self, heartbeat: Heartbeat, is_first: bool) -> None:
-        went_back = (heartbeat.opened_at if is_first else heartbeat.writes) < self._writes.get(
-            heartbeat.identity, 0
-        ) or any(
+        writes = heartbeat.opened_at if is_first else heartbeat.writes
+        went_back = writes < self._writes.get(heartbeat.identity, 0) or any(
             promise.identity == heartbeat.identity and promise.serial > heartbeat.serial
-            for promise in self._context.hard_state.promises
+            for promise in self._storage.hard_state.promises
         )
         self._writes[heartbeat.identity] = math.inf if went_back else heartbeat.writes
 
@@ -132,22 +136,19 @@ class Control:
 
     def _renounce(self, witness: int) -> None:
         """A folder that has forgotten some of its past may have forgotten a promise, as an empty one has."""
-        self._context.notes.append(
+        self._outbox.warnings.append(
             f"rank {witness} has seen a later state of our folder, so it is from a backup; joining afresh"
         )
-        self._context.believe(identity=new_identity(self._rng), promises=())
+        self._storage.believe(identity=new_identity(self._rng), promises=())
 
     def _was_misled(self, heartbeat: Heartbeat) -> bool:
         """An evicted peer may hold a commit that nobody else heard of, and teach it to a newcomer."""
-        log = self._log
+        log, identity = self._log, self._storage.hard_state.identity
         return (
-            (
-                heartbeat.forked == self._context.hard_state.identity
-                or log.conflicts(heartbeat.length, heartbeat.tag)
-            )
+            (heartbeat.forked == identity or log.conflicts(heartbeat.length, heartbeat.tag))
             and heartbeat.group == log.group
             and heartbeat.identity in log.roster
-            and not log.has_admitted(self._context.hard_state.identity)
+            and not log.has_admitted(identity)
         )
 
     def _objection(self, heartbeat: Heartbeat) -> str:

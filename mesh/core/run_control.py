@@ -17,7 +17,7 @@ class _Waiter:
     request: str
     kind: Literal["pause", "resume", "task"]
     until: int | None = None
-    #: The step at which the request moved the gate; None until it has.
+    #: The step at which the request moved the pause point; None until it has.
     first_step: int | None = None
     timeouts: int = 0
     deadline_s: float = 0.0
@@ -25,15 +25,19 @@ class _Waiter:
 
 class RunControl:
     def __init__(self, context: Context, contacts: Contacts, replica: Replica, rounds: Rounds) -> None:
-        self._context, self._contacts, self._replica, self._rounds = context, contacts, replica, rounds
+        self._settings, self._storage, self._outbox = context
+        self._rank = context.settings.rank
+        self._contacts, self._replica, self._rounds = contacts, replica, rounds
+        #: The step at which the group's peers exit, once somebody has asked.
+        self.stop_at: int | None = None
         self.stopped = False
         self._stop_deadline_s = 0.0
         self._waiters: list[_Waiter] = []
-        self._followed = context.hard_state.gate
+        self._followed = self._storage.hard_state.gate
 
     @property
     def pause_at(self) -> int | None:
-        log, gate = self._context.log, self._context.hard_state.gate
+        log, gate = self._storage.log, self._storage.hard_state.gate
         if gate.run == log.run:
             return gate.limit
         return log.init.step if log.run and log.init.paused else None
@@ -43,35 +47,33 @@ class RunControl:
         return any(waiter.kind == "task" and waiter.first_step is not None for waiter in self._waiters)
 
     def limit(self, furthest: int) -> int:
-        """The step at which to rest. A peer that got past the gate draws the others after it."""
-        gates = [step for step in (self.pause_at, self._context.stop_at) if step is not None]
-        return min(self._replica.log.end, max(furthest, min(gates, default=NEVER)))
+        """The step at which to rest. A peer that got past the pause point draws the others after it."""
+        stops = [step for step in (self.pause_at, self.stop_at) if step is not None]
+        return min(self._replica.log.end, max(furthest, min(stops, default=NEVER)))
 
-    def pause(self, request: str, _now_s: float) -> None:
+    def pause(self, request: str) -> None:
         self._waiters.append(_Waiter(request, "pause"))
 
-    def resume(self, request: str, _now_s: float, until: int | None = None) -> None:
+    def resume(self, request: str, until: int | None = None) -> None:
         self._waiters.append(_Waiter(request, "resume", until))
 
-    def task(self, request: str, _now_s: float) -> None:
+    def task(self, request: str) -> None:
         self._waiters.append(_Waiter(request, "task"))
 
     def stop(self, request: str, now_s: float) -> None:
-        self._stop_at(self._first_unbegun(now_s), now_s)
-        self._context.replies.append(Reply(request, {"step": self._replica.step}))
+        self._plan_stop(self._first_unbegun(now_s), now_s)
+        self._outbox.replies.append(Reply(request, {"step": self._replica.step}))
 
     def hear(self, heartbeat: Heartbeat, now_s: float) -> None:
-        if (
-            heartbeat.gate.run == self._context.log.run
-            and heartbeat.gate.order > self._context.hard_state.gate.order
-        ):
-            self._context.believe(gate=heartbeat.gate)
+        ours, theirs = self._storage.hard_state.gate, heartbeat.gate
+        if theirs.run == self._storage.log.run and theirs.order > ours.order:
+            self._storage.believe(gate=theirs)
         if heartbeat.stop_at is not None:
-            self._stop_at(heartbeat.stop_at, now_s)
+            self._plan_stop(heartbeat.stop_at, now_s)
 
     def attend(self, now_s: float) -> None:
-        """Move the gate as requests ask, and answer those that wait for no step."""
-        # Just after a start, a gate that we have not heard of yet could outrank ours.
+        """Move the pause point as requests ask, and answer those that wait for no step."""
+        # Just after a start, a pause point that we have not heard of yet could outrank ours.
         if not self._waiters or not self._contacts.has_listened(now_s):
             return
         for waiter in list(self._waiters):
@@ -82,12 +84,12 @@ class RunControl:
 
     def poll(self, limit: int, held: bool, is_audited: bool, now_s: float) -> None:
         """Answer the requests that wait for a step."""
-        context, replica, rounds = self._context, self._replica, self._rounds
-        rounds.patient = self.pause_at is not None
-        if self._followed is not context.hard_state.gate:
-            self._followed = context.hard_state.gate
+        replica, rounds = self._replica, self._rounds
+        rounds.timer.is_patient = self.pause_at is not None
+        if self._followed is not self._storage.hard_state.gate:
+            self._followed = self._storage.hard_state.gate
             rounds.begin_task(now_s)
-        if not self._waiters and context.stop_at is None:
+        if not self._waiters and self.stop_at is None:
             return
         live = self._contacts.everyone_live(now_s)
         here = replica.step >= limit or bool(replica.fault) or not replica.run
@@ -97,23 +99,22 @@ class RunControl:
             bool(live) and now_s < self._contacts.patience_s(list(live), now_s)
         )
         for waiter in [w for w in self._waiters if w.kind != "resume" and w.first_step is not None]:
-            timed_out = rounds.counters.timeouts > waiter.timeouts
+            timed_out = rounds.timer.timeouts > waiter.timeouts
             late = now_s >= waiter.deadline_s and not is_slow
             given_up = late and (here or held) if waiter.kind == "task" else late or replica.page.pending
             if everywhere or timed_out or given_up:
                 self._release(waiter, timed_out, now_s)
-        if context.stop_at is not None:
+        if self.stop_at is not None:
             told = all(heartbeat.stop_at is not None for heartbeat in live.values())
             is_over = (everywhere and is_audited) or bool(replica.page.pending)
             self.stopped = (told and is_over) or (now_s >= self._stop_deadline_s and not is_slow)
 
     def _begin(self, waiter: _Waiter, now_s: float) -> None:
-        context, step = self._context, self._replica.step
-        waiter.timeouts, waiter.deadline_s = (
-            self._rounds.counters.timeouts,
-            now_s + context.settings.timeout_s,
-        )
-        if earlier := next((m for m in context.hard_state.gate.moves if m.request == waiter.request), None):
+        step = self._replica.step
+        waiter.timeouts, waiter.deadline_s = self._rounds.timer.timeouts, now_s + self._settings.timeout_s
+        if earlier := next(
+            (m for m in self._storage.hard_state.gate.moves if m.request == waiter.request), None
+        ):
             waiter.first_step = earlier.step
             return
         limit = waiter.until
@@ -130,15 +131,17 @@ class RunControl:
             step = max([step, *(peer.step for peer in self._peers(now_s) if peer.step > step + 1)])
             limit = min(step + STEPS_PER_TASK, MAX_STEP)
         waiter.first_step = step
-        self._move_gate(limit, now_s, Move(waiter.request, step))
+        self._move_pause_point(limit, now_s, Move(waiter.request, step))
 
     def _confirm(self, waiter: _Waiter, now_s: float) -> None:
         """A resume is acknowledged once all who are there have it, and some disk does."""
-        context, live = self._context, self._contacts.everyone_live(now_s).values()
-        told = [heartbeat for heartbeat in live if heartbeat.gate.order >= context.hard_state.gate.order]
-        is_stored = not context.storage_trouble or any(not heartbeat.trouble for heartbeat in told)
+        live = self._contacts.everyone_live(now_s).values()
+        told = [
+            heartbeat for heartbeat in live if heartbeat.gate.order >= self._storage.hard_state.gate.order
+        ]
+        is_stored = not self._storage.trouble or any(not heartbeat.trouble for heartbeat in told)
         if (is_stored and len(told) == len(live)) or now_s >= waiter.deadline_s:
-            lost = f"the run goes on, but a restart would pause it again: {context.storage_trouble}"
+            lost = f"the run goes on, but a restart would pause it again: {self._storage.trouble}"
             self._reply(waiter, "" if is_stored else lost)
 
     def _release(self, waiter: _Waiter, timed_out: bool, now_s: float) -> None:
@@ -148,38 +151,37 @@ class RunControl:
         assert waiter.first_step is not None
         done = min(max(0, self._replica.step - waiter.first_step), STEPS_PER_TASK)
         if timed_out and self.pause_at is not None:
-            self._move_gate(self._rounds.frontier, now_s)
-            self._followed = self._context.hard_state.gate
+            self._move_pause_point(self._rounds.frontier, now_s)
+            self._followed = self._storage.hard_state.gate
         self._reply(waiter, self._replica.fault, value=done, err=int(timed_out))
 
     def _reply(self, waiter: _Waiter, error: str = "", **result: int) -> None:
         self._waiters.remove(waiter)
-        self._context.replies.append(Reply(waiter.request, {"step": self._replica.step, **result}, error))
+        self._outbox.replies.append(Reply(waiter.request, {"step": self._replica.step, **result}, error))
 
     def _peers(self, now_s: float) -> list[Progress]:
         live = self._contacts.everyone_live(now_s).values()
         return [
-            heartbeat.progress for heartbeat in live if self._context.log.supports(heartbeat.progress.tag, 0)
+            heartbeat.progress for heartbeat in live if self._storage.log.supports(heartbeat.progress.tag, 0)
         ]
 
     def _first_unbegun(self, now_s: float) -> int:
         """A step that nobody has begun. Partners can be one ahead of our last published gradients."""
         rounds = self._rounds
         theirs = [peer.frontier for peer in self._peers(now_s)]
-        return min(max([rounds.frontier + bool(rounds.partners), *theirs]), MAX_STEP)
+        return min(max([rounds.frontier + bool(rounds.assignment.partners), *theirs]), MAX_STEP)
 
-    def _move_gate(self, limit: int | None, now_s: float, *moves: Move) -> None:
-        context, gate = self._context, self._context.hard_state.gate
-        # By the wall clock, so that it also outranks an earlier gate on a member that is away.
-        version = max(gate.version + 1, int((now_s + context.settings.clock_offset_s) * 1000))
+    def _move_pause_point(self, limit: int | None, now_s: float, *moves: Move) -> None:
+        gate = self._storage.hard_state.gate
+        # By the wall clock, so that it also outranks an earlier one on a member that is away.
+        version = max(gate.version + 1, int((now_s + self._settings.clock_offset_s) * 1000))
         remembered = (*gate.moves, *moves)[-REMEMBERED_MOVES:]
-        context.believe(
-            gate=PausePoint(context.log.run, min(version, MAX_STEP), context.rank, limit, remembered)
+        self._storage.believe(
+            gate=PausePoint(self._storage.log.run, min(version, MAX_STEP), self._rank, limit, remembered)
         )
 
-    def _stop_at(self, step: int, now_s: float) -> None:
-        context = self._context
-        if context.stop_at is None:
-            self._stop_deadline_s = now_s + context.settings.timeout_s
-        if context.stop_at is None or step < context.stop_at:
-            context.stop_at, context.news = step, True
+    def _plan_stop(self, step: int, now_s: float) -> None:
+        if self.stop_at is None:
+            self._stop_deadline_s = now_s + self._settings.timeout_s
+        if self.stop_at is None or step < self.stop_at:
+            self.stop_at, self._outbox.news = step, True

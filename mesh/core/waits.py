@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from mesh.control.context import name_ranks
-from mesh.core.lockstep import Lockstep
+from mesh.core.parts import Parts
+from mesh.errors import name_ranks
 from mesh.messages import Phase
 
 
@@ -15,8 +15,8 @@ class Wait(NamedTuple):
     is_trouble: bool = False
 
 
-def present_wait(machine: Lockstep, now_s: float) -> Wait:
-    contacts, rounds, transfer, phase = machine.contacts, machine.rounds, machine.transfer, machine.phase
+def present_wait(parts: Parts, phase: Phase, is_at_rest: bool, now_s: float) -> Wait:
+    contacts, rounds, transfer = parts.contacts, parts.rounds, parts.transfer
 
     def on(ranks: list[int], what: str, remedy: str = "") -> Wait:
         away = [rank for rank in ranks if contacts.is_gone(rank, now_s)]
@@ -29,29 +29,29 @@ def present_wait(machine: Lockstep, now_s: float) -> Wait:
         return on([transfer.donor], "a copy of the state")
     if phase is Phase.CATCHING_UP:
         return Wait([], f"its own computation of the steps up to {transfer.target}, where the others are")
-    if phase is Phase.REPLAYING and machine.auditor.suspect:
-        return Wait([], f"its own replay of the steps up to {machine.auditor.suspect.step}")
+    if phase is Phase.REPLAYING and parts.auditor.suspect:
+        return Wait([], f"its own replay of the steps up to {parts.auditor.suspect.step}")
     if phase is Phase.HOLDING:
-        return on(*_hold(machine, now_s))
-    if machine.is_at_rest and machine.auditor.base.step < machine.replica.step:
-        live = [rank for rank in rounds.partners if contacts.takes_part(rank, now_s)]
-        if ranks := sorted(machine.auditor.sources) or live:
-            return on(ranks, f"a digest of step {machine.replica.step} to compare", "Start it again")
-    elif not machine.is_at_rest and rounds.missing:
+        return on(*_hold(parts, now_s))
+    if is_at_rest and parts.auditor.base.step < parts.replica.step:
+        live = [rank for rank in rounds.assignment.partners if contacts.takes_part(rank, now_s)]
+        if ranks := sorted(parts.auditor.sources) or live:
+            return on(ranks, f"a digest of step {parts.replica.step} to compare", "Start it again")
+    elif not is_at_rest and rounds.missing:
         if rounds.missing == sorted(rounds.lost):
             return on(rounds.missing, "a peer whose folder has all its promises", "Start it again")
-        if rounds.waiting_since_s is not None:
-            return on(list(rounds.missing), f"the sums of step {machine.replica.step}")
+        if rounds.timer.since_s is not None:
+            return on(list(rounds.missing), f"the gradients of step {parts.replica.step}")
     return Wait([])
 
 
-def _hold(machine: Lockstep, now_s: float) -> tuple[list[int], str, str]:
-    context, contacts = machine.context, machine.contacts
-    others = [rank for rank in context.members if rank != context.rank]
+def _hold(parts: Parts, now_s: float) -> tuple[list[int], str, str]:
+    storage, contacts, own = parts.storage, parts.contacts, parts.settings.rank
+    others = [rank for rank in storage.members if rank != own]
     absent = [rank for rank in others if not contacts.live(rank, now_s)]
-    if context.rank not in context.members:
+    if own not in storage.members:
         return absent or others, "every member to admit it", "Start it again"
-    origins = sorted({promise.origin for promise in context.hard_state.promises} - {context.rank})
+    origins = sorted({promise.origin for promise in storage.hard_state.promises} - {own})
     if not origins:
         return absent or others, "every member's promise of its op", ""
     # If the origin has lost its folder, only an op that needs every member can void its proposal.

@@ -11,14 +11,6 @@ from mesh.page import PAGE_BYTES
 from mesh.program import Floats
 from mesh.tree import Span, most_subtrees, subtrees
 
-#: Gives the memory for a slot of our own, from the step and the number of bytes. It is ours until the step
-#: after the next, and for as long as a message that is on its way holds it.
-Room = Callable[[int, int], memoryview]
-
-
-def fresh_room(_step: int, size: int) -> memoryview:
-    return np.empty(size, np.uint8).data
-
 
 class Slot(NamedTuple):
     payload: memoryview
@@ -33,8 +25,9 @@ class ExchangePage:
     if they all fit. Otherwise they lie beside the page, in the buffers from and to which they travel.
     """
 
-    def __init__(self, peers: int, shards: int, width: int) -> None:
-        self._shards, self._width = shards, width
+    def __init__(self, peers: int, shards: int, width: int, buffer: Callable[[int, int], memoryview]) -> None:
+        """`buffer` is the port's."""
+        self._shards, self._width, self._buffer = shards, width, buffer
         self.data = memoryview(bytearray(PAGE_BYTES))
         self._header_bytes = 2 * peers * 8
         self._rounds = self.data[: self._header_bytes].cast("Q")
@@ -44,12 +37,12 @@ class ExchangePage:
         self._parts: dict[int, dict[Span, Floats]] = {}
         self._views: dict[int, tuple[Span, Slot]] = {}
 
-    def claim(self, rank: int, step: int, span: Span, room: Room = fresh_room) -> Slot:
+    def claim(self, rank: int, step: int, span: Span) -> Slot:
         """Empty a slot, and return its memory. `seal` completes it."""
         place = 2 * rank + (step + 1) % 2
         self._rounds[place] = 0
         if not self.inline:
-            payload = room(step, self._size(span))
+            payload = self._buffer(step, self._size(span))
             slot = Slot(payload, self._split(payload, span))
         elif place in self._views and self._views[place][0] == span:
             slot = self._views[place][1]
@@ -68,11 +61,9 @@ class ExchangePage:
 
     def put(self, rank: int, gradients: Gradients) -> None:
         """Take another peer's slot."""
-        first, end = gradients.span
-        if not first <= end <= self._shards or len(gradients.payload) != self._size(gradients.span):
-            raise BadMessage(
-                f"malformed message: {len(gradients.payload)} bytes are not the sums of shards {first} to {end}"
-            )
+        (first, end), size = gradients.span, len(gradients.payload)
+        if not first <= end <= self._shards or size != self._size(gradients.span):
+            raise BadMessage(f"malformed message: {size} bytes are not the sums of shards {first} to {end}")
         if self.inline:
             self.claim(rank, gradients.step, gradients.span).payload[:] = gradients.payload
         else:

@@ -1,26 +1,34 @@
 """Run the calls that may take long, and tell a slow one from one that is stuck."""
 
 from collections.abc import Callable
-from typing import TypeVar, TypeVarTuple
+from typing import Protocol, TypeVar, TypeVarTuple
+
+from mesh.limits import UNMEASURED_TIMEOUTS
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 #: A call is stuck once it takes this many times the longest of its kind.
 _SLOWDOWN = 10
-#: With none to compare it to, it has this many timeouts.
-UNMEASURED_TIMEOUTS = 120
+
+
+class Lock(Protocol):
+    """While it is released, another thread may use the state machine as `Lockstep.attend` says."""
+
+    def acquire(self) -> object: ...
+
+    def release(self) -> object: ...
 
 
 class Activity:
-    """Between `release` and `acquire`, another thread may use the state machine as `Lockstep.attend` says.
+    """The lock is released during a call.
 
-    That thread also does the timing, so a quick call never reads a clock, and counts as taking no time.
+    The other thread also does the timing, so a quick call never reads a clock, and counts as taking no time.
     """
 
-    def __init__(self, timeout_s: float = 0.0) -> None:
-        self.release: Callable[[], object] = lambda: None
-        self.acquire: Callable[[], object] = lambda: None
+    def __init__(self, timeout_s: float = 0.0, lock: Lock | None = None) -> None:
+        self._release: Callable[[], object] = lock.release if lock else lambda: None
+        self._acquire: Callable[[], object] = lock.acquire if lock else lambda: None
         #: The call that is running, in words that follow "is".
         self.name = ""
         self.elapsed_s = 0.0
@@ -37,31 +45,41 @@ class Activity:
     def call(self, name: str, function: Callable[[*Ts], T], *arguments: *Ts) -> T:
         """For work that takes about as long each time."""
         self.name = name
-        self.release()
+        self._release()
         try:
             return function(*arguments)
         finally:
-            self.acquire()
+            self._acquire()
             if self.elapsed_s >= self._longest_s.get(name, 0.0):
                 self._longest_s[name] = self.elapsed_s
             self.name, self.elapsed_s, self._since_s = "", 0.0, None
 
     def call_once(self, name: str, function: Callable[[*Ts], T], *arguments: *Ts) -> T:
         """For work whose time says nothing about the next time."""
+        self.begin(name)
         try:
-            return self.call(name, function, *arguments)
+            return function(*arguments)
         finally:
-            self._longest_s.pop(name, None)
+            self.end()
+
+    def begin(self, name: str) -> None:
+        """With `end`, as `call_once`, for work that is not one call."""
+        self.name = name
+        self._release()
+
+    def end(self) -> None:
+        self._acquire()
+        self.name, self.elapsed_s, self._since_s = "", 0.0, None
 
     def callback(self, function: Callable[[T], None]) -> Callable[[T], None]:
         """Let a running call use the state machine."""
 
         def guarded(argument: T) -> None:
-            self.acquire()
+            self._acquire()
             try:
                 function(argument)
             finally:
-                self.release()
+                self._release()
 
         return guarded
 

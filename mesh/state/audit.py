@@ -1,6 +1,6 @@
 """Compare states, keep the last one that was confirmed, and after a mismatch replay to find who was wrong.
 
-A peer whose state is corrupt sends wrong gradients, and so misleads all the others alike. Equal digests therefore
+A peer whose state is corrupt sends wrong gradients, and so misleads all the others alike. So equal digests
 confirm a state only if they include one from each of its sources: the peers whose gradients went into it.
 """
 
@@ -9,20 +9,27 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from mesh.control.contacts import Contacts
-from mesh.control.context import Context, name_ranks
+from mesh.control.context import Context
+from mesh.errors import name_ranks
 from mesh.messages import Alarm, Finding, Progress
+from mesh.program import Floats
 from mesh.snapshot import Snapshot, StepRange, hull
-from mesh.state.checkpoints import read_checkpoints
 from mesh.state.replica import HASHING, Replica
+from mesh.state.restore import discard_checkpoints, read_checkpoints
 from mesh.tree import Span, subtrees
 
 # Hashing runs at about 1 GB/s, so spacing audits by this keeps a large model's under 1% of the time.
 _AUDITED_BYTES_PER_S = 10e6
 _MAX_STRIKES = 3
 _LARGE_BYTES = 1 << 20
+
+
+#: The control log's tag and the alarm's epoch. Gradients hold only under one of each.
+Era = tuple[int, int]
 
 
 class PeerDigest(NamedTuple):
@@ -33,7 +40,9 @@ class PeerDigest(NamedTuple):
 
 class Auditor:
     def __init__(self, context: Context, contacts: Contacts, replica: Replica) -> None:
-        self._context, self._contacts, self._replica = context, contacts, replica
+        self._settings, self._storage, self._outbox = context
+        self._rank = context.settings.rank
+        self._contacts, self._replica = contacts, replica
         self.alarm = Alarm()
         #: The newest state that any peer may start from, and when it became that.
         self.base = Snapshot(0, 0, b"", b"")
@@ -63,11 +72,15 @@ class Auditor:
 
     @property
     def interval_s(self) -> float:
-        return max(self._context.settings.audit_s, len(self.base.data) / _AUDITED_BYTES_PER_S)
+        return max(self._settings.audit_s, len(self.base.data) / _AUDITED_BYTES_PER_S)
 
     @property
     def is_halted(self) -> bool:
         return self.alarm.strikes >= _MAX_STRIKES
+
+    @property
+    def era(self) -> Era:
+        return self._replica.tag, self.alarm.epoch
 
     @property
     def unaudited(self) -> StepRange | None:
@@ -90,7 +103,7 @@ class Auditor:
         snapshot = self._replica.snapshot()
         return replace(snapshot, unaudited=self.base.unaudited, sources=frozenset(self.sources))
 
-    def record(self, step: int, span: Span, payload: memoryview) -> None:
+    def record(self, step: int, span: Span, payload: bytes | memoryview) -> None:
         """Remember what we published. One wrong peer misleads all, so states cannot show who was first."""
         is_small = len(payload) < _LARGE_BYTES
         self._published[step] = span, xxh3_64_intdigest(payload) if is_small else self._checksum([payload])
@@ -113,22 +126,32 @@ class Auditor:
             self.settled = self._has_record = True
         return True
 
+    def recheck(self, claims: Iterable[tuple[Span, Floats]], now_s: float) -> bool:
+        """Compute some of this step's gradients again. Return whether the run may go on."""
+        replica = self._replica
+        for node, claimed in claims:
+            if not replica.activity.call("comparing gradients", _alike, replica.compute(node), claimed):
+                shards = f"shards {node[0]} to {node[1] - 1}"
+                self.sound(f"the sums of {shards} differ from our recomputation", now_s)
+                return False
+        return True
+
     def concede(self, rank: int, now_s: float) -> None:
         """Let a peer start from our present state, which it would take too long to compute again."""
         if not self.sources and self._replica.step > self.base.step:
             stretch = StepRange(self.base.step, self._replica.step)
-            self._context.notes.append(f"{stretch} stay unaudited: rank {rank} copies their result")
+            self._outbox.warnings.append(f"{stretch} stay unaudited: rank {rank} copies their result")
             self._rebase(replace(self._replica.snapshot(), is_base=True, unaudited=self.unaudited), now_s)
 
     def fall_back(self, ranks: list[int], now_s: float) -> None:
         """Drop the steps that rest on the gradients of peers whose state can no longer be compared."""
         left = self._replica.step
-        self._spacing_s = max(self._context.settings.audit_s, (now_s - self.based_s) / 4)
+        self._spacing_s = max(self._settings.audit_s, (now_s - self.based_s) / 4)
         self.due_s = min(self.due_s, now_s + self._spacing_s)
         self._go_back(self._unaided or self.base, now_s)
         self._published = {step: sent for step, sent in self._published.items() if step < self._replica.step}
         self._has_record = False
-        self._context.notes.append(
+        self._outbox.warnings.append(
             f"going back from step {left} to step {self._replica.step}, "
             f"because no audit can now confirm the sums of {name_ranks(ranks)}"
         )
@@ -146,7 +169,7 @@ class Auditor:
         if (has_just_come or progress.is_settled) and not (self.sources or self.suspect or self.is_halted):
             # The mismatch was between others, and nothing of theirs is in our state.
             self.alarm, self.settled, self.verdict = alarm, progress.is_settled, ""
-            self.finding, self._context.news = Finding(None, False, (), self._has_record), True
+            self.finding, self._outbox.news = Finding(None, False, (), self._has_record), True
         else:
             self._begin(alarm, f"rank {rank} found a mismatch", now_s)
 
@@ -170,25 +193,25 @@ class Auditor:
                 return
         was_wrong = replica.snapshot().digest != suspect.digest
         self.finding = Finding(self._first_wrong_sums, was_wrong, self._suspect_sources, self._has_record)
-        self.suspect, self._has_record, self._context.news = None, True, True
+        self.suspect, self._has_record, self._outbox.news = None, True, True
         self._published.clear()
 
     def judge(self, now_s: float) -> None:
         """Once all who are present have replayed, name who went wrong first."""
         if self.verdict or self.finding is None:
             return
-        findings = {self._context.rank: self.finding}
+        findings = {self._rank: self.finding}
         for rank, heartbeat in self._contacts.everyone_live(now_s).items():
             if heartbeat.progress.alarm.epoch != self.alarm.epoch or heartbeat.progress.finding is None:
                 return
             findings[rank] = heartbeat.progress.finding
         self.verdict = f"mismatch at step {self.alarm.step} repaired: {_blame(findings)}"
-        self._context.notes.append(self.verdict)
+        self._outbox.warnings.append(self.verdict)
 
-    def _checksum(self, parts: list[memoryview]) -> int:
+    def _checksum(self, parts: list[bytes | memoryview]) -> int:
         checksum = xxh3_64()
         for part in parts:
-            self._replica.activity.call_once("hashing its sums", checksum.update, part)
+            self._replica.activity.call_once("hashing its gradients", checksum.update, part)
         return checksum.intdigest()
 
     def _rebase(self, base: Snapshot, now_s: float) -> None:
@@ -200,12 +223,12 @@ class Auditor:
         self._published.clear()
 
     def _begin(self, alarm: Alarm, cause: str, now_s: float) -> None:
-        context, replica = self._context, self._replica
+        replica = self._replica
         suspect = self.suspect or replica.snapshot()
         if not self.suspect:
             self._suspect_sources, self._first_wrong_sums = tuple(sorted(self.sources)), None
         self.alarm, self.settled, self.finding, self.verdict = alarm, False, None, ""
-        self.suspect, self._unaided, context.news = suspect, None, True
+        self.suspect, self._unaided, self._outbox.news = suspect, None, True
         if self.is_halted:
             self._go_back(self.base, now_s)
             self.suspect = None
@@ -214,12 +237,16 @@ class Auditor:
                 "every time, or no good checkpoint is left. `mesh verify` on each device tells which"
             )
         elif alarm.strikes > 1 and self._another_is_better_audited(now_s):
-            context.notes.append(f"audit at step {alarm.step}: {cause} again; dropping unaudited steps")
+            self._outbox.warnings.append(
+                f"audit at step {alarm.step}: {cause} again; dropping unaudited steps"
+            )
             self._start_over(now_s, audited=True)
             self.suspect, self.finding = None, Finding(None, True, (), self._has_record)
         else:
             self._go_back(self.base, now_s)
-            context.notes.append(f"audit at step {alarm.step}: {cause}; replaying from step {replica.step}")
+            self._outbox.warnings.append(
+                f"audit at step {alarm.step}: {cause}; replaying from step {replica.step}"
+            )
 
     def _another_is_better_audited(self, now_s: float) -> bool:
         """Whether a peer has come through the steps that are unaudited here, with no such doubt."""
@@ -238,23 +265,24 @@ class Auditor:
             return
         replica.load(snapshot)
         self.sources.clear()
-        self._discard_later_checkpoints()
+        discard_checkpoints(self._storage.store, self._replica, self._replica.step)
 
     def _start_over(self, now_s: float, audited: bool) -> None:
         """Take the newest base on disk, or the initial state. With `audited`, only one without a mark."""
         published, newest = dict(self._published), self.base.step
         base, _ = read_checkpoints(
-            self._context,
+            self._storage.store,
             self._replica,
             lambda stored: stored.is_base and stored.step <= newest and not (audited and stored.unaudited),
         )
         self._rebase(base, now_s)
         self._published = published
-        self._discard_later_checkpoints()
+        discard_checkpoints(self._storage.store, self._replica, self._replica.step)
 
-    def _discard_later_checkpoints(self) -> None:
-        replica, discard = self._replica, self._context.store.discard_after
-        replica.activity.call_once("waiting for the disk", discard, replica.run, replica.step)
+
+def _alike(ours: Floats, theirs: Floats) -> bool:
+    """Equal bits, but for those inside a NaN, which devices fill differently."""
+    return bool(((ours.view(np.uint32) == theirs.view(np.uint32)) | np.isnan(ours) & np.isnan(theirs)).all())
 
 
 def _blame(findings: Mapping[int, Finding]) -> str:

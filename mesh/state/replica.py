@@ -29,6 +29,8 @@ class Replica:
         self.step = 0
         #: The step to which the work in hand may take the state.
         self.heading = 0
+        #: A burst of steps ends here at the latest.
+        self.until = NEVER
         self.shards = 1
         #: The run that the state belongs to, and a log under which it was reached.
         self.run = self.tag = 0
@@ -103,7 +105,7 @@ class Replica:
 
     def burst(self, limit: int) -> int:
         """How many steps the program may take without looking up."""
-        return min(limit, self._rate_until, self.step + self.program.burst) - self.step
+        return min(limit, self.until, self._rate_until, self.step + self.program.burst) - self.step
 
     def advance(self, done: int, asked: int) -> int:
         """Note the steps that the program took. Fewer than were asked means that training diverged."""

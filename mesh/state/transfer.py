@@ -25,7 +25,8 @@ class Transfer:
     allowed_timeouts, allowed_audits = 12.0, 2.0
 
     def __init__(self, context: Context, contacts: Contacts, replica: Replica, auditor: Auditor) -> None:
-        self._context, self._contacts, self._replica, self._auditor = context, contacts, replica, auditor
+        self._settings, self._storage, self._outbox = context
+        self._contacts, self._replica, self._auditor = contacts, replica, auditor
         #: Whom we are copying from.
         self.donor: int | None = None
         #: The step up to which we are computing every shard.
@@ -87,7 +88,7 @@ class Transfer:
             self._offers[rank] = offer
         data = bytes(offer.data[offset:end])
         chunk = Chunk(offer.step, offer.tag, auditor.alarm.epoch, offer.digest, offset, data, offer.unaudited)
-        self._context.messages.append(((rank,), chunk))
+        self._outbox.send((rank,), chunk)
 
     def take(self, rank: int, chunk: Chunk, now_s: float) -> Snapshot | None:
         """Add a chunk. Return the state once it is whole and checked."""
@@ -106,7 +107,7 @@ class Transfer:
         snapshot = Snapshot(chunk.step, chunk.tag, self._data.data, chunk.digest, True, chunk.unaudited)
         self._stop_copying()
         if not self._replica.activity.call_once(HASHING, lambda: snapshot.intact):
-            self._context.notes.append(f"the state copied from rank {rank} fails its digest")
+            self._outbox.warnings.append(f"the state copied from rank {rank} fails its digest")
             self._spoilt[rank] = chunk.step
             return None
         return snapshot
@@ -125,7 +126,7 @@ class Transfer:
         return max(self._replica.step + 1, self._spoilt.get(rank, 0))
 
     def _would_take_too_long(self, furthest: int, now_s: float) -> bool:
-        (began_s, first), step, timeout_s = self._began, self._replica.step, self._context.settings.timeout_s
+        (began_s, first), step, timeout_s = self._began, self._replica.step, self._settings.timeout_s
         allowed_s = max(self.allowed_timeouts * timeout_s, self.allowed_audits * self._auditor.interval_s)
         # The last few steps are always worth computing, however slow they are.
         if now_s - began_s < self.allowed_timeouts * timeout_s / 24 or step == first or furthest - step <= 2:
@@ -134,9 +135,9 @@ class Transfer:
 
     def _request(self, now_s: float) -> None:
         assert self.donor is not None
-        self._deadline_s = now_s + self._context.settings.timeout_s
+        self._deadline_s = now_s + self._settings.timeout_s
         after = self._useless_step(self.donor) if self._is_too_far else None
-        self._context.messages.append(((self.donor,), WantState(self._digest, self._filled, after)))
+        self._outbox.send((self.donor,), WantState(self._digest, self._filled, after))
 
     def _stop_copying(self) -> None:
         self.donor, self._digest, self._data, self._filled = None, b"", np.empty(0, np.uint8), 0

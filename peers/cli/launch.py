@@ -3,7 +3,7 @@
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -34,6 +34,9 @@ from mesh.peers.cli.options import (
 from mesh.peers.cli.output import print_fields
 from mesh.peers.net.addresses import split_endpoints, split_host_port
 from mesh.peers.text import printable
+
+if TYPE_CHECKING:
+    from mesh.views.spec.workload import Workload
 
 
 @app.command(epilog="Example: mesh run examples/spirals.toml --peers 3 --out runs/spirals")
@@ -129,8 +132,9 @@ def peer(
     job_from_input: Annotated[bool, Option("--job-from-input", hidden=True)] = False,
 ) -> None:
     """Run one daemon. A fresh one waits for OP_INIT; a restarted one goes on by itself."""
-    from mesh.control.context import Settings
-    from mesh.peers.node.daemon import Options, run_daemon
+    from mesh.core import Settings
+    from mesh.peers.node.daemon import run_daemon
+    from mesh.peers.node.peer import PeerOptions
 
     logs.configure(log_format is LogFormat.JSON, rank, quiet)
     endpoints = split_endpoints(peers)
@@ -148,8 +152,15 @@ def peer(
     )
     served = split_host_port(metrics, "--metrics") if metrics else None
     text = bytes.fromhex(sys.stdin.readline()) if job_from_input else None
-    where = bind, keys, insecure, served
-    run_daemon(Options(settings, endpoints, state, job, device.value, threads, *where, tethered, text))
+    job_folder = str(job.absolute().parent) if job else ""
+
+    def load() -> "Workload":
+        from mesh.views.programs import load_program
+
+        return load_program(job, device.value, threads, text)
+
+    options = PeerOptions(settings, endpoints, state, bind, keys, insecure, served, job_folder)
+    run_daemon(options, load, tethered)
 
 
 @app.command(epilog="Example: mesh selftest")

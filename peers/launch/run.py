@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mesh.errors import BadValue, MeshError, Refused, Unreachable
+from mesh.limits import UNMEASURED_TIMEOUTS
 from mesh.peers.client import Client
 from mesh.peers.launch.launcher import Launch, Launcher, LocalLauncher
 from mesh.peers.launch.progress import TrainingBar
 from mesh.peers.store.outdir import OutDir
 from mesh.snapshot import StepRange
-from mesh.state.activity import UNMEASURED_TIMEOUTS
 from mesh.views.spec.job import read_job, read_job_text
 
 T = TypeVar("T")

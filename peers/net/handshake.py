@@ -22,7 +22,7 @@ _REMEMBERED_CALLERS = 512
 
 
 @dataclass
-class _Seat:
+class _Remote:
     endpoint: str
     #: The process that answers there, once it is known to match.
     holder: Hello | None = None
@@ -42,21 +42,21 @@ class Handshake:
         self.shared: SharedPages | None = None
         #: Where to send to each rank that we know and that knows us.
         self.routes: dict[int, Routes] = {}
-        self.seats = {other: _Seat(endpoint) for other, endpoint in enumerate(endpoints) if other != rank}
+        self.remotes = {other: _Remote(endpoint) for other, endpoint in enumerate(endpoints) if other != rank}
         self._started_s = time.monotonic()
         # When each connection first reached us while we had our facts, by its route.
         self._callers: dict[bytes, float] = {}
 
     def greet(self, now_s: float) -> None:
-        for rank, seat in self.seats.items():
-            if now_s >= seat.greet_s and self._link.greet(rank, self._hello(now_s)):
-                seat.greet_s = now_s + (_LINKED_INTERVAL_S if seat.holder else _SEEKING_INTERVAL_S)
+        for rank, remote in self.remotes.items():
+            if now_s >= remote.greet_s and self._link.greet(rank, self._hello(now_s)):
+                remote.greet_s = now_s + (_LINKED_INTERVAL_S if remote.holder else _SEEKING_INTERVAL_S)
             elif self._link.is_refused(rank):
                 self._report(rank, "its handshake fails, so its keys are not ours, or it is not a peer")
 
     def answer(self, route: bytes, hello: Hello, now_s: float) -> None:
         """Somebody dialled our address."""
-        seat, first_s = self.seats.get(hello.rank), self._callers.get(route, now_s)
+        remote, first_s = self.remotes.get(hello.rank), self._callers.get(route, now_s)
         if self.fingerprint:
             self._callers.pop(route, None)
             self._callers[route] = first_s
@@ -65,23 +65,25 @@ class Handshake:
         self._update_routes()
         if route == routes_of(hello.boot).data:
             return
-        if seat and (seat.holder is None or seat.holder.boot != hello.boot):
+        if remote and (remote.holder is None or remote.holder.boot != hello.boot):
             # A holder that still answers after the caller appeared is not one that the caller replaces.
-            if seat.holder and seat.heard_s > first_s + _LINKED_INTERVAL_S:
-                reason = f"duplicate rank: process {seat.holder.pid} at {seat.endpoint} is rank {hello.rank}"
+            if remote.holder and remote.heard_s > first_s + _LINKED_INTERVAL_S:
+                reason = (
+                    f"duplicate rank: process {remote.holder.pid} at {remote.endpoint} is rank {hello.rank}"
+                )
                 self._link.send(route, wire.encode(Rejection(reason)))
                 return
-            seat.greet_s = min(seat.greet_s, now_s)
+            remote.greet_s = min(remote.greet_s, now_s)
         self._link.send(route, self._hello(now_s))
 
     def hear(self, rank: int, hello: Hello, now_s: float) -> bool:
         """The process at a rank's address introduced itself. Return whether it is new, and matches."""
-        seat = self.seats[rank]
-        known, seat.holder, seat.heard_s = seat.holder, None, now_s
+        remote = self.remotes[rank]
+        known, remote.holder, remote.heard_s = remote.holder, None, now_s
         is_new = known is None or known.boot != hello.boot
         if hello.boot == self.boot:
             raise MeshError(
-                f"duplicate rank: --peers gives {seat.endpoint} to rank {rank}, but that is this peer"
+                f"duplicate rank: --peers gives {remote.endpoint} to rank {rank}, but that is this peer"
             )
         if hello.rank != rank:
             kind = "duplicate rank: " if hello.rank == self._rank else ""
@@ -94,29 +96,29 @@ class Handshake:
         elif hello.facts and is_new and self.shared and (obstacle := self.shared.attach(hello)):
             self._report(rank, obstacle)
         elif hello.facts:
-            seat.holder, seat.problem = hello, ""
+            remote.holder, remote.problem = hello, ""
         self._update_routes()
-        return seat.holder is not None and is_new
+        return remote.holder is not None and is_new
 
     def rejected(self, rank: int, reason: str) -> None:
         """The process at a rank's address will not have us, or cannot be understood."""
-        self.seats[rank].holder = None
+        self.remotes[rank].holder = None
         self._update_routes()
         if not self.has_run and (reason.startswith("duplicate rank") or not self._settled()):
-            raise MeshError(f"cannot join the peer at {self.seats[rank].endpoint}: {reason}")
+            raise MeshError(f"cannot join the peer at {self.remotes[rank].endpoint}: {reason}")
         self._report(rank, reason)
 
     def _mismatch(self, rank: int, cause: str, theirs: Hello, now_s: float) -> None:
         if not self._settled() and (theirs.settled or theirs.uptime_s >= now_s - self._started_s):
-            raise MeshError(f"cannot join the peer at {self.seats[rank].endpoint}: {cause}")
+            raise MeshError(f"cannot join the peer at {self.remotes[rank].endpoint}: {cause}")
         self._report(rank, cause)
 
     def _report(self, rank: int, cause: str) -> None:
-        seat = self.seats[rank]
-        problem = f"the peer at {seat.endpoint} is not accepted as rank {rank}: {cause}"
-        if problem != seat.problem:
+        remote = self.remotes[rank]
+        problem = f"the peer at {remote.endpoint} is not accepted as rank {rank}: {cause}"
+        if problem != remote.problem:
             _log.warning("%s", problem)
-        seat.problem = problem
+        remote.problem = problem
 
     def _settled(self) -> bool:
         return self.has_run or bool(self.routes)
@@ -129,5 +131,7 @@ class Handshake:
         )
 
     def _update_routes(self) -> None:
-        routes = {rank: routes_of(seat.holder.boot) for rank, seat in self.seats.items() if seat.holder}
+        routes = {
+            rank: routes_of(remote.holder.boot) for rank, remote in self.remotes.items() if remote.holder
+        }
         self.routes = {rank: both for rank, both in routes.items() if self._callers.keys() >= set(both)}

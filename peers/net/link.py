@@ -4,15 +4,13 @@ A daemon binds one ROUTER and dials each other rank with two DEALERs. It sends t
 ROUTER, and hears each on that rank's DEALERs. So whatever arrives as rank k's came from the process at
 rank k's address: a stray peer cannot speak for it, and nothing queued for a dead process reaches its heir.
 
-One of the two connections carries gradients and states, and the other heartbeats. So no heartbeat queues behind a
-large frame, and heartbeats can be read while a long step leaves the gradients where they are.
+One of the two connections carries gradients and states, and the other heartbeats. So no heartbeat queues
+behind a large frame, and heartbeats can be read while a long step leaves the gradients where they are.
 """
 
-import ctypes
 import logging
 import math
 import os
-import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -83,17 +81,6 @@ class Routes(NamedTuple):
 
 def routes_of(boot: int) -> Routes:
     return Routes(*(kind + boot.to_bytes(8, "little") for kind in (b"peer", b"data")))
-
-
-def libzmq_addresses() -> list[int]:
-    """Of zmq_send and zmq_recv, in the very library that pyzmq uses. Empty, if its build hides them."""
-    try:
-        library = ctypes.CDLL(sys.modules[_backend.__module__].__file__)
-        return [
-            ctypes.cast(call, ctypes.c_void_p).value or 0 for call in (library.zmq_send, library.zmq_recv)
-        ]
-    except (OSError, AttributeError):
-        return []
 
 
 class Link:

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import numpy as np
 
-from mesh.core.lockstep import Lockstep
+from mesh.core import Lockstep
 from mesh.errors import BadValue, Refused
 from mesh.limits import MAX_PEERS, MAX_STEP, Rank, Shards, Step
 from mesh.log import Entry
-from mesh.messages import Phase
 from mesh.ops import UNKNOWN_OP_RESULT, Op
 from mesh.peers.net.keys import Role
 from mesh.schema import Range, plain
@@ -40,8 +39,9 @@ class Needs(Enum):
 class RequestContext:
     """What a command acts on."""
 
-    machine: Lockstep
+    core: Lockstep
     program: "Workload"
+    peers: int
     request: str
     now_s: float
 
@@ -59,7 +59,7 @@ class Command:
     needs: ClassVar[Needs] = Needs.NOTHING
 
     def run(self, context: RequestContext) -> Result:
-        """Return the result, or None if the state machine will reply."""
+        """Return the result, or None if the core will reply."""
         raise NotImplementedError
 
 
@@ -70,10 +70,11 @@ class Reading(Command):
     digest: str = ""
 
     def read(self, context: RequestContext, activity: str, function: Callable[[], dict[str, Any]]) -> Result:
-        replica = context.machine.replica
-        if self.digest and replica.snapshot().digest.hex() != self.digest:
-            raise Refused(f"this peer's state, of step {replica.step}, is not the one with that digest")
-        return context.machine.activity.call_once(activity, function)
+        if self.digest and context.core.take_digest().hex() != self.digest:
+            training = context.core.status(context.now_s).training
+            step = training.step if training else 0
+            raise Refused(f"this peer's state, of step {step}, is not the one with that digest")
+        return context.core.call(activity, function)
 
 
 @dataclass(frozen=True)
@@ -95,14 +96,14 @@ class Init(Command):
 
     def run(self, context: RequestContext) -> Result:
         steps = context.program.default_steps if self.steps is None else self.steps
-        shards = self.shards or context.program.default_shards or context.machine.context.settings.peers
+        shards = self.shards or context.program.default_shards or context.peers
         end = None if steps is None else self.first_step + steps
         if (end or 0) > MAX_STEP:
             raise BadValue(f"a run must end by step {MAX_STEP}")
         entry = Entry(
             Op.INIT, self.first_step, request=context.request, shards=shards, end=end, paused=self.paused
         )
-        context.machine.submit(entry, context.now_s)
+        context.core.submit(entry, context.now_s)
         return None
 
 
@@ -113,7 +114,7 @@ class SetLr(Command):
 
     def run(self, context: RequestContext) -> Result:
         entry = Entry(Op.SET_LR, self.at_step or 0, request=context.request, rate_bits=self.rate_bits)
-        context.machine.submit(entry, context.now_s, pinned=self.at_step is not None)
+        context.core.submit(entry, context.now_s, pinned=self.at_step is not None)
         return None
 
 
@@ -130,8 +131,8 @@ class RawOp(Command):
             return SetLr(self.argument).run(context)
         if self.code != Op.TASK:
             return {"value": UNKNOWN_OP_RESULT}
-        context.machine.require_run(context.now_s)
-        context.machine.run_control.task(context.request, context.now_s)
+        context.core.require_run(context.now_s)
+        context.core.task(context.request)
         return None
 
 
@@ -140,13 +141,13 @@ class Evict(Command):
     ranks: Annotated[tuple[Rank, ...], Range(1, MAX_PEERS)]
 
     def run(self, context: RequestContext) -> Result:
-        context.machine.submit(Entry(Op.ROSTER, request=context.request), context.now_s, evict=self.ranks)
+        context.core.submit(Entry(Op.ROSTER, request=context.request), context.now_s, evict=self.ranks)
         return None
 
 
 class Pause(Command):
     def run(self, context: RequestContext) -> Result:
-        context.machine.run_control.pause(context.request, context.now_s)
+        context.core.pause(context.request)
         return None
 
 
@@ -155,13 +156,7 @@ class Resume(Command):
     until: Step | None = None
 
     def run(self, context: RequestContext) -> Result:
-        if context.machine.phase is Phase.HALTED:
-            raise Refused(context.machine.replica.fault)
-        if context.machine.phase is Phase.FINISHED:
-            raise Refused(
-                f"the run has finished at step {context.machine.replica.step}; `mesh init` begins another"
-            )
-        context.machine.run_control.resume(context.request, context.now_s, self.until)
+        context.core.resume(context.request, self.until)
         return None
 
 
@@ -169,7 +164,7 @@ class Stop(Command):
     needs_run = False
 
     def run(self, context: RequestContext) -> Result:
-        context.machine.run_control.stop(context.request, context.now_s)
+        context.core.stop(context.request, context.now_s)
         return None
 
 
@@ -178,7 +173,7 @@ class Dump(Command):
 
     def run(self, context: RequestContext) -> Result:
         page = context.program.page.data
-        return {"page": bytes(page) if context.machine.replica.run else bytes(len(page))}
+        return {"page": bytes(page) if context.core.status(context.now_s).training else bytes(len(page))}
 
 
 class Describe(Command):
@@ -231,7 +226,7 @@ class Predict(Command):
         if not np.isfinite(inputs).all():
             raise BadValue("an input is not finite")
         fitted = fit_shape(inputs, features, "the request")
-        outputs = context.machine.activity.call_once("predicting", context.serving.predict, fitted)
+        outputs = context.core.call("predicting", lambda: context.serving.predict(fitted))
         return {"outputs": features.in_target_units(outputs).tobytes()}
 
 

@@ -1,14 +1,15 @@
-"""Answer whatever arrives at a daemon's address, within a bounded share of the time while it trains."""
+"""Answer whatever arrives at a peer's address, within a bounded share of the time while it trains."""
 
 import time
 from typing import TYPE_CHECKING, Any
 
 from mesh import wire
-from mesh.core.lockstep import Lockstep
+from mesh.core import Lockstep
 from mesh.errors import BadMessage, MeshError, Refused
 from mesh.kernels import DeviceError
 from mesh.limits import MAX_PENDING_REQUESTS, MAX_REQUEST_BYTES
 from mesh.messages import Hello, Phase, Rejection, Reply, Request
+from mesh.page import LOSS_RING
 from mesh.peers.net.handshake import Handshake
 from mesh.peers.net.keys import Role
 from mesh.peers.net.link import LARGE_FRAME_BYTES, Call, Link
@@ -31,9 +32,10 @@ _QUICKLY_HASHED_BYTES = 64 << 20
 
 
 class ControlServer:
-    """For the thread that holds the daemon's lock."""
+    """For the thread that holds the peer's lock."""
 
-    def __init__(self, link: Link, handshake: Handshake, reporter: Reporter) -> None:
+    def __init__(self, link: Link, handshake: Handshake, reporter: Reporter, peers: int) -> None:
+        self._peers = peers
         self._link, self._handshake, self._reporter = link, handshake, reporter
         self._served: tuple[Lockstep, Workload] | None = None
         self._queue: dict[str, Command] = {}
@@ -49,14 +51,14 @@ class ControlServer:
     def has_work(self) -> bool:
         return bool(self._queue or self._statuses)
 
-    def open(self, machine: Lockstep, program: "Workload") -> None:
-        self._served = machine, program
+    def open(self, core: Lockstep, program: "Workload") -> None:
+        self._served = core, program
 
     def takes_calls(self, now_s: float) -> bool:
         return self._may_spend(self._calls, now_s)
 
     def serve(self, is_main: bool) -> bool:
-        """Take calls, and do what this thread can. Return whether the state machine needs a tick."""
+        """Take calls, and do what this thread can. Return whether the core needs a tick."""
         for _ in range(_CALLS_A_TURN):
             began_s = time.monotonic()
             if not self.takes_calls(began_s) or not (call := self._link.next_call()):
@@ -75,7 +77,9 @@ class ControlServer:
             # The control thread may have taken it meanwhile.
             if request in self._queue and self._is_due(command, is_main):
                 del self._queue[request]
-                self._run(request, command, RequestContext(*self._served, request, time.monotonic()))
+                self._run(
+                    request, command, RequestContext(*self._served, self._peers, request, time.monotonic())
+                )
                 must_tick = True
         if self._statuses:
             self._answer_statuses(self._served[0], is_main)
@@ -114,7 +118,7 @@ class ControlServer:
     def _run(self, request: str, command: Command, context: RequestContext) -> None:
         try:
             if command.needs_run:
-                context.machine.require_run(context.now_s)
+                context.core.require_run(context.now_s)
             # A result that is known at once is only a reading, so a retry may simply read again.
             if (result := command.run(context)) is not None:
                 self.reply(Reply(request, result), remember=False)
@@ -123,22 +127,26 @@ class ControlServer:
         if command.needs is Needs.TIME:
             self._spend(self._readings, context.now_s)
 
-    def _answer_statuses(self, machine: Lockstep, is_main: bool) -> None:
-        replica, now_s, phase = machine.replica, time.monotonic(), machine.phase
-        is_worth_it = phase not in _TRAINING or len(machine.auditor.base.data) <= _QUICKLY_HASHED_BYTES
-        if is_main and is_worth_it and phase is not Phase.STARTING and self._may_spend(self._digests, now_s):
-            replica.snapshot()
+    def _answer_statuses(self, core: Lockstep, is_main: bool) -> None:
+        now_s = time.monotonic()
+        training = (status := core.status(now_s)).training
+        is_worth_it = status.phase not in _TRAINING or bool(
+            training and training.state_bytes <= _QUICKLY_HASHED_BYTES
+        )
+        has_digest, phase = bool(training and training.digest), status.phase
+        if is_main and is_worth_it and training and self._may_spend(self._digests, now_s):
+            has_digest = bool(core.take_digest()) and core.phase is not Phase.STARTING
             self._spend(self._digests, now_s)
-        has_digest = replica.current is not None and machine.phase is not Phase.STARTING
-        may_wait = is_worth_it and not machine.activity.is_stuck
+        may_wait = is_worth_it and not status.is_stuck
         for (route, request), (command, deadline_s) in list(self._statuses.items()):
             if has_digest or not (may_wait and (now_s < deadline_s or phase in _STILL)):
                 del self._statuses[route, request]
                 self._link.send(route, wire.encode(self._status(request, command)))
 
     def _status(self, request: str, command: Status) -> Reply:
-        machine = self._served[0] if self._served else None
-        return Reply(request, self._reporter.status(machine, command.digest, command.losses))
+        losses = LOSS_RING if command.losses else 1
+        status = self._served[0].status(time.monotonic(), losses) if self._served else None
+        return Reply(request, self._reporter.fields(status, command.digest, command.losses))
 
     def _take(self, call: Call) -> Reply | None:
         if len(call.frame) > MAX_REQUEST_BYTES:
@@ -166,7 +174,7 @@ class ControlServer:
         if isinstance(command, Status):
             if (call.route, request.id) in self._statuses:
                 return still_at_it
-            has_state = self._served is not None and self._served[0].log.run
+            has_state = self._served is not None and self._served[0].phase is not Phase.IDLE
             if not (command.digest and has_state) or len(self._statuses) >= MAX_PENDING_REQUESTS:
                 return self._status(request.id, command)
             self._statuses[call.route, request.id] = command, time.monotonic() + _DIGEST_WAIT_S

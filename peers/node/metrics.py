@@ -49,12 +49,18 @@ class _Collector:
         yield states
 
 
-def serve_metrics(host: str, port: int, status: Callable[[], dict[str, Any]]) -> None:
-    """From a thread that ends with the process."""
+def serve_metrics(host: str, port: int, status: Callable[[], dict[str, Any]]) -> Callable[[], None]:
+    """From a thread. Return the function that ends it."""
     registry = CollectorRegistry()
     registry.register(_Collector(status))
     ProcessCollector(registry=registry)
     try:
-        start_http_server(port, host, registry)
+        server, _ = start_http_server(port, host, registry)
     except (OSError, UnicodeError) as error:
         raise MeshError(f"cannot serve metrics on {host}:{port}: {error}") from error
+
+    def close() -> None:
+        server.shutdown()
+        server.server_close()
+
+    return close

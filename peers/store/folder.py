@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from mesh.control.context import HardState, new_identity
+from mesh.core import HardState, new_identity
 from mesh.errors import StorageError
 from mesh.log import Entry
 from mesh.peers.files import PARTIAL_SUFFIX, lock_folder, sync_folder

@@ -6,12 +6,12 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from mesh.core import choose_start
 from mesh.errors import StorageError
 from mesh.log import ControlLog
 from mesh.peers.store import checkpoints
 from mesh.peers.store.ledger import LEDGER_NAME, DigestRecord, Ledger, RunIdentity
 from mesh.snapshot import Snapshot
-from mesh.state.checkpoints import choose
 
 _log = logging.getLogger("mesh")
 
@@ -26,7 +26,7 @@ class History:
 
     def starting_points(self) -> tuple[Snapshot | None, Snapshot | None]:
         """The newest base, and the newest state after it that one peer reached alone and none disputes."""
-        return choose(filter(self._is_usable, self._checkpoints()), self.log)
+        return choose_start(filter(self._is_usable, self._checkpoints()), self.log)
 
     def _is_usable(self, snapshot: Snapshot) -> bool:
         is_disputed = any(m.step == snapshot.step and m.digest != snapshot.digest for m in self.digests)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mesh.control.context import HardState
+from mesh.core import HardState
 from mesh.errors import BadValue, StorageError
 from mesh.limits import Rank, Step
 from mesh.log import Entry

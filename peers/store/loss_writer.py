@@ -1,4 +1,4 @@
-"""Append a daemon's losses and faults to its loss log."""
+"""Append a peer's losses and faults to its loss log."""
 
 import logging
 import os
@@ -9,8 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import BinaryIO
 
-from mesh.core.lockstep import Lockstep
-from mesh.page import LOSS_RING
+from mesh.core import Losses
 from mesh.peers.store.checkpoints import KEPT_EARLIER_RUNS
 from mesh.peers.store.loss_log import HEADERS, path_of, step_of
 from mesh.peers.text import cell
@@ -23,65 +22,43 @@ _DENSE_BITS = 16
 class LossLogWriter:
     """A disk that refuses costs only rows."""
 
-    def __init__(self, folder: Path, machine: Lockstep) -> None:
-        self._folder, self._machine = folder, machine
-        self._era, self._step, self._has_failed = (0, 0), 0, False
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._folder, self._rank = folder, rank
+        self._run, self._has_failed = 0, False
         self._rows: list[bytes] = []
-        if machine.replica.run:
-            self.follow()
-            self.note("started from its state folder")
 
-    @property
-    def is_due(self) -> bool:
-        """Whether losses will soon leave the page's ring, or the state has been replaced."""
-        replica = self._machine.replica
-        return replica.step - self._step >= LOSS_RING // 2 or replica.jumps != self._era[1]
-
-    def follow(self) -> None:
-        """Take the new losses from the page."""
-        replica = self._machine.replica
-        era, end = (replica.run, replica.jumps), replica.step
-        if not replica.run or (era, end) == (self._era, self._step):
-            return
-        if replica.run != self._era[0]:
-            self._prune()
-            self._step, self._rows = replica.landed, []
-        if era != self._era:
-            # Steps that are taken again may come out differently: after a repair, or a later op.
-            self._write_rows()
-            self._step = min(self._step, replica.landed)
-            with self._writing(), self._open("losses") as file:
-                _cut(file, self._step)
-        origin, initial = replica.log.init.step, replica.program.initial_rate
-        first = max(self._step, end - LOSS_RING, origin)
-        gap = 1 << max(0, (first - origin).bit_length() - _DENSE_BITS)
-        losses, row, rate_until = replica.page.losses.data, b"", 0
-        for step in range(first + (origin - first) % gap, end, gap):
-            if step >= rate_until:
-                rate, rate_until = replica.log.rate_at(step, initial)
-                row = b"%%d,%%.9g,%.7g\n" % rate
-            self._rows.append(row % (step, losses[step % LOSS_RING]))
-        self._era, self._step = era, end
+    def add(self, losses: Losses) -> None:
+        if losses.void_from is not None:
+            self.flush()
+            if losses.run != self._run:
+                self._run = losses.run
+                self._prune()
+            with self._writing(), self._open(self._run, "losses") as file:
+                _cut(file, losses.void_from)
+        ring, size = losses.ring, len(losses.ring)
+        for steps, rate in losses.stretches:
+            gap = 1 << max(0, (steps.start - losses.origin).bit_length() - _DENSE_BITS)
+            row = b"%%d,%%.9g,%.7g\n" % rate
+            kept = steps[(losses.origin - steps.start) % gap :: gap]
+            self._rows += [row % (step, ring[step % size]) for step in kept]
 
     def flush(self) -> None:
-        self.follow()
-        self._write_rows()
-
-    def note(self, event: str) -> None:
-        machine, time = self._machine, datetime.now(UTC).isoformat(timespec="milliseconds")
-        if machine.replica.run:
-            quoted = cell(event).replace('"', '""')
-            with self._writing(), self._open("events") as file:
-                file.write(f'{time},{machine.replica.step},{machine.context.rank},"{quoted}"\n'.encode())
-
-    def _write_rows(self) -> None:
         if self._rows:
-            with self._writing(), self._open("losses") as file:
+            with self._writing(), self._open(self._run, "losses") as file:
                 file.writelines(self._rows)
             self._rows.clear()
 
-    def _open(self, name: str) -> BinaryIO:
-        file = path_of(self._folder, self._machine.replica.run, name).open("a+b")
+    def note(self, run: int, step: int, event: str) -> None:
+        if run:
+            time, quoted = (
+                datetime.now(UTC).isoformat(timespec="milliseconds"),
+                cell(event).replace('"', '""'),
+            )
+            with self._writing(), self._open(run, "events") as file:
+                file.write(f'{time},{step},{self._rank},"{quoted}"\n'.encode())
+
+    def _open(self, run: int, name: str) -> BinaryIO:
+        file = path_of(self._folder, run, name).open("a+b")
         if not file.tell():
             file.write(HEADERS[name])
         return file

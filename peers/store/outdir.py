@@ -11,7 +11,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from mesh.control.context import HardState, new_identity
+from mesh.core import HardState, new_identity
 from mesh.errors import BadValue, StorageError
 from mesh.log import ControlLog
 from mesh.peers.files import lock_folder, sync_folder

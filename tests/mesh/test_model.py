@@ -14,7 +14,7 @@ BUGS = {
     ),
     "a promise that is not durable": (
         *("two ops, a crash and a full disk", "before its whole roster"),
-        *("_promise", "context.keep(", "context.believe("),
+        *("_promise", "storage.keep(", "storage.believe("),
     ),
     "an early acknowledgement": (
         *("two ops among three", "acknowledged before"),

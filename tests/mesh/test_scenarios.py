@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from mesh.core.waits import present_wait
 from mesh.messages import Heartbeat, Phase
 from mesh.ops import Op
 from mesh.page import STEPS_PER_TASK
@@ -170,8 +169,8 @@ def test_a_hold_for_a_dead_origin_ends_or_names_it():
     assert cluster.run(1, lambda: all(node.machine.phase is Phase.HOLDING for node in nodes))
     cluster.crash(nodes[2])
     cluster.run(30 * TIMEOUT_S)
-    reporter = Reporter(0, [], SimpleNamespace(trouble="", saved_step=None), SimpleNamespace(seats={}))
-    status = reporter.status(nodes[0].machine, now_s=cluster.now)
+    reporter = Reporter(0, [], SimpleNamespace(trouble="", saved_step=None), SimpleNamespace(remotes={}, shared=None))
+    status = reporter.fields(nodes[0].machine.status(cluster.now))
     shown = {key: status[key] for key in ("state", "trouble", "waiting_on", "covering")}
     assert step(nodes[0]) > held or 2 in shown["waiting_on"] or "rank 2" in str(shown["trouble"]), shown
 
@@ -269,7 +268,7 @@ def test_a_task_that_is_resent_across_a_restart_runs_once():
     cluster, nodes = started(2, paused=True)
 
     def send_task():
-        cluster._request(nodes[0], "once", lambda: nodes[0].machine.run_control.task("once", cluster.now))
+        cluster._request(nodes[0], "once", lambda: nodes[0].machine.task("once"))
         cluster.reply_to("once", 30)
 
     send_task()
@@ -365,7 +364,7 @@ def test_peers_that_were_misled_alike_do_not_confirm_each_other():
     )
     reach(cluster, nodes[0], 40)
     cluster.run(3 * TIMEOUT_S)
-    wait = present_wait(nodes[0].machine, cluster.now)
+    wait = nodes[0].machine.status(cluster.now).training.wait
     assert nodes[0].machine.auditor.unaudited and 2 in wait.ranks and "rank 2 is away" in wait.cause
     cluster.tap = lambda *_: True
     finish(cluster, *nodes)
@@ -425,7 +424,7 @@ def test_calls_of_a_minute_cause_no_timeout(slow, width):
     commit(cluster, cluster.nodes[0], Op.INIT, shards=3, end=4)
     commit(cluster, cluster.nodes[1], Op.SET_LR, rate=0.25)
     finish(cluster, *cluster.nodes)
-    assert not any(node.machine.rounds.counters.timeouts or node.notes for node in cluster.nodes)
+    assert not any(node.machine.rounds.timer.timeouts or node.notes for node in cluster.nodes)
 
 
 def test_among_slow_steps_a_killed_peer_is_noticed_within_the_timeout():

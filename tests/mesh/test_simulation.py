@@ -3,7 +3,7 @@
 import pytest
 
 from mesh.control.agreement import Agreement
-from mesh.control.heartbeats import Control
+from mesh.control.heartbeats import Heartbeats
 from mesh.core.lockstep import Lockstep
 from mesh.errors import BadMessage
 from mesh.exchange.rounds import Rounds
@@ -24,20 +24,20 @@ def test_random_faults_never_split_the_group(first):
 
 
 BUGS = {
-    "passing a promised step": (Lockstep, "tick", "min(self._limit, self.agreement.hold)", "self._limit"),
+    "passing a promised step": (Lockstep, "_set_limits", "parts.agreement.hold", "self._limit"),
     "committing without every promise": (Agreement, "_decide", "if not lacking:", "if len(lacking) < 2:"),
     "promising a step that has begun": (Agreement, "_promise", "frontier > entry.step", "False"),
     "promising a step that is being computed": (Replica, "run_alone", "self.step + count", "self.step"),
     "a double promise": (Agreement, "_promise", "self._free_for(entry.roster)", "True"),
-    "a promise that is not durable": (Agreement, "_promise", "context.keep(", "context.believe("),
+    "a promise that is not durable": (Agreement, "_promise", "storage.keep(", "storage.believe("),
     "an early acknowledgement": (Agreement, "_receipt", "if not unconfirmed:", "if True:"),
     "acknowledging what is not on disk": (Agreement, "_receipt", "heartbeat.stored", "heartbeat.length"),
     "an older rate that wins": (Agreement, "_propose", "log.rate_floor", "0"),
-    "taking sums of another history": (Rounds, "take", "gradients.tag == log.tag", "True"),
-    "never asking for lost sums": (Rounds, "_time_out", "self._resend(self.missing)", "pass"),
+    "taking gradients of another history": (Rounds, "take", "gradients.tag == log.tag", "True"),
+    "never asking for lost gradients": (Rounds, "_wait", "self._resend(self.missing)", "pass"),
     "never welcoming a peer back": (Rounds, "welcome", "self.lost.remove(rank)", "pass"),
-    "believing only older beacons": (Control, "hear", "<= earlier.sequence", "> earlier.sequence"),
-    "trusting a folder from a backup": (Control, "hear", "self._renounce(rank)", "pass"),
+    "believing only older beacons": (Heartbeats, "hear", "<= earlier.sequence", "> earlier.sequence"),
+    "trusting a folder from a backup": (Heartbeats, "hear", "self._renounce(rank)", "pass"),
     "offering an unaudited state": (Transfer, "serve", "auditor.base, 0", "self._replica.snapshot(), 0"),
 }
 
@@ -64,12 +64,14 @@ def test_a_resumed_round_is_neither_recomputed_nor_applied_twice():
     for machine in machines:
         page = machine.replica.page
         assert (page.err, page.pending, page.round) == (1, 1, machine.replica.step + 1)
-        assert machine.rounds.counters.timeouts == 3
+        assert machine.rounds.timer.timeouts == 3
     cluster.tap = lambda *_: True
     assert cluster.run(10, lambda: not any(machine.replica.page.err for machine in machines))
     for machine in machines:
         computed = machine.replica.program.computed
-        assert len(computed) == len(set(computed)) and machine.rounds.counters.steps == machine.replica.step
+        assert (
+            len(computed) == len(set(computed)) and sum(machine.rounds.steps.values()) == machine.replica.step
+        )
 
 
 def test_each_peer_computes_only_its_own_shards():
@@ -82,12 +84,14 @@ def test_each_peer_computes_only_its_own_shards():
 def test_a_peer_sends_under_twice_the_model_and_begins_before_its_pass_ends(peers):
     cluster, machines = started(peers, shards=peers, width=SLICED)
     sent, early, first = [], [], machines[0].replica.step
-    cluster.tap = lambda sender, _, message: (
-        not (sender == 0 and type(message) is Gradients and sent.append(message))
-    )
-    machines[0].context.flush = lambda: early.append(
-        machines[0].activity.name.startswith("computing") and bool(machines[0].context.messages)
-    )
+
+    def tap(sender, _, message):
+        if sender == 0 and type(message) is Gradients:
+            sent.append(message)
+            early.append(machines[0].activity.name.startswith("computing"))
+        return True
+
+    cluster.tap = tap
     assert cluster.run(20, lambda: machines[0].replica.step > first + 11)
     size = (
         sum(len(gradients.payload) for gradients in sent if first < gradients.step <= first + 10)
@@ -102,7 +106,7 @@ def test_going_back_to_whole_slots_needs_no_timeout():
     for turn in range(40):
         assert not cluster.reply_to(cluster.submit(cluster.nodes[turn % 4], Op.SET_LR, rate=turn)).error
         cluster.run(0.3 * cluster.rng.random())
-    assert not any(machine.rounds.counters.timeouts for machine in machines)
+    assert not any(machine.rounds.timer.timeouts for machine in machines)
 
 
 @pytest.mark.parametrize("width", [1, SLICED])
@@ -135,12 +139,12 @@ def test_a_second_eviction_does_not_remove_the_peer_that_joined_afresh():
     cluster.wipe(cluster.nodes[2])
     cluster.start(cluster.nodes[2])
     assert "in the meantime" in cluster.reply_to(requests[1]).error
-    assert cluster.run(5, lambda: machines[0].context.members == [0, 1, 2])
+    assert cluster.run(5, lambda: machines[0].storage.members == [0, 1, 2])
 
 
 def test_pause_stops_a_run_that_is_on_its_way_to_a_later_pause():
     cluster, machines = started(2)
-    machines[0].run_control.resume("on", cluster.now, until=10**6)
+    machines[0].resume("on", until=10**6)
     cluster.run(1)
     cluster.reply_to(cluster.run_control(cluster.nodes[1], "pause"))
     assert cluster.run(1, lambda: all(machine.phase is Phase.PAUSED for machine in machines))
@@ -164,7 +168,7 @@ def test_a_newcomer_that_took_the_log_of_an_evicted_peer_is_told_so(later_ops):
     cluster.start(newcomer)
     assert cluster.run(2, lambda: newcomer.misled)
     cluster.cuts.clear()
-    assert cluster.run(2, lambda: newcomer.machine.evicted) and machines[0].context.members == [0]
+    assert cluster.run(2, lambda: newcomer.machine.evicted) and machines[0].storage.members == [0]
 
 
 def test_a_device_that_is_always_wrong_halts_the_group():

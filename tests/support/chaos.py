@@ -213,7 +213,7 @@ class Chaos:
         )
 
     def ask_eviction(self, node):
-        gone = [rank for rank in node.machine.context.members if self.cluster.nodes[rank].evicted]
+        gone = [rank for rank in node.machine.storage.members if self.cluster.nodes[rank].evicted]
         return gone and self.cluster.submit(node, Op.ROSTER, evict=gone)
 
     def stall(self, node):

@@ -11,8 +11,7 @@ import numpy as np
 from greenlet import getcurrent, greenlet
 
 from mesh import wire
-from mesh.control.context import Settings
-from mesh.core.lockstep import Lockstep
+from mesh.core import Lockstep, Settings
 from mesh.errors import Refused
 from mesh.exchange import reduce_scatter
 from mesh.log import Entry
@@ -29,8 +28,24 @@ SLICED = 700
 patch.multiple(reduce_scatter, PAIR_BYTES=4 * SLICED, GROUP_BYTES=4 * SLICED).start()
 
 
+class OpenLockstep(Lockstep):
+    """With its parts laid open, for invariants to look at and faults to strike."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        vars(self).update(vars(self._parts))
+
+    @property
+    def is_at_rest(self):
+        return self._is_at_rest
+
+    @property
+    def evicted(self):
+        return self.heartbeats.evicted
+
+
 class Words:
-    """An express whose waits end at once. `board` stands for the shared pages."""
+    """Fused steps whose waits end at once. `board` stands for the shared pages."""
 
     def __init__(self, rank, program, board):
         self.rank, self.program, self.board = rank, program, board
@@ -40,7 +55,7 @@ class Words:
         for parity in range(2):
             self.board.pop((self.rank, parity), None)
 
-    def run(self, step, count, spans, era):
+    def run(self, step, count, spans, era, _record):
         for now in range(step, step + count if all(first < end for first, end in spans.values()) else step):
             nodes = [node for span in spans.values() for node in subtrees(self.program.shards, span)]
             own = np.zeros((len(subtrees(self.program.shards, spans[self.rank])), 1), np.float32)
@@ -61,8 +76,10 @@ class Words:
 
 
 class Node:
-    def __init__(self, rank, store):
-        self.rank, self.store = rank, store
+    """A machine of the cluster, and the port and lock of the process on it."""
+
+    def __init__(self, cluster, rank, store):
+        self._cluster, self.rank, self.store = cluster, rank, store
         self.machine = None
         self.boot = 0
         self.known_boots = {}
@@ -74,8 +91,24 @@ class Node:
         self.notes = []
         #: By the first word of an activity's name, the seconds that it takes.
         self.durations = {}
-        #: While it is inside a slow call: the thread that made it, and the gradients and chunks that wait for it.
+        #: While it is inside a slow call: the thread that made it, and the data that waits for it.
         self.thread, self.inbox = None, []
+
+    def send(self, ranks, message):
+        self._cluster.send(self, ranks, message)
+
+    def buffer(self, _step, size):
+        return np.empty(size, np.uint8).data
+
+    def backlog(self):
+        return {}
+
+    def release(self):
+        if self.durations and self.machine:
+            self._cluster.take_time(self)
+
+    def acquire(self):
+        pass
 
 
 class Cluster:
@@ -98,7 +131,7 @@ class Cluster:
         self.acknowledged = self.invariants.acknowledged
         self._board = {}
         self._heap, self._order = [], itertools.count()
-        self.nodes = [Node(rank, self._new_store()) for rank in range(peers)]
+        self.nodes = [Node(self, rank, self._new_store()) for rank in range(peers)]
         for node in self.nodes:
             self.start(node)
 
@@ -119,14 +152,13 @@ class Cluster:
     def start(self, node):
         node.boot, node.known_boots, node.working, node.stalled_until = next(self._order), {}, False, 0.0
         settings = replace(self.settings, rank=node.rank)
-        node.machine = Lockstep(settings, Toy(self.width), node.store, random.Random(node.boot), self.now)
+        program, rng, node.machine = Toy(self.width), random.Random(node.boot), None
+        fused = Words(node.rank, program, self._board) if settings.shares_memory and self.width == 1 else None
+        node.machine = OpenLockstep(settings, program, node.store, node, rng, self.now, fused, node)
         node.machine.transfer.chunk_bytes = 400
         node.machine.transfer.allowed_timeouts *= self.recomputing
         node.machine.transfer.allowed_audits *= self.recomputing
         self.invariants.watch(node)
-        if settings.shares_memory and self.width == 1:
-            node.machine.rounds.fused = Words(node.rank, node.machine.replica.program, self._board)
-        node.machine.activity.release = lambda: self._take_time(node)
         self._tick(node, node.boot)
 
     def crash(self, node, lose_checkpoint=False):
@@ -154,9 +186,7 @@ class Cluster:
 
     def run_control(self, node, command):
         request = f"r{next(self._order)}"
-        return self._request(
-            node, request, lambda: getattr(node.machine.run_control, command)(request, self.now)
-        )
+        return self._request(node, request, lambda: getattr(node.machine.run_control, command)(request))
 
     def reply_to(self, request, seconds=3 * TIMEOUT_S):
         assert self.run(seconds, lambda: request in self.replies), f"{request} was never answered"
@@ -205,8 +235,8 @@ class Cluster:
         else:
             action(*arguments)
 
-    def _take_time(self, node):
-        seconds = node.durations and node.durations.get(node.machine.activity.name.split()[0])
+    def take_time(self, node):
+        seconds = node.durations.get(node.machine.activity.name.split()[0])
         if seconds and getcurrent().parent:
             node.thread = getcurrent()
             self._settle(node, wake=False)
@@ -252,10 +282,10 @@ class Cluster:
         node.working = machine.work(self.now)
         if node.working:
             self.at(self.step_s * self.rng.random(), self._work, node, node.boot)
-        elif machine.context.news or (machine.replica.step, machine.replica.jumps) != node.rested_at:
+        elif machine.has_news or (machine.replica.step, machine.replica.jumps) != node.rested_at:
             if not machine.rounds.missing:
                 node.rested_at = machine.replica.step, machine.replica.jumps
-            if machine.context.news or not machine.rounds.missing:
+            if machine.has_news or not machine.rounds.missing:
                 machine.tick(self.now)
         self._settle(node, wake=False)
 
@@ -286,31 +316,24 @@ class Cluster:
         self._settle(node)
 
     def _settle(self, node, wake=True):
-        context = node.machine.context
-        if context.messages:
-            self._send(node, context.messages)
         self.invariants.check(node)
-        if context.replies or context.notes or context.events:
-            for reply in context.replies:
+        if output := node.machine.drain():
+            for reply in output.replies:
                 self.replies[reply.id] = reply
                 self.invariants.check_reply(node, reply)
-            node.notes += context.notes
-            for outbox in (context.replies, context.notes, context.events):
-                outbox.clear()
+            node.notes += output.warnings
         if wake and not node.working:
             node.working = True
             self.at(0, self._work, node, node.boot)
 
-    def _send(self, node, messages):
+    def send(self, node, ranks, message):
         chance = self.rng.random
-        for ranks, message in messages:
-            if self.through_wire or type(message) is Gradients:
-                message = wire.decode(wire.encode(message))
-            for rank in ranks:
-                if chance() < self.loss or not self.tap(node.rank, rank, message):
-                    continue
-                receiver = self.nodes[rank]
-                for _ in range(1 + (chance() < self.duplication) if receiver.machine else 0):
-                    delay = chance() * (2 * TIMEOUT_S if chance() < self.straggling else self.latency_s)
-                    self.at(delay, self._deliver, node.rank, node.boot, receiver, receiver.boot, message)
-        messages.clear()
+        if self.through_wire or type(message) is Gradients:
+            message = wire.decode(wire.encode(message))
+        for rank in ranks:
+            if chance() < self.loss or not self.tap(node.rank, rank, message):
+                continue
+            receiver = self.nodes[rank]
+            for _ in range(1 + (chance() < self.duplication) if receiver.machine else 0):
+                delay = chance() * (2 * TIMEOUT_S if chance() < self.straggling else self.latency_s)
+                self.at(delay, self._deliver, node.rank, node.boot, receiver, receiver.boot, message)

@@ -48,7 +48,7 @@ class Invariants:
 
     def watch(self, node):
         """See each write of a node's store, until it crashes."""
-        machine, context, store = node.machine, node.machine.context, node.store
+        machine, storage, store = node.machine, node.machine.storage, node.store
         promises = self._promises
 
         class Watched:
@@ -56,7 +56,7 @@ class Invariants:
                 return getattr(store, name)
 
             def write(self, hard_state, kept, entries):
-                for promise in set(hard_state.promises) - set(context.hard_state.promises):
+                for promise in set(hard_state.promises) - set(storage.hard_state.promises):
                     if promise.entry.op is Op.SET_LR and machine.replica.run == machine.log.run:
                         begun = machine.replica.step + (machine.rounds._own is not None)
                         assert begun <= promise.entry.step, "a peer promised a step that it had begun"
@@ -65,7 +65,7 @@ class Invariants:
                 finally:
                     promises.note(store.hard_state, len(store.entries))
 
-        context.store, self._seen[node.rank] = Watched(), [None, None, None]
+        storage.store, self._seen[node.rank] = Watched(), [None, None, None]
 
     def abandon(self, store):
         self._abandoned.append(store.entries)
@@ -158,7 +158,7 @@ class Invariants:
         log, nodes = _log(node), self._cluster.nodes
         void = [*self._abandoned, *(_log(other) for other in nodes if other.evicted)]
         identity = (
-            node.machine.context.hard_state.identity if node.machine else node.store.hard_state.identity
+            node.machine.storage.hard_state.identity if node.machine else node.store.hard_state.identity
         )
         return (
             not any(identity in entry.roster for entry in log)

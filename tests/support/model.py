@@ -10,8 +10,12 @@ import itertools
 import sys
 from dataclasses import dataclass, replace
 
+from mesh.control.agreement import Agreement
+from mesh.control.contacts import Contacts
 from mesh.control.context import Context, Settings
-from mesh.control.heartbeats import Control
+from mesh.control.heartbeats import Heartbeats
+from mesh.control.outbox import Outbox
+from mesh.control.storage import StableStorage
 from mesh.log import Entry
 from mesh.messages import Phase, Progress
 from mesh.ops import Op
@@ -71,8 +75,17 @@ class Peer:
         self.crash()
 
     def crash(self):
-        self.context = Context(self.settings, self.store)
-        self.control = Control(self.context, None)
+        self.outbox, self.sent = Outbox(self), {}
+        self.storage = StableStorage(self.store, self.settings.peers, self.outbox)
+        context = Context(self.settings, self.storage, self.outbox)
+        self.contacts = Contacts(context)
+        self.agreement = Agreement(context, self.contacts)
+        self.control = Heartbeats(context, self.contacts, self.agreement, None)
+
+    def send(self, ranks, heartbeat):
+        self.sent[ranks[0]] = replace(heartbeat, sequence=0, writes=0, opened_at=0)
+
+    buffer = None
 
     def wipe(self):
         self.store = MemoryStore(NEWCOMER)
@@ -82,38 +95,37 @@ class Peer:
         self.store.full = True
 
     def ask(self, request):
-        self.control.agreement.submit(Entry(Op.SET_LR, request=request), 0, False, ())
+        self.agreement.submit(Entry(Op.SET_LR, request=request), 0, False, ())
 
     def evict(self, rank):
-        self.control.agreement.submit(Entry(Op.ROSTER, request=f"evict {rank}"), 0, False, (rank,))
+        self.agreement.submit(Entry(Op.ROSTER, request=f"evict {rank}"), 0, False, (rank,))
 
     def give_up(self):
         self.control.poll(1e9, 0, True)
 
     def hear(self, rank, heartbeat):
-        earlier = self.control.contacts.all[rank].heartbeat
+        earlier = self.contacts.all[rank].heartbeat
         self.control.hear(rank, replace(heartbeat, sequence=earlier.sequence + 1 if earlier else 0), 0)
 
     def heartbeats(self):
         """Without the counts of writes, which only tell of backups and would set equal states apart."""
-        self.context.news = True
-        self.control.announce(lambda: PROGRESS, 0)
-        sent = {ranks[0]: replace(b, sequence=0, writes=0, opened_at=0) for ranks, b in self.context.messages}
-        self.context.messages.clear()
+        self.outbox.news = True
+        self.control.announce(lambda: PROGRESS, None, 0)
+        sent, self.sent = self.sent, {}
         return sent
 
     def key(self):
-        context, contacts = self.context, self.control.contacts.all.values()
+        storage, contacts = self.storage, self.contacts.all.values()
         return (
-            *(self.settings.rank, self.store.full, self.control.evicted, context.storage_trouble),
-            *(replace(hard_state, writes=0) for hard_state in (context.hard_state, self.store.hard_state)),
-            *(tuple(context.log.entries), len(self.store.entries), tuple(self.control.agreement._pending)),
+            *(self.settings.rank, self.store.full, self.control.evicted, storage.trouble),
+            *(replace(hard_state, writes=0) for hard_state in (storage.hard_state, self.store.hard_state)),
+            *(tuple(storage.log.entries), len(self.store.entries), tuple(self.agreement._pending)),
             *((contact.heartbeat and fields(contact.heartbeat), contact.objection) for contact in contacts),
         )
 
     def clone(self):
-        context, heard = self.context, (contact.heartbeat for contact in self.control.contacts.all.values())
-        constants = self.settings, context.hard_state, self.store.hard_state, *context.log.entries, *heard
+        storage, heard = self.storage, (contact.heartbeat for contact in self.contacts.all.values())
+        constants = self.settings, storage.hard_state, self.store.hard_state, *storage.log.entries, *heard
         return copy.deepcopy(self, {id(constant): constant for constant in constants})
 
 
@@ -145,7 +157,7 @@ class Search:
         self.acknowledged = set()
         for event in (*links, *links, *world.prologue):
             state = self._after(state, event)
-        most = [self.peers[number].context.hard_state.serial + world.proposals for number in state]
+        most = [self.peers[number].storage.hard_state.serial + world.proposals for number in state]
         frontier, seen = [(state, world.events)], {(state, world.events)}
         while frontier:
             state, left = frontier.pop()
@@ -154,7 +166,7 @@ class Search:
                 successor = after, left if event[1] == "hear" else tuple(e for e in left if e != event)
                 if (
                     successor not in seen
-                    and self.peers[after[event[0]]].context.hard_state.serial <= most[event[0]]
+                    and self.peers[after[event[0]]].storage.hard_state.serial <= most[event[0]]
                 ):
                     seen.add(successor)
                     frontier.append(successor)
@@ -172,16 +184,16 @@ class Search:
 
     def _move(self, number, name, *arguments):
         peer = self.peers[number].clone()
-        length = len(peer.context.log)
+        length = len(peer.storage.log)
         if name == "hear":
             arguments = arguments[0], self._heartbeats[arguments[1]]
         getattr(peer, name)(*arguments)
         peer.control.poll(0, 0, True)
         require_lawful_promises(peer.store.hard_state)
-        acknowledged = [reply.id for reply in peer.context.replies if not reply.error]
-        peer.context.replies.clear()
-        peer.context.notes.clear()
-        return self._number(peer), range(length, len(peer.context.log)), acknowledged
+        acknowledged = [reply.id for reply in peer.outbox.replies if not reply.error]
+        peer.outbox.replies.clear()
+        peer.outbox.warnings.clear()
+        return self._number(peer), range(length, len(peer.storage.log)), acknowledged
 
     def _number(self, peer):
         number = self._numbers.setdefault(peer.key(), len(self.peers))
@@ -196,12 +208,12 @@ class Search:
         return number
 
     def _check(self, state, peer, committed, acknowledged):
-        peers, log = [self.peers[number] for number in state], peer.context.log
+        peers, log = [self.peers[number] for number in state], peer.storage.log
         stores = [other.store for other in peers]
         for place in committed:
             entry = log.entries[place]
             # Where nobody else knows the entry, this peer is its origin, and has just committed it.
-            if sum(other.context.log.entries[place : place + 1] == [entry] for other in peers) == 1:
+            if sum(other.storage.log.entries[place : place + 1] == [entry] for other in peers) == 1:
                 for store in stores:
                     has_it = entry in (
                         *store.entries,
@@ -216,12 +228,12 @@ class Search:
             assert all(
                 entry in store.entries for store in stores if store.hard_state.identity in log.roster
             ), "an op was acknowledged before every member had stored it"
-        self._check_logs(frozenset(tuple(p.context.log.entries) for p in peers if not self._is_void(p)))
+        self._check_logs(frozenset(tuple(p.storage.log.entries) for p in peers if not self._is_void(p)))
 
     def _is_void(self, peer):
         """One that is being evicted, or is not admitted yet, may hold a commit that never counts."""
-        identity = peer.context.hard_state.identity
-        return identity in self.doomed or not peer.context.log.has_admitted(identity)
+        identity = peer.storage.hard_state.identity
+        return identity in self.doomed or not peer.storage.log.has_admitted(identity)
 
     def _check_logs(self, logs):
         longest = max(logs, key=len)

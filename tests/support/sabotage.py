@@ -7,15 +7,16 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
 from mesh import wire
-from mesh.control.context import Context
+from mesh.control.storage import StableStorage
 from mesh.peers import cli
+from mesh.peers.fused import sockets
 from mesh.peers.fused.sockets import SocketSteps
-from mesh.peers.net import link
-from mesh.peers.node import daemon
+from mesh.peers.node import loop
 from mesh.peers.store import checkpoints
 from mesh.state.replica import Replica
 from mesh.state.transfer import Transfer
@@ -92,12 +93,12 @@ def braked(path):
 
 
 def die_committing():
-    honest = Context.keep
+    honest = StableStorage.keep
 
     def keep(self, entries=(), **changes):
         return (die if entries and self.log.run else honest)(self, entries, **changes)
 
-    swap(Context, "keep", keep)
+    swap(StableStorage, "keep", keep)
 
 
 def nan_gradients(at_step):
@@ -153,12 +154,12 @@ def die_donating():
 
 def seldom_looks():
     """Many steps pass between two looks at the sockets, as on a very quick machine."""
-    swap(daemon, "_LOOK_INTERVAL_S", 0.1)
+    swap(loop, "_LOOK_INTERVAL_S", 0.1)
 
 
 def hidden_libzmq():
     """pyzmq's backend seems to be no shared library."""
-    swap(link, "_backend", json.JSONDecoder)
+    swap(sockets, "zmq", SimpleNamespace(backend=SimpleNamespace(Socket=json.JSONDecoder)))
 
 
 def numerics(version):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mesh.control.context import HardState
+from mesh.core import HardState
 from mesh.errors import StorageError
 from mesh.page import LOSS_RING, ViewPage
 from mesh.tree import additions

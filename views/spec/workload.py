@@ -58,7 +58,7 @@ class FusedLoop(Protocol):
     def shards(self) -> int: ...
 
     def native_step(self) -> NativeStep | None:
-        """None off the CPU. It holds until the next `reset`."""
+        """None off the CPU. It holds for as long as the program lives."""
 
     def open_trade(self, posts: Sequence[Post]) -> bool:
         """Say where `trade` finds each subtree, our own first. Return False if there are too many."""

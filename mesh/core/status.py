@@ -1,0 +1,127 @@
+"""A picture of one peer at one moment, which any thread may read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from mesh.core.parts import Parts
+from mesh.core.waits import Wait, present_wait
+from mesh.limits import NEVER
+from mesh.messages import Phase
+from mesh.snapshot import StepRange
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """Its step, losses and digest are those of one state."""
+
+    #: The control log's tag just after the run's OP_INIT.
+    run_tag: int
+    shards: int
+    step: int
+    end: int | None
+    rate: float
+    #: Those of the latest steps.
+    losses: Sequence[float]
+    #: Empty unless it has been taken.
+    digest: bytes
+    state_bytes: int
+    #: The page's timeout flags.
+    err: int
+    pending: int
+    round: int
+    wait: Wait
+    waiting_s: float
+    covering: Sequence[int]
+    base_step: int
+    base_digest: bytes
+    #: The base's step, unless no second peer has confirmed it.
+    agreed_step: int | None
+    unaudited: StepRange | None
+    #: The outcome of the latest mismatch, in words.
+    repair: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    phase: Phase
+    #: Whether the peer has been told to exit, or was evicted.
+    has_stopped: bool
+    #: See `Lockstep.due_step`.
+    due_step: int | None
+    members: Sequence[int]
+    #: These three count since the process started.
+    steps_by_path: Mapping[str, int]
+    timeouts: int
+    inits: int
+    #: The long call that the peer is inside, in words that follow "is", with its time so far.
+    activity: str
+    is_stuck: bool
+    troubles: Sequence[str]
+    #: Numbers the latest run; 0 before any.
+    run: int
+    #: The latest run's length, if it has an end.
+    run_steps: int | None
+    #: None until the run's state is in place.
+    training: Training | None
+
+    @property
+    def steps(self) -> int:
+        return sum(self.steps_by_path.values())
+
+
+def describe(
+    parts: Parts, phase: Phase, is_at_rest: bool, due_step: int | None, inits: int, losses: int, now_s: float
+) -> Status:
+    contacts, activity, log = parts.contacts, parts.activity, parts.log
+    is_ready = parts.replica.run and phase is not Phase.STARTING
+    training = (
+        _training(parts, present_wait(parts, phase, is_at_rest, now_s), losses, now_s) if is_ready else None
+    )
+    doing = activity.name and f"{activity.name}, for {activity.elapsed_s:.0f} s"
+    troubles = [
+        *filter(None, (parts.replica.fault, parts.storage.trouble)),
+        *(contacts.describe(rank, now_s) for rank, contact in contacts.all.items() if contact.objection),
+        *([f"this peer is stuck {doing}"] if activity.is_stuck else ()),
+        *([f"this peer waits for {training.wait.cause}"] if training and training.wait.is_trouble else ()),
+    ]
+    return Status(
+        phase=phase,
+        has_stopped=parts.run_control.stopped or parts.heartbeats.evicted,
+        due_step=due_step,
+        members=tuple(parts.storage.members),
+        steps_by_path={path.value: steps for path, steps in parts.rounds.steps.items()},
+        timeouts=parts.rounds.timer.timeouts,
+        inits=inits,
+        activity=doing,
+        is_stuck=activity.is_stuck,
+        troubles=troubles,
+        run=log.run,
+        run_steps=log.steps if log.run else None,
+        training=training,
+    )
+
+
+def _training(parts: Parts, wait: Wait, losses: int, now_s: float) -> Training:
+    replica, page, base = parts.replica, parts.replica.page, parts.auditor.base
+    since_s = parts.rounds.timer.since_s
+    return Training(
+        run_tag=parts.log.tags[replica.run],
+        shards=replica.shards,
+        step=replica.step,
+        end=None if parts.log.end == NEVER else parts.log.end,
+        rate=page.lr,
+        losses=replica.losses(losses),
+        digest=replica.current.digest if replica.current else b"",
+        state_bytes=len(base.data),
+        err=page.err,
+        pending=page.pending,
+        round=page.round,
+        wait=wait,
+        waiting_s=max(0.0, now_s - since_s) if since_s is not None and wait.ranks else 0.0,
+        covering=sorted(parts.rounds.lost),
+        base_step=base.step,
+        base_digest=base.digest,
+        agreed_step=None if base.unaudited and base.unaudited.end >= base.step else base.step,
+        unaudited=parts.auditor.unaudited,
+        repair=parts.auditor.verdict,
+    )

@@ -1,0 +1,164 @@
+"""One peer, whose loop its caller drives. It touches nothing that belongs to the whole process."""
+
+import logging
+import random
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Self
+
+from mesh import wire
+from mesh.core import Lockstep, Settings, Status
+from mesh.errors import Evicted
+from mesh.limits import MAX_SHARDS
+from mesh.messages import Phase
+from mesh.peers.net.handshake import Handshake
+from mesh.peers.net.keys import Keys
+from mesh.peers.net.link import Link
+from mesh.peers.net.shared_memory import SharedPages
+from mesh.peers.net.transport import Transport
+from mesh.peers.node.control_server import ControlServer
+from mesh.peers.node.control_thread import ControlThread
+from mesh.peers.node.loop import EventLoop
+from mesh.peers.node.status import Reporter
+from mesh.peers.store.folder import StateFolder
+from mesh.peers.store.ledger import RunIdentity
+from mesh.peers.store.loss_writer import LossLogWriter
+from mesh.schema import plain
+from mesh.tree import most_subtrees
+
+if TYPE_CHECKING:
+    from mesh.views.spec.workload import Workload
+
+_log = logging.getLogger("mesh")
+_BETWEEN_POLLS = "in its caller's code"
+
+
+@dataclass(frozen=True)
+class PeerOptions:
+    settings: Settings
+    #: Every rank's address.
+    endpoints: Sequence[str]
+    state: Path
+    bind: str | None = None
+    keys: Path | None = None
+    insecure: bool = False
+    #: Where to serve Prometheus metrics.
+    metrics: tuple[str, int] | None = None
+    #: The folder that the job's paths start from.
+    job_folder: str = ""
+
+
+class Peer:
+    """Use it in a `with` block, from one thread. Between two polls, another thread keeps it heard."""
+
+    def __init__(self, options: PeerOptions, load: Callable[[], "Workload"]) -> None:
+        """It binds and answers first, and only then calls `load`, which may take minutes."""
+        self._options, self._rank = options, options.settings.rank
+        self._settings = settings = replace(options.settings, clock_offset_s=time.time() - time.monotonic())
+        with ExitStack() as stack:
+            address = options.bind or options.endpoints[self._rank]
+            keys = Keys(options.keys) if options.keys else None
+            self._link = link = Link(address, keys, options.insecure, settings.timeout_s, settings.peers)
+            stack.callback(link.close)
+            self._folder = StateFolder(options.state)
+            stack.callback(self._folder.close)
+            self._handshake = Handshake(link, self._rank, options.endpoints)
+            self._reporter = Reporter(self._rank, options.endpoints, self._folder, self._handshake)
+            self._server = server = ControlServer(link, self._handshake, self._reporter, settings.peers)
+            stack.push(lambda _kind, error, _trace: server.close(str(error or "") or "it was told to stop"))
+            self._control_thread = ControlThread(lambda: server.serve(is_main=False), settings.timeout_s)
+            stack.callback(self._control_thread.close)
+            if options.metrics:
+                from mesh.peers.node.metrics import serve_metrics
+
+                stack.callback(serve_metrics(*options.metrics, self._reporter.publish()))
+            self._start(load())
+            self._stack = stack.pop_all()
+
+    @property
+    def status(self) -> Status:
+        """A recent one, which any thread may read."""
+        return self._loop.status
+
+    def poll(self, seconds: float, steps: range | None = None) -> Status:
+        """Train and serve for about so long.
+
+        With `steps`, compute only those, and return as soon as they are left, or another one is due.
+        """
+        self._core.acquire()
+        try:
+            self._loop.run(seconds, steps)
+            self._loop.publish()
+        finally:
+            self._core.release(_BETWEEN_POLLS)
+        return self._loop.status
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        """Checkpoint, unless an exception may have left the state half changed. Raises Evicted, if it was."""
+        if kind:
+            self._stack.__exit__(kind, error, trace)
+            return
+        with self._stack:
+            core = self._core
+            core.acquire()
+            core.close(time.monotonic())
+            self._loop.publish()
+            self._loss_writer.flush()
+            core.call("writing a checkpoint", self._folder.drain)
+            if self.status.phase is Phase.EVICTED:
+                raise Evicted(self._rank)
+            _log.info("stopping at step %d", self.status.training.step if self.status.training else 0)
+
+    def _start(self, program: "Workload") -> None:
+        # This brings Numba in, which is slow, so it comes only once the control thread answers.
+        from mesh.peers.fused.factory import open_fused_steps
+
+        settings, link, handshake, folder = self._settings, self._link, self._handshake, self._folder
+        job, backend, lock = plain(program.job), program.backend, self._control_thread.lock
+        folder.claim(
+            RunIdentity(self._rank, settings.peers, program.fingerprint, job, self._options.job_folder)
+        )
+        slot_bytes = wire.GRADIENTS_HEADER_BYTES + most_subtrees(MAX_SHARDS) * program.width * 4
+        if settings.shares_memory:
+            handshake.shared = SharedPages(self._rank, handshake.boot, slot_bytes)
+        transport = Transport(link, handshake, backend.staging, is_on_host=backend.name == "cpu")
+        fused = open_fused_steps(settings, program, link, handshake, transport)
+        lock.acquire()
+        self._core = core = Lockstep(
+            settings, program, folder, transport, random.Random(), time.monotonic(), fused, lock
+        )
+        self._reporter.program, self._loss_writer = program, LossLogWriter(folder.path, self._rank)
+        link.dial(
+            {rank: remote.endpoint for rank, remote in handshake.remotes.items()}, handshake.boot, slot_bytes
+        )
+        group = {"the number of peers": str(settings.peers), "--link": "shm" if handshake.shared else "zmq"}
+        handshake.fingerprint = group | program.fingerprint
+        _log.info("listening on %s, with %s", link.address, backend.description)
+        self._loop = loop = EventLoop(
+            core,
+            link,
+            handshake,
+            transport,
+            self._server,
+            self._reporter,
+            self._loss_writer,
+            self._control_thread,
+        )
+        loop.publish()
+        if loop.status.training:
+            self._loss_writer.note(
+                loop.status.run, loop.status.training.step, "started from its state folder"
+            )
+        self._control_thread.act = loop.attend
+        self._server.open(core, program)
+        loop.tick()
+        core.release(_BETWEEN_POLLS)
