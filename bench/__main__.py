@@ -12,31 +12,31 @@ from functools import partial
 from pathlib import Path
 
 from bench import service
-from bench.works import dismiss_rivals, ours, output_of, ranks
+from bench.works import Row, Trial, dismiss_rivals, ours, output_of, ranks
 from mesh.kernels import DeviceError
 from mesh.kernels.devices import open_backend
 
 SIZES = ((256, 784, 256), (512, 512, 512), (1024, 1024, 1024), (2048, 2048, 2048), (4096, 4096, 4096))
 
 
-def versus(work, steps, options, world, device="cpu"):
+def versus(work: str, steps: int, options: str, world: int, device: str = "cpu") -> Row:
     return lambda: (
         ours(work, steps, *options.split()),
         ranks("bench.rival", world, work, device, 2 if device == "cpu" else 0.5),
     )
 
 
-def kernel(name, *arguments):
+def kernel(name: str, *arguments: object) -> Row:
     return lambda: getattr(importlib.import_module("bench.kernels"), name)(*arguments)
 
 
-def mpi():
+def mpi() -> dict[str, float]:
     mpiexec = Path(sys.executable).with_name("mpiexec")
-    return json.loads(output_of(mpiexec, "-n", 2, sys.executable, "-m", "bench.bare", "mpi"))
+    return dict(json.loads(output_of(mpiexec, "-n", 2, sys.executable, "-m", "bench.bare", "mpi")))
 
 
-#: Each gives our figure and, by variant, what it is compared with. Steps a second unless the name says else.
-ROWS = {
+#: Figures are steps a second, unless the name gives another unit.
+ROWS: dict[str, Row] = {
     "cpu cubic pair / DDP": versus("cubic", 60_000, "", 2),
     "cpu cubic pair / bare pyzmq": lambda: (ours("cubic", 60_000), ranks("bench.bare", 2, "zmq")),
     "cpu cubic pair shm / mpi4py": lambda: (ours("cubic", 10**7, "--link", "shm"), mpi()),
@@ -72,13 +72,13 @@ ROWS = {
 }
 
 
-def summary(values):
+def summary(values: list[float]) -> str:
     """The median, and half the range as a share of it."""
     median = statistics.median(values)
     return f"{float(f'{median:.3g}'):,.10g} ±{(max(values) - min(values)) / 2 / median:.0%}"
 
 
-def report(name, trials):
+def report(name: str, trials: list[Trial]) -> None:
     mine, rivals = [own for own, _ in trials], {key: [t[1][key] for t in trials] for key in trials[0][1]}
     cells = [name, summary(mine), "", ""]
     if rivals:
@@ -88,14 +88,14 @@ def report(name, trials):
     print("|", " | ".join(cells), "|", flush=True)
 
 
-def has_gpu():
+def has_gpu() -> bool:
     try:
         return bool(open_backend("cuda"))
     except DeviceError:
         return False
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Rows: " + "; ".join(ROWS))
     parser.add_argument("patterns", nargs="*", default=[""], help="run the rows whose names start like this")
     parser.add_argument("--repeats", type=int, default=3)

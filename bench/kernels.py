@@ -2,10 +2,14 @@
 
 import functools
 import time
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
+from bench.works import Trial
+from mesh.kernels.core.backend import Backend
+from mesh.kernels.core.manifest import Launch
 from mesh.kernels.devices import open_backend
 from mesh.kernels.linalg.matmul import matmul
 from mesh.kernels.nn.cross_entropy import cross_entropy, mean_of_rows
@@ -14,8 +18,8 @@ from mesh.views.inference.sampler import Draws, Sampling
 backend_of = functools.cache(open_backend)
 
 
-def per_second(run, wait, seconds=0.3):
-    def timed(count):
+def per_second(run: Callable[[], object], wait: Callable[[], object], seconds: float = 0.3) -> float:
+    def timed(count: int) -> float:
         wait()
         started = time.perf_counter()
         for _ in range(count):
@@ -28,13 +32,13 @@ def per_second(run, wait, seconds=0.3):
     return count / timed(count)
 
 
-def our_rate(backend, launches):
+def our_rate(backend: Backend, launches: list[Launch]) -> float:
     """On a GPU, both sides put ten calls into a graph, so that the host's speed is no matter."""
     calls = 10 if backend.name == "cuda" else 1
     return calls * per_second(backend.bind(launches * calls), backend.wait)
 
 
-def their_rate(device, call):
+def their_rate(device: str, call: Callable[[], object]) -> float:
     if device == "cpu":
         return per_second(call, lambda: None)
     torch.cuda.synchronize()
@@ -48,7 +52,7 @@ def their_rate(device, call):
     return 10 * per_second(graph.replay, torch.cuda.synchronize)
 
 
-def product(device, m, k, n):
+def product(device: str, m: int, k: int, n: int) -> Trial:
     """GFLOP/s, on one core or one GPU."""
     torch.set_num_threads(1)
     torch.backends.cuda.matmul.allow_tf32 = False
@@ -60,7 +64,7 @@ def product(device, m, k, n):
     return ours * work, {"torch.mm": their_rate(device, lambda: torch.mm(a, b, out=out)) * work}
 
 
-def tensor_cores(n=4096):
+def tensor_cores(n: int = 4096) -> Trial:
     """What a product can reach once it gives up float32."""
     ours, a, work = product("cuda", n, n, n)[0], torch.randn(n, n, device="cuda"), 2e-9 * n**3
     torch.backends.cuda.matmul.allow_tf32, half = True, a.bfloat16()
@@ -73,7 +77,7 @@ def tensor_cores(n=4096):
 _compiled_loss = functools.cache(lambda: torch.compile(torch.nn.functional.cross_entropy))
 
 
-def loss(backward, against_copy=False):
+def loss(backward: bool, against_copy: bool = False) -> Trial:
     """Calls a second at 6144 x 12288. A copy reads and writes as much as both passes must."""
     backend, logits, labels = (
         backend_of("cuda"),
@@ -89,14 +93,14 @@ def loss(backward, against_copy=False):
         return ours, {"copy": their_rate("cuda", lambda: spare.copy_(logits))}
     logits.requires_grad_(backward)
 
-    def call():
+    def call() -> object:
         value = _compiled_loss()(logits, labels)
         return torch.autograd.grad(value, logits) if backward else value
 
     return ours, {"torch.compile": their_rate("cuda", call)}
 
 
-def sample():
+def sample() -> Trial:
     """Draws a second from the best 64 of 130,560 logits."""
     backend, logits = backend_of("cuda"), torch.randn(1, 130_560)
     draws = Draws(backend, Sampling(0.8), 130_560)
@@ -105,7 +109,7 @@ def sample():
     )
     logits = logits.cuda()
 
-    def call():
+    def call() -> object:
         values, ids = torch.topk(logits, 64, sorted=False)
         return ids.gather(1, torch.multinomial((values / 0.8).softmax(1), 1))
 

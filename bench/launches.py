@@ -6,32 +6,44 @@ each repeated in a graph of their own; in a step, those that are independent ove
 
 import sys
 import time
+from collections.abc import Callable, Sequence
+from unittest import mock
 
 import numpy as np
 
-from bench.works import job_of
+from bench.works import network_job
+from mesh.kernels.core.backend import Backend
+from mesh.kernels.core.manifest import Launch
 from mesh.views.programs import load_program
+from mesh.views.spec.workload import Workload
 
 _SIZES = ("outer", "inner", "pieces", "m", "n", "k", "width", "height", "channels", "rows")
 
 
-def launches_of(program, shards):
-    """Those of one peer's step, if it owns `shards` shards."""
-    backend, seen, bind = program.backend, [], program.backend.bind
+def launches_of(program: Workload, shards: int | None) -> list[Launch]:
+    """Those of one peer's step, if it owns `shards` shards, or else all."""
+    assert program.job
+    seen: list[Launch] = []
+    bind, total = program.backend.bind, program.job.shards
 
-    def recording(launches):
+    def recording(launches: Sequence[Launch]) -> Callable[[], None]:
         run = bind(launches)
-        return lambda: (seen.extend(launches), run())
 
-    backend.bind, gradients = recording, np.empty(program.width, np.float32)
-    program.reset(program.job.shards + 1, 0)
-    program.reset(program.job.shards, 0)
-    program.compute(0, (0, shards), gradients)
-    backend.bind = bind
+        def record_and_run() -> None:
+            seen.extend(launches)
+            run()
+
+        return record_and_run
+
+    with mock.patch.object(program.backend, "bind", recording):
+        # Another number of shards drops the plans, so that they are bound again.
+        program.reset(total + 1, 0)
+        program.reset(total, 0)
+        program.compute(0, (0, shards or total), np.empty(program.width, np.float32))
     return seen
 
 
-def microseconds(backend, launches, turns=101):
+def microseconds(backend: Backend, launches: list[Launch], turns: int = 101) -> list[float]:
     """The least of the turns, since a shared machine only adds to them."""
     repeats = 20 if backend.name == "cuda" else 1
     runs, times = [backend.bind([launch] * repeats) for launch in launches], []
@@ -40,17 +52,17 @@ def microseconds(backend, launches, turns=101):
         run()
         backend.wait()
         times.append(time.perf_counter() - started)
-    return np.reshape(times, (turns, -1)).min(axis=0) * 1e6 / repeats
+    return list(np.reshape(times, (turns, -1)).min(axis=0) * 1e6 / repeats)
 
 
-def main(work, device="cpu", shards=None):
-    program = load_program(job_of(work), device, 1)
-    launches = launches_of(program, int(shards or program.job.shards))
+def main(work: str, device: str = "cpu", shards: str | None = None) -> None:
+    program = load_program(network_job(work), device, 1)
+    launches = launches_of(program, int(shards) if shards else None)
     times = microseconds(program.backend, launches)
     for launch, us in zip(launches, times, strict=True):
         sizes = " ".join(f"{key}={launch.scalars[key]}" for key in _SIZES if launch.scalars.get(key, 1) != 1)
         print(f"{us:9.1f} us  {launch.variant.name if device == 'cuda' else launch.kernel.name} {sizes}")
-    print(f"{times.sum():9.1f} us  in all")
+    print(f"{sum(times):9.1f} us  in all")
 
 
 if __name__ == "__main__":

@@ -9,24 +9,28 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as fn
 
 from bench.works import FASHION_TRAIN, TEXT
 from mesh.views.data.arrays import idx_labels_beside, read_idx
 
+#: Inputs, targets and the global batch.
+Data = tuple[Tensor, Tensor, int]
 
-class Block(nn.Module):
-    def __init__(self):
+
+class Block(nn.Module):  # type: ignore[misc]
+    def __init__(self) -> None:
         super().__init__()
         self.norm, self.inward, self.outward = nn.LayerNorm(128), nn.Linear(128, 384), nn.Linear(128, 128)
         self.mlp = nn.Sequential(nn.LayerNorm(128), nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128))
 
-    def forward(self, x):
+    def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.inward(self.norm(x)).unflatten(2, (3, 4, 32)).permute(2, 0, 3, 1, 4)
         x = x + self.outward(
             fn.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
@@ -34,17 +38,17 @@ class Block(nn.Module):
         return x + self.mlp(x)
 
 
-class Gpt(nn.Module):
-    def __init__(self):
+class Gpt(nn.Module):  # type: ignore[misc]
+    def __init__(self) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(256, 128), nn.Parameter(torch.randn(64, 128))
         self.rest = nn.Sequential(*(Block() for _ in range(4)), nn.LayerNorm(128), nn.Linear(128, 256))
 
-    def forward(self, x):
+    def forward(self, x: Tensor) -> Tensor:
         return self.rest(self.tokens(x) + self.positions).flatten(0, 1)
 
 
-def model_of(work):
+def model_of(work: str) -> nn.Module:
     if work == "cubic":
         return nn.Linear(4, 1, bias=False)
     if work == "mlp":
@@ -58,13 +62,13 @@ def model_of(work):
     return nn.Sequential(*rectified, nn.Flatten(), nn.Linear(1568, 10))
 
 
-def mlp():
+def mlp() -> nn.Module:
     """For our own PyTorch program, whose images are not yet flat."""
     return nn.Sequential(nn.Flatten(), model_of("mlp"))
 
 
-def data_of(work, device):
-    """Inputs, targets and the global batch. The rival gets the cubic's powers ready made."""
+def data_of(work: str, device: str) -> Data:
+    """The rival gets the cubic's powers ready made."""
     if work == "cubic":
         x = torch.linspace(-1, 1, 256, device=device)
         return torch.stack([x**0, x, x**2, x**3], 1), torch.sin(torch.pi * x)[:, None], 64
@@ -76,7 +80,7 @@ def data_of(work, device):
     return x.reshape(-1, 784) if work == "mlp" else x.reshape(-1, 1, 28, 28), y, 256
 
 
-def stepper(work, variant, device, data, rank, world):
+def stepper(work: str, variant: str, device: str, data: Data, rank: int, world: int) -> Callable[[], None]:
     (x, y, batch), model = data, model_of(work).to(device)
     model = model.to(memory_format=torch.channels_last) if "channels-last" in variant else model
     if world > 1:
@@ -87,7 +91,7 @@ def stepper(work, variant, device, data, rank, world):
         kind = torch.optim.AdamW if work == "gpt" else torch.optim.Adam
         optimizer = kind(model.parameters(), fused=True, capturable="graph" in variant)
 
-    def loss(inputs, targets):
+    def loss(inputs: Tensor, targets: Tensor) -> Tensor:
         return (
             fn.mse_loss(model(inputs), targets)
             if work == "cubic"
@@ -96,14 +100,14 @@ def stepper(work, variant, device, data, rank, world):
 
     loss = torch.compile(loss) if "compiled" in variant else loss
 
-    def step(inputs, targets):
+    def step(inputs: Tensor, targets: Tensor) -> None:
         optimizer.zero_grad()
         loss(inputs, targets).backward()
         if work == "gpt":
             nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
 
-    def gathered(pick):
+    def gathered(pick: Tensor) -> tuple[Tensor, Tensor]:
         return x.index_select(0, pick), y.index_select(0, pick)
 
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(1))[: len(x) // batch * batch]
@@ -123,15 +127,15 @@ def stepper(work, variant, device, data, rank, world):
     with torch.cuda.graph(graph):
         step(*gathered(static))
 
-    def replay(_kept_alive=(step, gathered)):
+    def replay(_kept_alive: object = (step, gathered)) -> None:
         static.copy_(next(picks))
         graph.replay()
 
     return replay
 
 
-def rate(step, device, seconds, world):
-    def timed(count):
+def rate(step: Callable[[], None], device: str, seconds: float, world: int) -> float:
+    def timed(count: int) -> float:
         started = time.perf_counter()
         for _ in range(count):
             step()
@@ -146,7 +150,7 @@ def rate(step, device, seconds, world):
     return int(count) / timed(int(count))
 
 
-def main(work, device, seconds, rank, world, port):
+def main(work: str, device: str, seconds: float, rank: int, world: int, port: int) -> None:
     torch.set_num_threads(max(1, min(8, len(os.sched_getaffinity(0)) // world)))
     torch.set_flush_denormal(True)
     torch.backends.cudnn.benchmark = True
@@ -167,4 +171,4 @@ def main(work, device, seconds, rank, world, port):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:3], float(sys.argv[3]), *map(int, sys.argv[4:]))
+    main(sys.argv[1], sys.argv[2], float(sys.argv[3]), *map(int, sys.argv[4:]))

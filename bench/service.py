@@ -10,15 +10,16 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
 
-from bench.works import FASHION_TRAIN, MESH, ROOT, SCRATCH, free_port, job_of, ours, output_of
+from bench.works import FASHION_TRAIN, MESH, ROOT, SCRATCH, Row, Trial, job_of, network_job, ours, output_of
 from mesh.views.data.arrays import idx_labels_beside, read_idx
-from tests.support.daemons import Group, free_endpoint
+from tests.support.daemons import Group, free_endpoint, free_port
 
 _ONE_STEP = """
 import torch
@@ -30,7 +31,7 @@ torch.distributed.destroy_process_group()
 """
 
 
-def time_and_memory(*command):
+def time_and_memory(*command: object) -> tuple[float, float]:
     """Seconds to the command's end, and the most MB that one of its children held."""
     started, most = time.perf_counter(), 0
     process = psutil.Popen(
@@ -45,7 +46,7 @@ def time_and_memory(*command):
     return time.perf_counter() - started, most / 1e6
 
 
-def start_up(figure):
+def start_up(figure: int) -> Trial:
     script = Path(SCRATCH.name) / "one_step.py"
     script.write_text(_ONE_STEP)
     torchrun = (
@@ -59,7 +60,7 @@ def start_up(figure):
 
 
 @contextlib.contextmanager
-def group_of(work, peers=2, **options):
+def group_of(work: str, peers: int = 2, **options: object) -> Iterator[Group]:
     with tempfile.TemporaryDirectory() as folder:
         group = Group(Path(folder) / "group", peers, job_of(work), **options)
         try:
@@ -69,14 +70,14 @@ def group_of(work, peers=2, **options):
                 group.close()
 
 
-def rate_of(group, seconds=3.0):
+def rate_of(group: Group, seconds: float = 3.0) -> float:
     group[0].init(steps=10**9)
     first, started = group.advance(0, 20)["step"], time.perf_counter()
     time.sleep(seconds)
-    return (group[0].status(digest=False)["step"] - first) / (time.perf_counter() - started)
+    return int(group[0].status(digest=False)["step"] - first) / (time.perf_counter() - started)
 
 
-def fault(rejoin):
+def fault(rejoin: bool) -> Trial:
     """Seconds from a kill to the survivor's next step, or from a start on an empty folder to a step."""
     with group_of("mlp", on_loss="cover", timeout=1) as group:
         rate_of(group, 0.5)
@@ -91,11 +92,11 @@ def fault(rejoin):
         return time.perf_counter() - started, {}
 
 
-def upkeep(work, steps):
+def upkeep(work: str, steps: int) -> Trial:
     return ours(work, steps), {"none": ours(work, steps, "--audit-every", 3600, "--checkpoint-every", 10**9)}
 
 
-def curve(work):
+def curve(work: str) -> Trial:
     with tempfile.TemporaryDirectory() as keys:
         output_of(*MESH, "keygen", keys)
         with group_of(work, keys=keys) as group:
@@ -104,7 +105,7 @@ def curve(work):
         return sealed, {"plain": rate_of(group)}
 
 
-def memory_growth():
+def memory_growth() -> Trial:
     with group_of("cubic") as group:
         sizes, peer = [], psutil.Process(group.processes[0].pid)
         group[0].init()
@@ -115,12 +116,13 @@ def memory_growth():
         return sizes[1], {"a million steps before": sizes[0]}
 
 
-def _carry(source, target, delay_s):
-    chunks = queue.SimpleQueue()
+def _carry(source: socket.socket, target: socket.socket, delay_s: float) -> None:
+    chunks: queue.SimpleQueue[tuple[float, bytes] | None] = queue.SimpleQueue()
 
-    def deliver():
+    def deliver() -> None:
         with contextlib.suppress(OSError):
-            for due_s, chunk in iter(chunks.get, None):
+            while item := chunks.get():
+                due_s, chunk = item
                 time.sleep(max(0, due_s - time.perf_counter()))
                 target.sendall(chunk)
             target.shutdown(socket.SHUT_WR)
@@ -132,7 +134,7 @@ def _carry(source, target, delay_s):
     chunks.put(None)
 
 
-def _relay(listener, port, delay_s):
+def _relay(listener: socket.socket, port: int, delay_s: float) -> None:
     while listener.fileno() >= 0:
         with contextlib.suppress(OSError):
             ends = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
@@ -141,7 +143,7 @@ def _relay(listener, port, delay_s):
                 threading.Thread(target=_carry, args=(source, target, delay_s), daemon=True).start()
 
 
-def delayed(work, delay_s):
+def delayed(work: str, delay_s: float) -> Trial:
     """Each peer is reached through a relay that holds every byte for the delay, in each direction."""
     with contextlib.ExitStack() as stack:
         listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
@@ -156,9 +158,9 @@ def delayed(work, delay_s):
 
 
 @functools.cache
-def larger(what):
+def larger(what: str) -> Path:
     """The MLP with ten times the parameters, or ten times the data."""
-    text, job = job_of("mlp").read_text(), Path(SCRATCH.name) / f"{what}.toml"
+    text, job = network_job("mlp").read_text(), Path(SCRATCH.name) / f"{what}.toml"
     if what == "data":
         x, y = (
             np.concatenate([read_idx(path)] * 10)
@@ -173,18 +175,18 @@ def larger(what):
     return job
 
 
-def growth(what, in_memory):
-    def measure(job):
+def growth(what: str, in_memory: bool) -> Trial:
+    def measure(job: Path) -> float:
         return time_and_memory(*MESH, "run", job, "--steps", 300)[1] if in_memory else ours(job, 500)
 
-    return measure(larger(what)), {"mlp": measure(job_of("mlp"))}
+    return measure(larger(what)), {"mlp": measure(network_job("mlp"))}
 
 
-def crowd(work, steps, peers, device):
+def crowd(work: str, steps: int, peers: int, device: str) -> Trial:
     return ours(work, steps, "--peers", peers, "--shards", 8, "--device", device), {}
 
 
-ROWS = {
+ROWS: dict[str, Row] = {
     "fault kill to next step s": partial(fault, False),
     "fault rejoin s": partial(fault, True),
     "cost of upkeep cubic": partial(upkeep, "cubic", 250_000),
