@@ -6,7 +6,6 @@ single module, which brings what it imports.
 
 import ast
 import functools
-import graphlib
 import os
 import re
 import subprocess
@@ -69,6 +68,14 @@ def written_imports(text):
     return names
 
 
+def reached_from(start, arrows):
+    found, todo = set(), arrows(start)
+    while todo:
+        found |= todo
+        todo = set().union(*map(arrows, todo)) - found
+    return found
+
+
 class Tree:
     def __init__(self, source):
         self.source = source
@@ -99,10 +106,7 @@ class Tree:
         return (self.declared[unit] or set()) if unit in self.packages else self.used_by(unit)
 
     def allowed(self, package):
-        found, todo = set(), {package}
-        while todo:
-            found |= todo
-            todo = set().union(*map(self.arrows_from, todo)) - found
+        found = {package} | reached_from(package, self.arrows_from)
         contract = {name for name in self.modules - self.packages if re.fullmatch(r"mesh\.\w+", name)}
         shared = {*LAYERS, *contract, *PEERS_HELPERS}
         return found | {name for name in shared if layer_of(name) in LAYERS[layer_of(package)]}
@@ -124,11 +128,10 @@ def packages_import_what_they_state(tree):
 
 
 def there_is_no_cycle(tree):
-    graph = {unit: tree.arrows_from(unit) | tree.used_by(unit) for unit in set(map(unit_of, tree.modules))}
-    try:
-        graphlib.TopologicalSorter(graph).prepare()
-    except graphlib.CycleError as error:
-        yield " -> ".join(reversed(error.args[1]))
+    arrows = functools.cache(lambda unit: tree.arrows_from(unit) | tree.used_by(unit))
+    for unit in set(map(unit_of, tree.modules)):
+        if unit in reached_from(unit, arrows):
+            yield f"{unit} is on a cycle of imports, stated or real"
 
 
 def no_import_points_up_a_layer(tree):
