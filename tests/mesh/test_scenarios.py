@@ -169,7 +169,9 @@ def test_a_hold_for_a_dead_origin_ends_or_names_it():
     assert cluster.run(1, lambda: all(node.machine.phase is Phase.HOLDING for node in nodes))
     cluster.crash(nodes[2])
     cluster.run(30 * TIMEOUT_S)
-    reporter = Reporter(0, [], SimpleNamespace(trouble="", saved_step=None), SimpleNamespace(remotes={}, shared=None))
+    reporter = Reporter(
+        0, [], SimpleNamespace(trouble="", saved_step=None), SimpleNamespace(remotes={}, shared=None)
+    )
     status = reporter.fields(nodes[0].machine.status(cluster.now))
     shown = {key: status[key] for key in ("state", "trouble", "waiting_on", "covering")}
     assert step(nodes[0]) > held or 2 in shown["waiting_on"] or "rank 2" in str(shown["trouble"]), shown

@@ -1,4 +1,4 @@
-"""Shared memory and sliced rounds, with real daemons."""
+"""Shared memory and reduce-scatter, with real daemons."""
 
 import os
 import signal
@@ -31,17 +31,8 @@ def test_the_cubic_over_shared_memory(devices, shards):
 )
 def test_large_gradients(tmp_path, link, peers, layers, device):
     job = write_job(tmp_path, layers)
-    result = run(
-        job,
-        "--link",
-        link,
-        "--device",
-        ",".join([device, *["cpu"] * (peers - 1)]),
-        "--steps",
-        30,
-        "--timeout",
-        60,
-    )
+    devices = ",".join([device, *["cpu"] * (peers - 1)])
+    result = run(job, "--link", link, "--device", devices, "--steps", 30, "--timeout", 60)
     assert result["digest"] == undisturbed(job, 30)
     assert not any(peer["counters"]["timeouts"] for peer in result["peers"])
 
