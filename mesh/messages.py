@@ -48,7 +48,7 @@ class Proposal:
 
 @dataclass(frozen=True)
 class Move:
-    """A request that moved the gate, and the step at which it did."""
+    """A request that moved the pause point, and the step at which it did."""
 
     request: RequestId
     step: Step
@@ -218,7 +218,7 @@ class Hello:
     uptime_s: float
     #: Whether the sender has a run, or peers that match it.
     settled: bool
-    #: What must be equal on all peers, by field. Empty while the sender loads its job.
+    #: The sender's fingerprint. Empty while the sender loads its job.
     facts: dict[str, str]
     #: With `--link shm`, the descriptor of the sender's shared memory.
     page: int = 0

@@ -12,7 +12,7 @@ STEPS_PER_TASK = 64
 _LR, _STEPS_PER_TASK, _INV_BATCH, _NEXT_STEP, _ERR, _PENDING, _ROUND, _STEP_HI = range(4, 12)
 _LOW_HALF = 0xFFFFFFFF
 
-assert sys.byteorder == "little", "pages, sums and checkpoints are little-endian"
+assert sys.byteorder == "little", "pages, gradients and checkpoints are little-endian"
 
 
 class ViewPage:

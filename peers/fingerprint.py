@@ -9,12 +9,12 @@ def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
     """The first field that differs, in words; empty if none does."""
     for field in {**ours, **theirs}:
         if ours.get(field) != theirs.get(field):
-            here, there = (facts.get(field, "the default")[:200] for facts in (ours, theirs))
+            here, there = (each.get(field, "the default")[:200] for each in (ours, theirs))
             return f"{field[:100]} differs: {here} here, {there} there"
     return ""
 
 
 def difference_from_stored(ours: Mapping[str, str], stored: Mapping[str, str]) -> str:
-    """As `first_difference`, but the stored run may be from a release that recorded fewer facts."""
+    """As `first_difference`, but the stored run may be from a release that recorded fewer keys."""
     comparable = {field: value for field, value in ours.items() if field in stored or field not in LATER_KEYS}
     return first_difference(comparable, stored)

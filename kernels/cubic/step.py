@@ -97,7 +97,7 @@ def gradients(team: Team, page: F32, samples: F32, order: I64, out: F32, shards:
 
 @kernel(writes={"page": "1024", "rows": "5 * shards", "order": "4"}, listed_as="cubic.apply", **_ONE_WARP)
 def apply(team: Team, page: F32, rows: F32, order: I64, shards: int) -> None:
-    """Fold the rows and update. Every row is left at -0."""
+    """Reduce the rows and update. Every row is left at -0."""
     if team.part == 0:
         reduce_in_place(rows, shards, WIDTH)
         order[DONE] = update(page, rows, order[STEP])

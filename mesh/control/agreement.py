@@ -194,10 +194,8 @@ class Agreement:
             if pending.entry.op is not Op.INIT and not pending.pinned:
                 lead = 0 if at_rest and pending.lead == 1 else pending.lead
                 step = min(max(self._group_frontier(live, frontier) + lead, log.rate_floor), MAX_STEP)
-            is_immediate, serial = (
-                pending.entry.op is Op.SET_LR and not pending.pinned,
-                self._storage.hard_state.serial + 1,
-            )
+            is_immediate = pending.entry.op is Op.SET_LR and not pending.pinned
+            serial = self._storage.hard_state.serial + 1
             entry = replace(pending.entry, step=step, roster=roster, is_immediate=is_immediate)
             proposal = Proposal(self._rank, serial, entry)
             if self._storage.keep(serial=serial, promises=(*self._storage.hard_state.promises, proposal)):

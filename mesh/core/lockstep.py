@@ -69,12 +69,8 @@ class Lockstep:
         self._port, self._outbox = port, Outbox(port)
         context = Context(settings, StableStorage(store, settings.peers, self._outbox), self._outbox)
         self._parts = parts = Parts(context, program, Activity(settings.timeout_s, lock), fused, rng, now_s)
-        self._log, self._replica, self._auditor, self._rounds = (
-            parts.log,
-            parts.replica,
-            parts.auditor,
-            parts.rounds,
-        )
+        self._log, self._replica, self._auditor = parts.log, parts.replica, parts.auditor
+        self._rounds = parts.rounds
         self._recovery, self._feed = Recovery(parts), LossFeed(parts.replica)
         self._losses: list[Losses] = []
         # The step at which to rest, and the one up to which we may go now.

@@ -33,13 +33,13 @@ class RunControl:
         self.stopped = False
         self._stop_deadline_s = 0.0
         self._waiters: list[_Waiter] = []
-        self._followed = self._storage.hard_state.gate
+        self._followed = self._point
 
     @property
     def pause_at(self) -> int | None:
-        log, gate = self._storage.log, self._storage.hard_state.gate
-        if gate.run == log.run:
-            return gate.limit
+        log, point = self._storage.log, self._point
+        if point.run == log.run:
+            return point.limit
         return log.init.step if log.run and log.init.paused else None
 
     @property
@@ -65,7 +65,7 @@ class RunControl:
         self._outbox.replies.append(Reply(request, {"step": self._replica.step}))
 
     def hear(self, heartbeat: Heartbeat, now_s: float) -> None:
-        ours, theirs = self._storage.hard_state.gate, heartbeat.gate
+        ours, theirs = self._point, heartbeat.gate
         if theirs.run == self._storage.log.run and theirs.order > ours.order:
             self._storage.believe(gate=theirs)
         if heartbeat.stop_at is not None:
@@ -86,8 +86,8 @@ class RunControl:
         """Answer the requests that wait for a step."""
         replica, rounds = self._replica, self._rounds
         rounds.timer.is_patient = self.pause_at is not None
-        if self._followed is not self._storage.hard_state.gate:
-            self._followed = self._storage.hard_state.gate
+        if self._followed is not self._point:
+            self._followed = self._point
             rounds.begin_task(now_s)
         if not self._waiters and self.stop_at is None:
             return
@@ -109,12 +109,14 @@ class RunControl:
             is_over = (everywhere and is_audited) or bool(replica.page.pending)
             self.stopped = (told and is_over) or (now_s >= self._stop_deadline_s and not is_slow)
 
+    @property
+    def _point(self) -> PausePoint:
+        return self._storage.hard_state.gate
+
     def _begin(self, waiter: _Waiter, now_s: float) -> None:
         step = self._replica.step
         waiter.timeouts, waiter.deadline_s = self._rounds.timer.timeouts, now_s + self._settings.timeout_s
-        if earlier := next(
-            (m for m in self._storage.hard_state.gate.moves if m.request == waiter.request), None
-        ):
+        if earlier := next((m for m in self._point.moves if m.request == waiter.request), None):
             waiter.first_step = earlier.step
             return
         limit = waiter.until
@@ -136,9 +138,7 @@ class RunControl:
     def _confirm(self, waiter: _Waiter, now_s: float) -> None:
         """A resume is acknowledged once all who are there have it, and some disk does."""
         live = self._contacts.everyone_live(now_s).values()
-        told = [
-            heartbeat for heartbeat in live if heartbeat.gate.order >= self._storage.hard_state.gate.order
-        ]
+        told = [heartbeat for heartbeat in live if heartbeat.gate.order >= self._point.order]
         is_stored = not self._storage.trouble or any(not heartbeat.trouble for heartbeat in told)
         if (is_stored and len(told) == len(live)) or now_s >= waiter.deadline_s:
             lost = f"the run goes on, but a restart would pause it again: {self._storage.trouble}"
@@ -152,7 +152,7 @@ class RunControl:
         done = min(max(0, self._replica.step - waiter.first_step), STEPS_PER_TASK)
         if timed_out and self.pause_at is not None:
             self._move_pause_point(self._rounds.frontier, now_s)
-            self._followed = self._storage.hard_state.gate
+            self._followed = self._point
         self._reply(waiter, self._replica.fault, value=done, err=int(timed_out))
 
     def _reply(self, waiter: _Waiter, error: str = "", **result: int) -> None:
@@ -172,10 +172,10 @@ class RunControl:
         return min(max([rounds.frontier + bool(rounds.assignment.partners), *theirs]), MAX_STEP)
 
     def _move_pause_point(self, limit: int | None, now_s: float, *moves: Move) -> None:
-        gate = self._storage.hard_state.gate
+        point = self._point
         # By the wall clock, so that it also outranks an earlier one on a member that is away.
-        version = max(gate.version + 1, int((now_s + self._settings.clock_offset_s) * 1000))
-        remembered = (*gate.moves, *moves)[-REMEMBERED_MOVES:]
+        version = max(point.version + 1, int((now_s + self._settings.clock_offset_s) * 1000))
+        remembered = (*point.moves, *moves)[-REMEMBERED_MOVES:]
         self._storage.believe(
             gate=PausePoint(self._storage.log.run, min(version, MAX_STEP), self._rank, limit, remembered)
         )

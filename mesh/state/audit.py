@@ -153,7 +153,7 @@ class Auditor:
         self._has_record = False
         self._outbox.warnings.append(
             f"going back from step {left} to step {self._replica.step}, "
-            f"because no audit can now confirm the sums of {name_ranks(ranks)}"
+            f"because no audit can now confirm the gradients of {name_ranks(ranks)}"
         )
 
     def sound(self, cause: str, now_s: float) -> None:

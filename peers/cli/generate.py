@@ -22,11 +22,8 @@ def print_continuation(folder: Path, prompt: str, settings: Sampling, device: st
         raise BadValue(f"{folder} holds no language model: its job has no data.context. Try `mesh predict`")
     if card.model.torch:
         raise BadValue("`mesh generate` needs a model of layers; load a PyTorch model with load_state_dict")
-    is_text, model, backend = (
-        card.features.tokens == "bytes",
-        Model(card.model, card.features),
-        open_backend(device),
-    )
+    is_text, model = card.features.tokens == "bytes", Model(card.model, card.features)
+    backend = open_backend(device)
     weights = backend.upload(model.parameters.flatten(read_weights(folder / "weights.safetensors")))
     batches = generate(backend, model, weights, os.fsencode(prompt) if is_text else _ids(prompt), settings)
     if as_json:

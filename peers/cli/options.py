@@ -65,7 +65,7 @@ Shards = Annotated[
 OneDevice = Annotated[
     Device, Option(case_sensitive=False, help="Where to compute. auto takes a GPU if one is usable.")
 ]
-Linked = Annotated[LinkKind, Option(help="What carries the sums: ZeroMQ, or on one host, shared memory.")]
+Linked = Annotated[LinkKind, Option(help="What carries gradients: ZeroMQ, or on one host, shared memory.")]
 Timeout = Annotated[
     float, Option(metavar="SECONDS", help="How long a peer may be silent. A slow step is no silence.")
 ]
@@ -76,7 +76,7 @@ CheckpointEvery = Annotated[
 ]
 AuditEvery = Annotated[float, Option(metavar="SECONDS", help="The time between comparisons of digests.")]
 Recheck = Annotated[
-    float, Option(metavar="SHARE", help="Recompute other peers' sums in this share of rounds, 0 to 1.")
+    float, Option(metavar="SHARE", help="Recompute other peers' gradients in this share of rounds, 0 to 1.")
 ]
 
 # So that a negative number reaches our own check, and is not taken for an option.

@@ -91,10 +91,8 @@ def open_run(options: RunOptions) -> Iterator["Run"]:
         if options.out:
             stack.push(lambda kind, _error, _trace: _advise(out) if kind else None)
         bar = stack.enter_context(TrainingBar(options.shows_bar))
-        ranks, job_argument = (
-            range(len(options.devices)),
-            [str(options.job.absolute())] if options.job else [],
-        )
+        ranks = range(len(options.devices))
+        job_argument = [str(options.job.absolute())] if options.job else []
         launch = Launch(
             options.devices,
             # PyTorch's bits depend on its threads, which must so not depend on the number of peers.

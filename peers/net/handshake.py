@@ -44,7 +44,7 @@ class Handshake:
         self.routes: dict[int, Routes] = {}
         self.remotes = {other: _Remote(endpoint) for other, endpoint in enumerate(endpoints) if other != rank}
         self._started_s = time.monotonic()
-        # When each connection first reached us while we had our facts, by its route.
+        # When each connection first reached us while we had our fingerprint, by its route.
         self._callers: dict[bytes, float] = {}
 
     def greet(self, now_s: float) -> None:

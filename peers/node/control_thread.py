@@ -1,4 +1,4 @@
-"""A thread that keeps a daemon heard while its main thread is loading or inside a long call."""
+"""A thread that keeps a peer heard while its main thread is loading, inside a long call, or elsewhere."""
 
 import threading
 import time
@@ -18,7 +18,7 @@ class ControlThread:
         self.failure: Exception | None = None
         self._patience_s, self._interval_s = min(_PATIENCE_S, timeout_s / 8), min(_INTERVAL_S, timeout_s / 16)
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="stand-in", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="control", daemon=True)
         self._thread.start()
 
     def close(self) -> None:

@@ -45,11 +45,8 @@ class StateFolder:
 
     def claim(self, run_identity: RunIdentity) -> None:
         """Refuse a folder that holds another job's or another rank's run."""
-        stored, hard_state, length = (
-            self._ledger.run_identity(),
-            self._ledger.hard_state(),
-            len(self._ledger.entries()),
-        )
+        stored, hard_state = self._ledger.run_identity(), self._ledger.hard_state()
+        length = len(self._ledger.entries())
         sealed, seal = self._ledger.seal(), Seal(os.fstat(self._lock.fileno()).st_ctime_ns)
         if stored and hard_state and (hard_state.promises or length):
             if (stored.rank, stored.peers) != (run_identity.rank, run_identity.peers):

@@ -50,10 +50,8 @@ class LossLogWriter:
 
     def note(self, run: int, step: int, event: str) -> None:
         if run:
-            time, quoted = (
-                datetime.now(UTC).isoformat(timespec="milliseconds"),
-                cell(event).replace('"', '""'),
-            )
+            time = datetime.now(UTC).isoformat(timespec="milliseconds")
+            quoted = cell(event).replace('"', '""')
             with self._writing(), self._open(run, "events") as file:
                 file.write(f'{time},{step},{self._rank},"{quoted}"\n'.encode())
 

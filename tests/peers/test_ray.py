@@ -178,11 +178,11 @@ def test_a_lost_copy_does_not_hide_what_ended_the_run(slots):
 
 def test_a_checkpoint_is_copied_again_only_if_it_was_written_again(slots, tmp_path):
     launcher, hosts = slots
-    for agreed in (False, True):
-        checkpoints.write(hosts[0]._state, 1, dataclasses.replace(SNAPSHOT, agreed=agreed))
+    for is_base in (False, True):
+        checkpoints.write(hosts[0]._state, 1, dataclasses.replace(SNAPSHOT, is_base=is_base))
         launcher.check(restart=True)
         ((*_, copy),) = checkpoints.listing(tmp_path / "0")
-        assert checkpoints.read(copy).agreed == agreed
+        assert checkpoints.read(copy).is_base == is_base
     inode = copy.stat().st_ino
     launcher.check(restart=True)
     assert copy.stat().st_ino == inode
