@@ -1,7 +1,7 @@
 // Twin: elementwise.py. A thread takes four neighbours of the last axis.
 #include "common.cuh"
 
-enum Blend { FILL, COPY, ADD, MIX, SCALE, SCALE_ADD };
+enum Elementwise { FILL, COPY, ADD, MIX, SCALE, SCALE_ADD };
 
 __device__ inline Quad fetch(const float* start, i64 stride, i64 count) {
   return stride == 1 ? load_quad(start, count) : make_quad([&](int i) { return i < count ? start[i * stride] : 0.0f; });
@@ -10,8 +10,9 @@ __device__ inline Quad fetch(const float* start, i64 stride, i64 count) {
 namespace twin {
 
 template <int KIND>
-TWIN elementwise(float* out, const float* a, const float* b, float s, i64 n0, i64 n1, i64 n2, i64 n3, i64 out0, i64 out1,
-           i64 out2, i64 out3, i64 a0, i64 a1, i64 a2, i64 a3, i64 b0, i64 b1, i64 b2, i64 b3) {
+TWIN elementwise(float* out, const float* a, const float* b, float s, i64 n0, i64 n1, i64 n2, i64 n3,
+                 i64 out0, i64 out1, i64 out2, i64 out3, i64 a0, i64 a1, i64 a2, i64 a3,
+                 i64 b0, i64 b1, i64 b2, i64 b3) {
   i64 i0 = thread_index(), i3 = 4 * peel(i0, (n3 + 3) / 4), i2 = 0, i1 = 0, count = n3 - i3;
   if (n2 > 1) i2 = peel(i0, n2), i1 = peel(i0, n1);
   if (i0 >= n0) return;

@@ -1,4 +1,4 @@
-"""Elementwise operations on boxes of up to four axes, each operand with its own origin and strides."""
+"""Elementwise operations on strided views of up to four axes."""
 
 from enum import IntEnum
 from typing import Any
@@ -26,9 +26,8 @@ def elementwise(
     """`out` may be one of the operands."""
     operands = out, a or out, b or out
     assert all(operand.shape == out.shape for operand in operands)
-    assert (a is None) == (kind is Elementwise.FILL) and (b is None) == (
-        kind in (Elementwise.FILL, Elementwise.COPY, Elementwise.SCALE)
-    )
+    assert (a is None) == (kind is Elementwise.FILL)
+    assert (b is None) == (kind in (Elementwise.FILL, Elementwise.COPY, Elementwise.SCALE))
     # Axes that run on from each other in every operand become one.
     axes: list[tuple[int, ...]] = []
     for axis, length in enumerate(out.shape):
@@ -94,13 +93,8 @@ def _elementwise(
     out0: int, out1: int, out2: int, out3: int, a0: int, a1: int, a2: int, a3: int,
     b0: int, b1: int, b2: int, b3: int,
 ) -> None:  # fmt: skip
-    if (
-        kind == Elementwise.COPY
-        and out3 == a2 == 1
-        and min(n2, n3) >= 4
-        and n0 * n1 >= team.parts
-        and not is_same(out, a)
-    ):
+    is_transpose = kind == Elementwise.COPY and out3 == a2 == 1 and not is_same(out, a)
+    if is_transpose and min(n2, n3) >= 4 and n0 * n1 >= team.parts:
         for matrix in share(team, n0 * n1):
             i0, i1 = matrix // n1, matrix % n1
             _transpose(a + i0 * a0 + i1 * a1, a3, out + i0 * out0 + i1 * out1, out2, n2, n3)

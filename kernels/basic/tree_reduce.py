@@ -1,6 +1,6 @@
 """Add vectors by the fixed tree: neighbours in pairs, an odd one carried up, and again."""
 
-from mesh.kernels.common.tilings import CROWDS, Crowd
+from mesh.kernels.common.tilings import THREAD_GROUPS, ThreadGroup
 from mesh.kernels.core.jit import F32, Team, blocks, inline, share
 from mesh.kernels.core.manifest import Launch, kernel
 from mesh.kernels.core.tensor import Tensor
@@ -11,8 +11,8 @@ _STRETCH = 1024
 def tree_reduce(parts: Tensor, out: Tensor) -> Launch:
     """`parts` has shape (groups, outer, inner, width). Its third axis is reduced, and then its second."""
     groups, outer, inner, width = parts.shape
-    crowd = Crowd(32 if outer * inner > 16 else 1)
-    return _tree_reduce(parts, out, groups, outer, inner, width, tuning=crowd)
+    threads = ThreadGroup(32 if outer * inner > 16 else 1)
+    return _tree_reduce(parts, out, groups, outer, inner, width, tuning=threads)
 
 
 def is_copy(launch: Launch) -> bool:
@@ -27,7 +27,7 @@ def reduce_in_place(parts: F32, count: int, width: int) -> None:
     while gap < count:
         first = 0
         while first + gap < count:
-            _grow(parts + first * width, parts + (first + gap) * width, width)
+            _accumulate(parts + first * width, parts + (first + gap) * width, width)
             first += 2 * gap
         gap *= 2
 
@@ -36,7 +36,7 @@ def reduce_in_place(parts: F32, count: int, width: int) -> None:
     "groups * blocks(width, 256 // crowd)",
     reads={"parts": "groups * outer * inner * width"},
     writes={"out": "groups * width"},
-    tunings=CROWDS,
+    tunings=THREAD_GROUPS,
     listed_as="fold.fold",
 )
 def _tree_reduce(team: Team, parts: F32, out: F32, groups: int, outer: int, inner: int, width: int) -> None:
@@ -71,13 +71,13 @@ def _merge(top: F32, size: int, place: int, count: int) -> F32:
     bits = place
     while bits & 1 or (bits and place == count - 1):
         if bits & 1:
-            _grow(top + -size, top, size)
+            _accumulate(top + -size, top, size)
             top = top + -size
         bits >>= 1
     return top
 
 
 @inline
-def _grow(total: F32, part: F32, size: int) -> None:
+def _accumulate(total: F32, part: F32, size: int) -> None:
     for i in range(size):
         total[i] += part[i]

@@ -9,18 +9,18 @@ _MULTIPROCESSORS = 132
 _ANY_DEPTH = 96
 
 
-class Crowd(NamedTuple):
-    """How many threads share one result or row."""
+class ThreadGroup(NamedTuple):
+    """The threads that share one result or row. Manifests call their number `crowd`."""
 
     crowd: int
 
 
-CROWDS = (Crowd(1), Crowd(32))
-ROW_CROWDS = (Crowd(32), Crowd(256))
+THREAD_GROUPS = (ThreadGroup(1), ThreadGroup(32))
+ROW_GROUPS = (ThreadGroup(32), ThreadGroup(256))
 
 
-def crowd_for_row(width: int) -> Crowd:
-    return Crowd(32 if width <= 1024 else 256)
+def group_for_row(width: int) -> ThreadGroup:
+    return ThreadGroup(32 if width <= 1024 else 256)
 
 
 class Tile(NamedTuple):

@@ -1,7 +1,7 @@
 """Run a sequence of CPU kernels on one or more threads, without returning to Python between them.
 
 A script is int64 words: the number of launches, and for each its function's address, the number of its
-arguments, and those. Threads meet after every launch.
+arguments, and those. A barrier follows every launch.
 """
 
 import threading
@@ -28,8 +28,8 @@ from mesh.kernels.cpu.compiler import c_function
 # The pool's shared words. Each thread has a semaphore after them, and each has its own cache lines.
 _LINE = 16
 _PARTS, _SCRATCH, _SCRIPT = range(3)
-_ARRIVED, _MEETINGS, _SEMAPHORES = _LINE, 2 * _LINE, 3 * _LINE
-# As scripts, these set the pool up and send it home.
+_ARRIVED, _GENERATION, _SEMAPHORES = _LINE, 2 * _LINE, 3 * _LINE
+# As scripts, these start and stop the pool.
 _BEGIN, _END = 1, 2
 _SPINS = 2000
 
@@ -46,20 +46,20 @@ class ThreadPool:
         self.run = self._lead.ctypes
         self.run(self.address, _BEGIN)
         serve = c_function(_serve, types.void(types.int64, types.int64)) if threads > 1 else None
-        helpers = [
+        workers = [
             threading.Thread(target=serve.ctypes, args=(self.address, part), name="kernels", daemon=True)
             for part in range(1, threads)
             if serve
         ]
-        for helper in helpers:
-            helper.start()
-        weakref.finalize(self, _dismiss, self._lead, words, helpers, (scratch, serve))
+        for worker in workers:
+            worker.start()
+        weakref.finalize(self, _shut_down, self._lead, words, workers, (scratch, serve))
 
 
-def _dismiss(lead: Any, words: Any, helpers: list[threading.Thread], _kept_alive: object) -> None:
+def _shut_down(lead: Any, words: Any, workers: list[threading.Thread], _kept_alive: object) -> None:
     lead.ctypes(words.ctypes.data, _END)
-    for helper in helpers:
-        helper.join()
+    for worker in workers:
+        worker.join()
 
 
 def _lead(address: int, script: int) -> None:
@@ -96,16 +96,16 @@ def _perform(pool: I64, part: int) -> None:
         following = launch + 2 + launch[1]
         _call(launch[0], launch + 2, part, parts, scratch)
         if parts > 1:
-            _meet(pool, parts)
+            _barrier(pool, parts)
         launch = following
 
 
 @inline
-def _meet(pool: I64, parts: int) -> None:
-    meeting, spins = load_acquire(pool + _MEETINGS), 0
-    if increment(pool + _ARRIVED) == (meeting + 1) * parts - 1:
-        store_release(pool + _MEETINGS, meeting + 1)
-    while load_acquire(pool + _MEETINGS) == meeting:
+def _barrier(pool: I64, parts: int) -> None:
+    generation, spins = load_acquire(pool + _GENERATION), 0
+    if increment(pool + _ARRIVED) == (generation + 1) * parts - 1:
+        store_release(pool + _GENERATION, generation + 1)
+    while load_acquire(pool + _GENERATION) == generation:
         spins += 1
         if spins > _SPINS:
             sched_yield(())

@@ -1,4 +1,4 @@
 """Choose the next token from a row of logits.
 
-Imports: kernels.basic.
+Imports: kernels.common.
 """

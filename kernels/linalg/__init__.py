@@ -1,4 +1,4 @@
 """Matrix products, and what is built from them.
 
-Imports: kernels.basic.
+Imports: kernels.common.
 """

@@ -15,8 +15,8 @@ struct Divisor {
   }
 };
 
-// How windows move over images. Twin: Walk in walks.py.
-struct Walk {
+// How windows move over images. Twin: Geometry in im2col.py.
+struct Geometry {
   const float* images;
   int height, width;
   Divisor channels, places_down, places_across;
@@ -82,12 +82,13 @@ TWIN slide(const float* x, const float* weight, float* y, const float* bias, con
   if (rows <= 0) return;
   int corner_y = top + offset, corner_x = left + offset, tap_y = take(corner_y, period), tap_x = take(corner_x, period);
   int taps_y = blocks(size - tap_y, period), taps_x = blocks(size - tap_x, period);
-  const Walk walk = SPREADS ? Walk{x, places_down, places_across, filters, down, across, 1, corner_y, corner_x, taps_x, -1}
-                            : Walk{x, height, width, channels, down, across, stride, -offset, -offset, size, 1};
-  int k = taps_y * taps_x * walk.channels.count, line = threadIdx.x / 4, quarter = threadIdx.x % 4;
-  Walk::Place places[PLACES];
+  const Geometry geom =
+      SPREADS ? Geometry{x, places_down, places_across, filters, down, across, 1, corner_y, corner_x, taps_x, -1}
+              : Geometry{x, height, width, channels, down, across, stride, -offset, -offset, size, 1};
+  int k = taps_y * taps_x * geom.channels.count, line = threadIdx.x / 4, quarter = threadIdx.x % 4;
+  Geometry::Place places[PLACES];
 #pragma unroll
-  for (int i = 0; i < PLACES; i++) places[i] = walk.place(i0 + line + i * TEAM / 4, line + i * TEAM / 4 < rows);
+  for (int i = 0; i < PLACES; i++) places[i] = geom.place(i0 + line + i * TEAM / 4, line + i * TEAM / 4 < rows);
 
   Product product;
   product.run(k, [&](auto& stage, int first) {
@@ -95,15 +96,15 @@ TWIN slide(const float* x, const float* weight, float* y, const float* bias, con
     for (int run = 0; run < DEPTH; run += 4 * WIDTH) {
       int at = run + quarter * WIDTH;
       if (!QUADS && first + run >= k) break;
-      Walk::Term term = walk.term(first + at, first + at < k);
+      Geometry::Term term = geom.term(first + at, first + at < k);
 #pragma unroll
-      for (int i = 0; i < PLACES; i++) walk.copy<WIDTH>(&stage.left[line + i * TEAM / 4][at], places[i], term);
+      for (int i = 0; i < PLACES; i++) geom.copy<WIDTH>(&stage.left[line + i * TEAM / 4][at], places[i], term);
     }
     if constexpr (SPREADS) {
       // Threads run along the columns, since shared memory would serve a column of the tile one at a time.
       constexpr int SHARERS = TEAM / DEPTH;
-      int at = threadIdx.x / SHARERS, tap = first + at, filter = walk.channels.peel(tap);
-      int tap_column = tap_x + walk.taps_across.peel(tap) * stride, tap_row = tap_y + tap * stride;
+      int at = threadIdx.x / SHARERS, tap = first + at, filter = geom.channels.peel(tap);
+      int tap_column = tap_x + geom.taps_across.peel(tap) * stride, tap_row = tap_y + tap * stride;
       const float* source = weight + (i64(tap_row * size + tap_column) * channels + j0) * filters + filter;
 #pragma unroll
       for (int run = 0; run < TILE_N; run += SHARERS) {
@@ -117,7 +118,7 @@ TWIN slide(const float* x, const float* weight, float* y, const float* bias, con
   product.store(y + j0, bias ? bias + j0 : bias, gate ? gate + j0 : gate, rectify, rows, n - j0, n, [&](int i) {
     int image = i0 + i;
     if (!SPREADS) return i64(image) * n;
-    int column = walk.places_across.peel(image) * period + left, row = walk.places_down.peel(image) * period + top;
+    int column = geom.places_across.peel(image) * period + left, row = geom.places_down.peel(image) * period + top;
     return i64((image * height + row) * width + column) * n;
   });
 }
@@ -130,21 +131,21 @@ TWIN correlate(const float* large, const float* small, float* out, int shards, i
   // The threads that share a place divide the tile's terms among them.
   constexpr int TEAM = Product::TEAM, WIDTH = QUADS ? 4 : 1, SHARERS = TEAM / DEPTH, TERMS = TILE_M / WIDTH / SHARERS;
   static_assert(TEAM % DEPTH == 0 && TILE_M % (WIDTH * SHARERS) == 0);
-  const Walk walk{large, height, width, channels, places_down, places_across, stride, -offset, -offset, size, 1};
+  const Geometry geom{large, height, width, channels, places_down, places_across, stride, -offset, -offset, size, 1};
   int m = size * size * channels, places = images * places_down * places_across, matrix = blockIdx.x;
   int j0 = take(matrix, blocks(filters, TILE_N)) * TILE_N, i0 = take(matrix, blocks(m, TILE_M)) * TILE_M;
   int shard = matrix, start = take(shard, pieces) * length, k = min(length, places - start);
   start += shard * places;
   int line = threadIdx.x / SHARERS, own = threadIdx.x % SHARERS * WIDTH;
-  Walk::Term terms[TERMS];
+  Geometry::Term terms[TERMS];
 #pragma unroll
-  for (int i = 0; i < TERMS; i++) terms[i] = walk.term(i0 + own + i * SHARERS * WIDTH, i0 + own + i * SHARERS * WIDTH < m);
+  for (int i = 0; i < TERMS; i++) terms[i] = geom.term(i0 + own + i * SHARERS * WIDTH, i0 + own + i * SHARERS * WIDTH < m);
 
   Product product;
   product.run(k, [&](auto& stage, int first) {
-    Walk::Place place = walk.place(start + first + line, first + line < k);
+    Geometry::Place place = geom.place(start + first + line, first + line < k);
 #pragma unroll
-    for (int i = 0; i < TERMS; i++) walk.copy<WIDTH>(&stage.left[line][own + i * SHARERS * WIDTH], place, terms[i]);
+    for (int i = 0; i < TERMS; i++) geom.copy<WIDTH>(&stage.left[line][own + i * SHARERS * WIDTH], place, terms[i]);
     copy_rows<TEAM, TILE_N>(stage.right, small + i64(start + first) * filters + j0, filters, k - first, filters - j0);
   });
   product.store(out + (i64(matrix) * m + i0) * filters + j0, nullptr, nullptr, false, m - i0, filters - j0, filters,

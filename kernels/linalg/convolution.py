@@ -18,15 +18,15 @@ from mesh.kernels.linalg.im2col import (
     GROUP,
     MOST_TAPS,
     TABLE,
-    Walk,
+    Geometry,
     Workspace,
-    aim,
-    begin,
-    stretch,
+    locate,
+    prepare_taps,
+    tap_offsets,
     workspace,
 )
 from mesh.kernels.linalg.matmul import piece_length
-from mesh.kernels.linalg.panels import DEPTH_BLOCK, PACKED_FLOATS, count_off, pack, tile_shape
+from mesh.kernels.linalg.panels import DEPTH_BLOCK, PACKED_FLOATS, fill_offsets, pack, tile_shape
 
 # What a weight gradient's tiles read at a time stays in the first cache.
 _TERM_BLOCK, _PLACE_BLOCK = 256, 96
@@ -49,7 +49,7 @@ class Window(NamedTuple):
     offset: int
 
 
-def gather(
+def convolve(
     window: Window, large: Tensor, weight: Tensor, small: Tensor, bias: Tensor | None = None
 ) -> Launch:
     images, down, across, filters = small.shape
@@ -59,7 +59,7 @@ def gather(
     )
 
 
-def spread(
+def convolve_transposed(
     window: Window, small: Tensor, weight: Tensor, large: Tensor, bias: Tensor | None = None
 ) -> Launch:
     """The transpose. A place of the large image takes only the taps that lie on it from some place."""
@@ -68,7 +68,7 @@ def spread(
     return _slide(True, small, weight, large, bias, None, False, *_sizes(window, large, small), tuning=tuning)
 
 
-def correlate(window: Window, large: Tensor, small: Tensor, out: Tensor) -> Launch:
+def weight_gradient(window: Window, large: Tensor, small: Tensor, out: Tensor) -> Launch:
     """The weight's gradient, as (shards, pieces, terms, filters). A chain runs over a piece's places."""
     shards, pieces, terms, filters = out.shape
     images, *sizes = _sizes(window, large, small)
@@ -122,13 +122,13 @@ def _slide(
             corner_y, tap_y = divmod(top + offset, period)
             corner_x, tap_x = divmod(left + offset, period)
             taps_y, taps_x = blocks(size - tap_y, period), blocks(size - tap_x, period)
-            walk = (
-                Walk(places_down, places_across, filters, down, across, 1, corner_y, corner_x, taps_x, -1)
+            geom = (
+                Geometry(places_down, places_across, filters, down, across, 1, corner_y, corner_x, taps_x, -1)
                 if spreads
-                else Walk(height, width, channels, down, across, stride, -offset, -offset, size, 1)
+                else Geometry(height, width, channels, down, across, stride, -offset, -offset, size, 1)
             )
-            taps, length = begin(space, walk, x, taps_y * taps_x, first, count)
-            _place_results(space.c_rows, walk, first, count, out_height, out_width, period, top, left, n)
+            taps, length = prepare_taps(space, geom, x, taps_y * taps_x, first, count)
+            _place_results(space.c_rows, geom, first, count, out_height, out_width, period, top, left, n)
             _repeat_last(space.c_rows, count, rows)
             # A turn takes some whole taps, or a part of one.
             parts, most_runs = blocks(length, DEPTH_BLOCK), max(1, min(DEPTH_BLOCK // length, MOST_TAPS))
@@ -138,7 +138,7 @@ def _slide(
                 runs, depth = min(most_runs, taps - tap0), min(most_depth, length - channel)
                 for run in range(runs):
                     tap, table = tap0 + run, space.taps + run * TABLE
-                    aim(space, walk, x, tap, channel, count, table)
+                    tap_offsets(space, geom, x, tap, channel, count, table)
                     _repeat_last(table, count, rows)
                     if spreads:
                         tap = (tap_y + tap // taps_x * stride) * size + tap_x + tap % taps_x * stride
@@ -151,12 +151,12 @@ def _slide(
 
 @inline
 def _place_results(
-    out: I64, walk: Walk, first: int, count: int,
+    out: I64, geom: Geometry, first: int, count: int,
     height: int, width: int, period: int, top: int, left: int, n: int,
 ) -> None:  # fmt: skip
     done = 0
     while done < count:
-        image, row, column, run = stretch(walk, first + done, count - done)
+        image, row, column, run = locate(geom, first + done, count - done)
         start = ((image * height + row * period + top) * width + column * period + left) * n
         for i in range(run):
             out[done + i] = start + i * period * n
@@ -200,16 +200,16 @@ def _correlate(
     size: int, stride: int, offset: int,
 ) -> None:  # fmt: skip
     """Here a tile's rows are the window's terms, and its terms are places."""
-    walk = Walk(height, width, channels, places_down, places_across, stride, -offset, -offset, size, 1)
+    geom = Geometry(height, width, channels, places_down, places_across, stride, -offset, -offset, size, 1)
     (vectors, rows, columns), nothing = tile_shape(filters), pointer_to(np.float32, 0)
     space, m, k = workspace(team), size * size * channels, images * places_down * places_across
-    taps, tap_terms = begin(space, walk, large, size * size, 0, 0)
+    taps, tap_terms = prepare_taps(space, geom, large, size * size, 0, 0)
     # If taps are long enough, a band of rows lies within one, and has one table. Else each row has its own.
     is_wide = taps == 1 or tap_terms >= 2 * rows
     band = rows * (_TERM_BLOCK // rows) if is_wide else rows
     each = blocks(tap_terms, band)
     bands = taps * each if is_wide else blocks(m, band)
-    count_off(space.b_terms, _PLACE_BLOCK, filters, 0, _PLACE_BLOCK)
+    fill_offsets(space.b_terms, _PLACE_BLOCK, filters, 0, _PLACE_BLOCK)
     own, a_rows = share(team, shards * pieces * bands), space.taps + (MOST_TAPS - 1) * TABLE
     for matrix in range(own.start // bands, blocks(own.stop, bands)):
         (shard, piece), results = divmod(matrix, pieces), out + matrix * m * filters
@@ -218,7 +218,7 @@ def _correlate(
         most_width = PACKED_FLOATS // most_depth // columns * columns
         for first in range(start, end, most_depth):
             depth, resume = min(most_depth, end - first), first > start
-            begin(space, walk, large, size * size, first, depth)
+            prepare_taps(space, geom, large, size * size, first, depth)
             for j0 in range(0, filters, most_width):
                 j_end, packed = min(filters, j0 + most_width), small + first * filters + j0
                 if filters != columns:
@@ -229,11 +229,11 @@ def _correlate(
                     terms = min(band, tap_terms - top % tap_terms if is_wide else m - top)
                     for i in range(1 if is_wide else rows):
                         tap, channel = divmod(top + min(i, terms - 1), tap_terms)
-                        aim(space, walk, large, tap, channel, depth, space.taps + i * TABLE)
+                        tap_offsets(space, geom, large, tap, channel, depth, space.taps + i * TABLE)
                     for i in range(0, terms, rows):
                         for row in range(rows):
                             a_rows[row] = space.terms[min(i + row, terms - 1)]
-                        count_off(space.c_rows, rows, filters, top + i, top + terms)
+                        fill_offsets(space.c_rows, rows, filters, top + i, top + terms)
                         for j in range(j0, j_end, columns):
                             panel, real = packed + (j - j0) * depth, min(columns, filters - j)
                             factors = (

@@ -16,7 +16,7 @@ GROUP = 480
 _STRIP_FLOATS = 176
 
 
-class Walk(NamedTuple):
+class Geometry(NamedTuple):
     """How windows move over images. Place (i, j) has its first tap at (top + i step, left + j step)."""
 
     height: int
@@ -61,72 +61,76 @@ def workspace(team: Team) -> Workspace:
 
 
 @inline
-def stretch(walk: Walk, first: int, most: int) -> tuple[int, int, int, int]:
+def locate(geom: Geometry, first: int, most: int) -> tuple[int, int, int, int]:
     """A place's image, row and column, and how many places from there on share its row."""
-    line, column = divmod(first, walk.places_across)
-    return line // walk.places_down, line % walk.places_down, column, min(walk.places_across - column, most)
+    line, column = divmod(first, geom.places_across)
+    return line // geom.places_down, line % geom.places_down, column, min(geom.places_across - column, most)
 
 
 @inline
-def begin(space: Workspace, walk: Walk, x: F32, taps: int, first: int, count: int) -> tuple[int, int]:
-    """Prepare `aim` for up to GROUP places. Return the taps that it knows, and the terms in each."""
-    if _is_thin(walk):
-        _copy_strips(space, walk, x, first, count)
-        return 1, taps * walk.channels
+def prepare_taps(
+    space: Workspace, geom: Geometry, x: F32, taps: int, first: int, count: int
+) -> tuple[int, int]:
+    """Prepare `tap_offsets` for up to GROUP places. Return the taps that it knows, and the terms in each."""
+    if _is_thin(geom):
+        _copy_strips(space, geom, x, first, count)
+        return 1, taps * geom.channels
     done = 0
     while done < count:
-        image, row, column, run = stretch(walk, first + done, count - done)
-        top = walk.top + row * walk.step
+        image, row, column, run = locate(geom, first + done, count - done)
+        top = geom.top + row * geom.step
         for i in range(run):
             space.tops[done + i] = top
-            space.lefts[done + i] = left = walk.left + (column + i) * walk.step
-            space.corners[done + i] = ((image * walk.height + top) * walk.width + left) * walk.channels
+            space.lefts[done + i] = left = geom.left + (column + i) * geom.step
+            space.corners[done + i] = ((image * geom.height + top) * geom.width + left) * geom.channels
         done += run
-    return taps, walk.channels
+    return taps, geom.channels
 
 
 @inline
-def aim(space: Workspace, walk: Walk, x: F32, tap: int, channel: int, count: int, out: I64) -> None:
+def tap_offsets(
+    space: Workspace, geom: Geometry, x: F32, tap: int, channel: int, count: int, out: I64
+) -> None:
     """For each place, the offset from `x` of one channel of one tap, or else of the zeros."""
-    if _is_thin(walk):
+    if _is_thin(geom):
         for i in range(count):
             out[i] = space.corners[i]
         return
-    down, along = tap // walk.taps_across * walk.direction, tap % walk.taps_across * walk.direction
-    shift, outside = (down * walk.width + along) * walk.channels + channel, distance(x, space.zeros)
+    down, along = tap // geom.taps_across * geom.direction, tap % geom.taps_across * geom.direction
+    shift, outside = (down * geom.width + along) * geom.channels + channel, distance(x, space.zeros)
     for i in range(count):
         row, column, offset = space.tops[i] + down, space.lefts[i] + along, space.corners[i] + shift
-        is_inside = (np.uint64(row) < np.uint64(walk.height)) & (np.uint64(column) < np.uint64(walk.width))
+        is_inside = (np.uint64(row) < np.uint64(geom.height)) & (np.uint64(column) < np.uint64(geom.width))
         out[i] = offset if is_inside else outside
 
 
 @inline
-def _is_thin(walk: Walk) -> bool:
+def _is_thin(geom: Geometry) -> bool:
     """Whether a table for each tap would cost more than a copy of the pixels."""
-    size = walk.taps_across
+    size = geom.taps_across
     return (
-        walk.direction == 1
-        and walk.channels <= 4
-        and size * (size + walk.step) * walk.channels <= _STRIP_FLOATS
+        geom.direction == 1
+        and geom.channels <= 4
+        and size * (size + geom.step) * geom.channels <= _STRIP_FLOATS
     )
 
 
 @inline
-def _copy_strips(space: Workspace, walk: Walk, x: F32, first: int, count: int) -> None:
+def _copy_strips(space: Workspace, geom: Geometry, x: F32, first: int, count: int) -> None:
     """Copy what each row of taps passes over, zeros and all, so that a window is one tap of many terms."""
-    size, channels, line = walk.taps_across, walk.channels, walk.width * walk.channels
-    pitch, done, used = GROUP * (size + walk.step) * channels + LANES, 0, 0
+    size, channels, line = geom.taps_across, geom.channels, geom.width * geom.channels
+    pitch, done, used = GROUP * (size + geom.step) * channels + LANES, 0, 0
     for down in range(size):
         for j in range(size * channels):
             space.terms[down * size * channels + j] = down * pitch + j
     while done < count:
-        image, row, column, run = stretch(walk, first + done, count - done)
-        left, length = (walk.left + column * walk.step) * channels, ((run - 1) * walk.step + size) * channels
+        image, row, column, run = locate(geom, first + done, count - done)
+        left, length = (geom.left + column * geom.step) * channels, ((run - 1) * geom.step + size) * channels
         for down in range(size):
-            y, target = walk.top + row * walk.step + down, space.strips + down * pitch + used
-            source, inside = x + (image * walk.height + y) * line + left, line * (0 <= y < walk.height)
+            y, target = geom.top + row * geom.step + down, space.strips + down * pitch + used
+            source, inside = x + (image * geom.height + y) * line + left, line * (0 <= y < geom.height)
             for j in range(0, length, LANES):
                 copy_lanes(source + j, target + j, -left - j, inside - left - j)
         for i in range(run):
-            space.corners[done + i] = distance(x, space.strips) + used + i * walk.step * channels
+            space.corners[done + i] = distance(x, space.strips) + used + i * geom.step * channels
         done, used = done + run, used + length

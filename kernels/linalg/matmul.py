@@ -12,7 +12,7 @@ from mesh.kernels.common.tilings import TILINGS, choose_tiling
 from mesh.kernels.core.jit import F32, Team, blocks, pointer_to, share
 from mesh.kernels.core.manifest import Launch, kernel
 from mesh.kernels.core.tensor import Tensor
-from mesh.kernels.linalg.panels import DEPTH_BLOCK, PACKED_FLOATS, count_off, pack, tile_shape
+from mesh.kernels.linalg.panels import DEPTH_BLOCK, PACKED_FLOATS, fill_offsets, pack, tile_shape
 
 MAX_PIECES = 256
 _SHORTEST_PIECE = 256
@@ -108,21 +108,19 @@ def product(
         k_start, k_end = piece * length, min(k, (piece + 1) * length)
         turns = max(1, blocks(k_end - k_start, DEPTH_BLOCK))
         most_depth = max(1, blocks(k_end - k_start, turns))
-        most_width, j_end = (
-            PACKED_FLOATS // most_depth // columns * columns,
-            min(n, own_panels.stop * columns),
-        )
+        most_width = PACKED_FLOATS // most_depth // columns * columns
+        j_end = min(n, own_panels.stop * columns)
         for j0 in range(own_panels.start * columns, j_end, most_width):
             width = min(most_width, j_end - j0)
             for turn in range(turns):
                 k0, is_last = k_start + turn * most_depth, turn == turns - 1
                 depth = min(most_depth, k_end - k0)
-                count_off(a_steps, depth, a_step, k0, k)
-                count_off(b_steps, depth, b_step, k0, k)
+                fill_offsets(a_steps, depth, a_step, k0, k)
+                fill_offsets(b_steps, depth, b_step, k0, k)
                 pack(right + j0 * b_column, b_steps, b_column, depth, width, columns, packed)
                 for i in range(top, bottom, rows):
-                    count_off(a_offsets, rows, a_row, i, m)
-                    count_off(c_offsets, rows, c_row, i, m)
+                    fill_offsets(a_offsets, rows, a_row, i, m)
+                    fill_offsets(c_offsets, rows, c_row, i, m)
                     for j in range(j0, j0 + width, columns):
                         factors = left, a_offsets, 1, 0, a_steps, packed + (j - j0) * depth, 1, depth
                         finish = (

@@ -17,7 +17,7 @@ def tile_shape(n: int) -> tuple[int, int, int]:
 
 
 @inline
-def count_off(out: I64, count: int, stride: int, first: int, end: int) -> None:
+def fill_offsets(out: I64, count: int, stride: int, first: int, end: int) -> None:
     """Places past the end repeat the last, so a ragged tile computes and stores that row again."""
     for i in range(count):
         out[i] = min(first + i, end - 1) * stride

@@ -1,4 +1,4 @@
 """The kernels of layers, losses and optimisers.
 
-Imports: kernels.linalg.
+Imports: kernels.basic, kernels.linalg.
 """

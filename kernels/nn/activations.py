@@ -9,6 +9,8 @@ from mesh.kernels.core.manifest import kernel
 
 
 class Curve(IntEnum):
+    """An activation function."""
+
     RELU = 0
     TANH = 1
     LOGISTIC = 2

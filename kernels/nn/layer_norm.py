@@ -3,7 +3,7 @@
 import numpy as np
 
 from mesh.kernels.common.rows import PRODUCTS, SQUARES, row_sum, sum_terms
-from mesh.kernels.common.tilings import ROW_CROWDS
+from mesh.kernels.common.tilings import ROW_GROUPS
 from mesh.kernels.core.jit import F32, F, Team, share
 from mesh.kernels.core.manifest import kernel
 from mesh.kernels.nn.columns import scale_and_shift
@@ -15,7 +15,7 @@ _GRID, _WHOLE = "blocks(rows, 256 // crowd)", "rows * width"
     _GRID,
     reads={"x": _WHOLE, "scale": "width", "shift": "width"},
     writes={"standard": _WHOLE, "inverse": "rows", "y": _WHOLE},
-    tunings=ROW_CROWDS,
+    tunings=ROW_GROUPS,
 )
 def normalize(
     team: Team, x: F32, scale: F32, shift: F32, standard: F32, inverse: F32, y: F32,
@@ -38,7 +38,7 @@ def normalize(
     reads={"g": _WHOLE, "scale": "width", "standard": _WHOLE, "inverse": "rows"},
     writes={"out": _WHOLE},
     optional=("scale",),
-    tunings=ROW_CROWDS,
+    tunings=ROW_GROUPS,
 )
 def derivative(
     team: Team, g: F32, scale: F32, standard: F32, inverse: F32, out: F32, rows: int, width: int

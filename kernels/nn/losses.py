@@ -6,7 +6,7 @@ from typing import Any
 from mesh.kernels.basic.batches import VALID
 from mesh.kernels.common.elementary import exp, log, logistic
 from mesh.kernels.common.rows import row_sum
-from mesh.kernels.common.tilings import ROW_CROWDS, crowd_for_row
+from mesh.kernels.common.tilings import ROW_GROUPS, group_for_row
 from mesh.kernels.core.jit import F32, I64, Const, F, Team, inline, share
 from mesh.kernels.core.manifest import Launch, kernel
 from mesh.kernels.core.tensor import Tensor
@@ -24,7 +24,7 @@ def compare(
 ) -> Launch:
     """Padding rows get zeros."""
     rows, width = x.shape
-    return _compare(loss, x, targets, cursor, losses, gradient, rows, width, tuning=crowd_for_row(width))
+    return _compare(loss, x, targets, cursor, losses, gradient, rows, width, tuning=group_for_row(width))
 
 
 @inline
@@ -57,19 +57,12 @@ def _slope(loss: int, x: Any, y: Any) -> Any:
     reads={"x": "rows * width", "targets": "rows * width", "cursor": "4"},
     writes={"losses": "rows", "gradient": "rows * width"},
     constants={"loss": list(Loss)},
-    tunings=ROW_CROWDS,
+    tunings=ROW_GROUPS,
 )
 def _compare(
-    team: Team,
-    loss: Const,
-    x: F32,
-    targets: F32,
-    cursor: I64,
-    losses: F32,
-    gradient: F32,
-    rows: int,
-    width: int,
-) -> None:
+    team: Team, loss: Const, x: F32, targets: F32, cursor: I64, losses: F32, gradient: F32,
+    rows: int, width: int,
+) -> None:  # fmt: skip
     for row in share(team, rows):
         ours, theirs, out = x + row * width, targets + row * width, gradient + row * width
         if row >= cursor[VALID]:

@@ -1,7 +1,8 @@
 """The update. It reads one copy of the state and writes another, so that a bad step changes nothing.
 
 A state is `size` weights, of which the first `trained` have gradients and the next `tracked` are running
-statistics; then each moment of the trained ones. After the gradients come the statistics and the loss.
+statistics; then each moment of the trained ones. A gradient vector has the trained weights' gradients, then
+the statistics, then the loss, each summed over the examples.
 The journal's first float is 0, or one more than the slot of the first step that was not finite; from then
 on updates do nothing. Each step's mean loss follows, at its slot.
 

@@ -2,14 +2,14 @@
 
 from mesh.kernels.common.elementary import exp
 from mesh.kernels.common.rows import PRODUCTS, row_extreme, row_sum, sum_terms
-from mesh.kernels.common.tilings import ROW_CROWDS
+from mesh.kernels.common.tilings import ROW_GROUPS
 from mesh.kernels.core.jit import F32, F, Team, share
 from mesh.kernels.core.manifest import kernel
 
 _GRID, _WHOLE = "blocks(rows, 256 // crowd)", "rows * width"
 
 
-@kernel(_GRID, reads={"x": _WHOLE}, writes={"p": _WHOLE}, tunings=ROW_CROWDS)
+@kernel(_GRID, reads={"x": _WHOLE}, writes={"p": _WHOLE}, tunings=ROW_GROUPS)
 def causal(team: Team, x: F32, p: F32, rows: int, width: int, scale: float) -> None:
     """e = exp((x - max) scale); p = e (1 / sum e)."""
     for row in share(team, rows):
@@ -24,7 +24,7 @@ def causal(team: Team, x: F32, p: F32, rows: int, width: int, scale: float) -> N
             e[j] = value if j < seen else F(0)
 
 
-@kernel(_GRID, reads={"g": _WHOLE, "p": _WHOLE}, writes={"out": _WHOLE}, tunings=ROW_CROWDS)
+@kernel(_GRID, reads={"g": _WHOLE, "p": _WHOLE}, writes={"out": _WHOLE}, tunings=ROW_GROUPS)
 def derivative(team: Team, g: F32, p: F32, out: F32, rows: int, width: int, scale: float) -> None:
     """out = (p (g - sum g p)) scale, forward or backward."""
     for row in share(team, rows):

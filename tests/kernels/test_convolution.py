@@ -11,7 +11,7 @@ from mesh.kernels.core.backend import download
 from mesh.kernels.core.tensor import Memory
 from mesh.kernels.cpu.backend import CpuBackend
 from mesh.kernels.linalg import convolution
-from mesh.kernels.linalg.convolution import Window, correlate, gather, spread
+from mesh.kernels.linalg.convolution import Window, convolve, convolve_transposed, weight_gradient
 from mesh.kernels.linalg.matmul import piece_length
 from tests.kernels.test_kernels import chains
 from tests.support.jobs import noise
@@ -78,9 +78,9 @@ def check_convolution(backend, window, images, height, width, channels, filters,
     outs = [backend.upload(np.full_like(array, np.nan)) for array in wanted]
     large, small, weight, *biases = map(backend.upload, (large, small, weight, *biases))
     launches = [
-        gather(window, large, weight, outs[0], biases[0]),
-        spread(window, small, weight, outs[1], biases[1]),
-        correlate(window, large, small, outs[2]),
+        convolve(window, large, weight, outs[0], biases[0]),
+        convolve_transposed(window, small, weight, outs[1], biases[1]),
+        weight_gradient(window, large, small, outs[2]),
     ]
     backend.bind(launches)()
     assert [
@@ -121,4 +121,4 @@ def test_blocks_and_threads_keep_a_convolution(threads, sizes):
 def test_images_beyond_the_reach_of_an_index_are_refused():
     images = Memory("cpu", 0, 2**40).tensor((2048, 1024, 1024, 1))
     with pytest.raises(OutOfMemory, match="over 2\\^31 pixels"):
-        gather(Window(1, 1, 0), images, images.memory.tensor((1, 1, 1, 1)), images)
+        convolve(Window(1, 1, 0), images, images.memory.tensor((1, 1, 1, 1)), images)

@@ -12,7 +12,7 @@ from mesh.kernels.nn.activations import Curve, activate, derivative
 
 
 def fuse(launches: Sequence[Launch], kept: Collection[Memory]) -> list[Launch]:
-    """A relu or its derivative joins the products that feed it, and a reduce of one part joins any writer."""
+    """A relu or its derivative joins the products that feed it. Reducing one part is left to its writer."""
     result: dict[int, Launch] = dict(enumerate(launches))
     readers: defaultdict[Memory, int] = defaultdict(int)
     writers: defaultdict[Memory, list[tuple[int, str]]] = defaultdict(list)

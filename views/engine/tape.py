@@ -96,7 +96,7 @@ class Tape:
         return out
 
     def by_shard(self, pieces: Tensor) -> Tensor:
-        """Fold each shard's pieces into one row."""
+        """Reduce each shard's pieces into one row."""
         shards, count, *_ = pieces.shape
         if count == 1:
             return pieces.reshape(shards, -1)

@@ -42,12 +42,8 @@ class Derivatives:
         self, mode: Mode, wrt: tuple[str, ...], examples: int
     ) -> Callable[[Named, Named], tuple[Floats, ...]]:
         """A function of the primals and the tangents, both by name."""
-        model, objective, backend, parameters = (
-            self.model,
-            self.objective,
-            self.backend,
-            self.model.parameters,
-        )
+        model, objective, backend = self.model, self.objective, self.backend
+        parameters = model.parameters
         plan, cursor = Plan(Arena(backend)), backend.upload(np.array([0, 0, examples, self.noise], np.int64))
         weights, weight_tangents = (backend.zeros((max(1, parameters.size),)) for _ in range(2))
         x, x_tangent = (backend.zeros((examples, *model.features.shape)) for _ in range(2))

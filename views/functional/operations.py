@@ -116,10 +116,8 @@ class Tensors:
             raise BadValue("tensor operations take float32 arrays with four axes")
         if not math.isfinite(s):
             raise BadValue(f"the scalar must be finite, not {s}")
-        size, corners = (
-            tuple(arrays[0].shape if box is None else box),
-            origins or [(0, 0, 0, 0)] * len(arrays),
-        )
+        size = tuple(arrays[0].shape if box is None else box)
+        corners = origins or [(0, 0, 0, 0)] * len(arrays)
         if len(size) != 4 or min(size) < 1 or [len(corner) for corner in corners] != [4] * len(arrays):
             raise BadValue(
                 f"a box has four lengths above 0, and an origin in each array; got {size} at {origins}"

@@ -93,17 +93,8 @@ class Draws:
         selection, keys = select(logits, self.state.narrow(0, PLACE, 1), best, buffer)
         ends = (*settings.end_tokens, *[-1] * _MAX_END_TOKENS)[:_MAX_END_TOKENS]
         choice = draw(
-            *(
-                logits,
-                keys,
-                self.state,
-                self._result,
-                context,
-                rows,
-                size,
-                best,
-                context.size if context else 0,
-            ),
+            *(logits, keys, self.state, self._result, context),
+            *(rows, size, best, context.size if context else 0),
             *(settings.temperature and 1 / settings.temperature, settings.top_k, settings.top_p),
             *(settings.repeat_penalty, settings.repeat_window, settings.budget, *ends),
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mesh.errors import BadValue
 from mesh.kernels.basic.elementwise import add
-from mesh.kernels.common.tilings import crowd_for_row
+from mesh.kernels.common.tilings import group_for_row
 from mesh.kernels.core.tensor import Shape, Tensor
 from mesh.kernels.linalg.matmul import matmul
 from mesh.kernels.nn import softmax
@@ -33,14 +33,13 @@ class Attention(Layer):
         return site.shape
 
     def forward(self, tape: Tape, x: Value) -> Value:
-        mixed = self._attend(
-            tape, project(tape, x, self.own(tape, "in_proj_weight"), self.own(tape, "in_proj_bias"))
-        )
+        projected = project(tape, x, self.own(tape, "in_proj_weight"), self.own(tape, "in_proj_bias"))
+        mixed = self._attend(tape, projected)
         return project(tape, mixed, self.own(tape, "out_proj.weight"), self.own(tape, "out_proj.bias"))
 
     def _attend(self, tape: Tape, projected: Value) -> Value:
         plan, (examples, positions, triple) = tape.plan, projected.data.shape
-        depth, crowd = triple // 3 // self.heads, crowd_for_row(positions)
+        depth, group = triple // 3 // self.heads, group_for_row(positions)
         sizes = examples * self.heads * positions, positions, 1 / math.sqrt(depth)
 
         def by_head(tensor: Tensor) -> list[Tensor]:
@@ -59,7 +58,7 @@ class Attention(Layer):
             return out
 
         def through_softmax(g: Tensor) -> Tensor:
-            return plan.make(g, lambda out: softmax.derivative(g, p, out, *sizes, tuning=crowd))
+            return plan.make(g, lambda out: softmax.derivative(g, p, out, *sizes, tuning=group))
 
         def total(a: Tensor, b: Tensor) -> Tensor:
             return plan.make(a, lambda out: add(a, b, out))
@@ -78,5 +77,5 @@ class Attention(Layer):
 
         q, k, v = by_head(projected.data)
         raw = scores(q, k)
-        p = plan.make(raw, lambda out: softmax.causal(raw, out, *sizes, tuning=crowd))
+        p = plan.make(raw, lambda out: softmax.causal(raw, out, *sizes, tuning=group))
         return tape.result(mix(p, v), Edge(projected, jvp, vjp))

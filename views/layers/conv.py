@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from mesh.kernels.core.tensor import Shape, Tensor
-from mesh.kernels.linalg.convolution import Window, correlate, gather, spread
+from mesh.kernels.linalg.convolution import Window, convolve, convolve_transposed, weight_gradient
 from mesh.kernels.linalg.matmul import pieces_for
 from mesh.kernels.linalg.padding import pad, unpad
 from mesh.schema import Range
@@ -23,22 +23,22 @@ class _Windows:
     small: Shape
     window: Window
 
-    def gather(self, large: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def convolve(self, large: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         small = self.tape.plan.buffer(self.tape.examples, *self.small)
-        self.tape.plan.add(gather(self.window, large, weight, small, bias))
+        self.tape.plan.add(convolve(self.window, large, weight, small, bias))
         return small
 
-    def spread(self, small: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def transposed(self, small: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         large = self.tape.plan.buffer(self.tape.examples, *self.large)
-        self.tape.plan.add(spread(self.window, small, weight, large, bias))
+        self.tape.plan.add(convolve_transposed(self.window, small, weight, large, bias))
         return large
 
-    def correlate(self, large: Tensor, small: Tensor) -> Tensor:
+    def weight_grad(self, large: Tensor, small: Tensor) -> Tensor:
         """One image is the layer's input, and the other its output's gradient."""
         shards, terms, filters = self.tape.batch.shards, self.window.size**2 * self.large[2], self.small[2]
         pieces = pieces_for(small.size // (shards * filters), terms * filters)
         out = self.tape.plan.buffer(shards, pieces, terms, filters)
-        self.tape.plan.add(correlate(self.window, large, small, out))
+        self.tape.plan.add(weight_gradient(self.window, large, small, out))
         return out
 
 
@@ -76,12 +76,12 @@ class Conv(_Windowed):
         small, padding = self._output(x.data.shape[1:]), self.kernel // 2
         (x, margin), (weight, bias) = self._extended(tape, x, padding), self.weight_and_bias(tape)
         windows = _Windows(tape, x.data.shape[1:], small, Window(self.kernel, self.stride, padding - margin))
-        y = windows.gather(x.data, weight.data, bias.data if bias else None)
+        y = windows.convolve(x.data, weight.data, bias.data if bias else None)
         return tape.result(
             y,
             shift_edge(tape, bias, y),
-            Edge(weight, lambda t: windows.gather(x.data, t), lambda g: windows.correlate(x.data, g)),
-            Edge(x, lambda t: windows.gather(t, weight.data), lambda g: windows.spread(g, weight.data)),
+            Edge(weight, lambda t: windows.convolve(x.data, t), lambda g: windows.weight_grad(x.data, g)),
+            Edge(x, lambda t: windows.convolve(t, weight.data), lambda g: windows.transposed(g, weight.data)),
         )
 
     def _output(self, shape: Shape) -> Shape:
@@ -102,12 +102,12 @@ class ConvTranspose(_Windowed):
         (x, margin), (weight, bias) = self._extended(tape, x, reach), self.weight_and_bias(tape)
         offset = padding + margin * self.stride
         windows = _Windows(tape, large, x.data.shape[1:], Window(self.kernel, self.stride, offset))
-        y = windows.spread(x.data, weight.data, bias.data if bias else None)
+        y = windows.transposed(x.data, weight.data, bias.data if bias else None)
         return tape.result(
             y,
             shift_edge(tape, bias, y),
-            Edge(weight, lambda t: windows.spread(x.data, t), lambda g: windows.correlate(g, x.data)),
-            Edge(x, lambda t: windows.spread(t, weight.data), lambda g: windows.gather(g, weight.data)),
+            Edge(weight, lambda t: windows.transposed(x.data, t), lambda g: windows.weight_grad(g, x.data)),
+            Edge(x, lambda t: windows.transposed(t, weight.data), lambda g: windows.convolve(g, weight.data)),
         )
 
     def _output(self, shape: Shape) -> Shape:

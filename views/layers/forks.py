@@ -25,15 +25,12 @@ class Add(Layer):
         plan, saved = tape.plan, tape.outputs[self.from_]
 
         def scaled(g: Tensor) -> Tensor:
-            return (
-                g
-                if self.beta == 1
-                else plan.make(g, lambda out: elementwise(Elementwise.SCALE, out, g, s=self.beta))
-            )
+            if self.beta == 1:
+                return g
+            return plan.make(g, lambda out: elementwise(Elementwise.SCALE, out, g, s=self.beta))
 
-        y = plan.make(
-            x.data, lambda out: elementwise(Elementwise.SCALE_ADD, out, x.data, saved.data, self.beta)
-        )
+        y = plan.buffer(*x.data.shape)
+        plan.add(elementwise(Elementwise.SCALE_ADD, y, x.data, saved.data, self.beta))
         return tape.result(y, Edge(x, scaled, scaled), Edge(saved, lambda t: t, lambda g: g))
 
 
@@ -55,15 +52,15 @@ class Cat(Layer):
         y = plan.buffer(*outer, first + saved.data.shape[-1])
 
         def join(part: Value, start: int) -> Edge:
-            def box(whole: Tensor) -> Tensor:
+            def columns(whole: Tensor) -> Tensor:
                 return whole.narrow(len(outer), start, part.data.shape[-1])
 
             def jvp(tangent: Tensor) -> Tensor:
                 whole = plan.make(y, lambda out: elementwise(Elementwise.FILL, out))
-                plan.add(copy(tangent, box(whole)))
+                plan.add(copy(tangent, columns(whole)))
                 return whole
 
-            plan.add(copy(part.data, box(y)))
-            return Edge(part, jvp, lambda g: plan.make(part.data, lambda out: copy(box(g), out)))
+            plan.add(copy(part.data, columns(y)))
+            return Edge(part, jvp, lambda g: plan.make(part.data, lambda out: copy(columns(g), out)))
 
         return tape.result(y, join(x, 0), join(saved, first))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Literal
 
-from mesh.kernels.common.tilings import crowd_for_row
+from mesh.kernels.common.tilings import group_for_row
 from mesh.kernels.core.tensor import Shape, Tensor
 from mesh.kernels.nn import batch_norm, layer_norm
 from mesh.kernels.nn.columns import Term, affine
@@ -31,21 +31,17 @@ def _scaled(tape: Tape, x: Tensor, scale: Tensor) -> Tensor:
 
 class LayerNorm(_Norm):
     def forward(self, tape: Tape, x: Value) -> Value:
-        plan, scale, shift, width = (
-            tape.plan,
-            self.own(tape, "weight"),
-            self.own(tape, "bias"),
-            x.data.shape[-1],
-        )
-        rows, crowd = x.data.size // width, crowd_for_row(width)
+        plan, width = tape.plan, x.data.shape[-1]
+        scale, shift = self.own(tape, "weight"), self.own(tape, "bias")
+        rows, group = x.data.size // width, group_for_row(width)
         standard, inverse, y = plan.buffer(*x.data.shape), plan.buffer(rows), plan.buffer(*x.data.shape)
         tensors = x.data, scale.data, shift.data, standard, inverse, y
-        plan.add(layer_norm.normalize(*tensors, rows, width, self.eps, tuning=crowd))
+        plan.add(layer_norm.normalize(*tensors, rows, width, self.eps, tuning=group))
 
         def through(g: Tensor, gain: Tensor | None) -> Tensor:
             return plan.make(
                 g,
-                lambda out: layer_norm.derivative(g, gain, standard, inverse, out, rows, width, tuning=crowd),
+                lambda out: layer_norm.derivative(g, gain, standard, inverse, out, rows, width, tuning=group),
             )
 
         return tape.result(
@@ -72,12 +68,8 @@ class BatchNorm(_Norm):
         return shape
 
     def forward(self, tape: Tape, x: Value) -> Value:
-        plan, scale, shift, width = (
-            tape.plan,
-            self.own(tape, "weight"),
-            self.own(tape, "bias"),
-            x.data.shape[-1],
-        )
+        plan, width = tape.plan, x.data.shape[-1]
+        scale, shift = self.own(tape, "weight"), self.own(tape, "bias")
         cursor, shards, examples = tape.batch
         sizes = shards, examples, x.data.size // tape.examples // width, width
         is_measured = self.mode == "compute" or (self.mode == "train" and tape.training)

@@ -53,10 +53,8 @@ class Objective:
         """Return the losses, with a row for each example, and their sum's gradient for `outputs`."""
         plan, cursor, examples = tape.plan, tape.batch.cursor, tape.examples
         wanted = plan.buffer(examples, self.terms, dtype=self.target_type)
-        losses, gradient = (
-            plan.buffer(examples, self.terms if self._loss is None else 1),
-            plan.buffer(*outputs.shape),
-        )
+        losses = plan.buffer(examples, self.terms if self._loss is None else 1)
+        gradient = plan.buffer(*outputs.shape)
         plan.add(gather(targets, cursor, wanted))
         if self._loss is None:
             logits = outputs.reshape(losses.size, -1)
