@@ -1,1 +1,1 @@
-"""Programs and their data: the cubic, and networks that a job file defines."""
+"""Programs and their data: the built-in one, and the models that job files define."""

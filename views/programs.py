@@ -1,11 +1,31 @@
-"""Load the program that a job file names, or the cubic."""
+"""Pick the code for a job file or a saved model: layers, PyTorch, or with neither, the cubic."""
 
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
+import numpy as np
+
+from mesh.errors import BadValue
+from mesh.kernels.core.backend import Array
 from mesh.kernels.devices import open_backend
-from mesh.views.cubic import Cubic
+from mesh.program import Floats
+from mesh.views.cubic import Cubic, evaluate_cubic
+from mesh.views.spec.card import Card
 from mesh.views.spec.job import Job, read_job
+from mesh.views.spec.saved import WEIGHTS_FILE, Origin, read_weights
 from mesh.views.spec.workload import Workload
+
+
+class SavedModel(Protocol):
+    def predict(self, inputs: Array) -> Floats:
+        """One flat row of outputs for each flat row of raw inputs."""
+
+
+class _SavedCubic(NamedTuple):
+    params: Floats
+
+    def predict(self, inputs: Array) -> Floats:
+        return evaluate_cubic(self.params, inputs.astype(np.float32))
 
 
 def load_program(job_path: Path | None, device: str, threads: int = 1, text: bytes | None = None) -> Workload:
@@ -19,14 +39,33 @@ def build_program(job: Job, folder: Path, device: str, threads: int = 1) -> Work
     """The job's paths start from `folder`."""
     # These modules take a while to import, and the cubic needs none of them.
     if job.model.torch:
-        from mesh.views.pytorch.program import TorchProgram
+        from mesh.views.pytorch.program import pytorch_program
 
-        return TorchProgram(job, folder, open_backend(device), threads)
+        return pytorch_program(job, folder, open_backend(device), threads)
     from mesh.views.data.datasets import load_data
-    from mesh.views.inference.saved import read_weights
     from mesh.views.model.blueprint import expand
-    from mesh.views.training.network import Network
+    from mesh.views.training.network import network_program
 
     backend, takes_ids = open_backend(device, threads), expand(job.model.layers)[0].type == "embedding"
     pretrained = read_weights(folder / Path(job.model.weights).expanduser()) if job.model.weights else {}
-    return Network(job, load_data(job.data, folder, job.is_classifier, takes_ids), backend, pretrained)
+    return network_program(
+        job, load_data(job.data, folder, job.is_classifier, takes_ids), backend, pretrained
+    )
+
+
+def load_model(folder: Path, card: Card, device: str, origin: Origin | None = None) -> SavedModel:
+    """The model that is saved in `folder` with that card. Only a PyTorch model needs its `origin`."""
+    backend, spec, path = open_backend(device), card.model, folder / WEIGHTS_FILE
+    if spec is None:
+        if (params := read_weights(path).get("params")) is None or params.shape != (4,):
+            raise BadValue(f"the weights in {folder} are not the cubic's")
+        return _SavedCubic(params)
+    if spec.torch:
+        from mesh.views.pytorch.saved import SavedModule
+
+        if origin is None:
+            raise BadValue(f"{folder} does not say where {spec.torch} is; use load_state_dict, or --to")
+        return SavedModule(spec, card.features, read_weights(path), backend, origin)
+    from mesh.views.inference.saved import SavedNetwork
+
+    return SavedNetwork(spec, card.features, read_weights(path), backend)

@@ -15,8 +15,24 @@ Array = NDArray[Any]
 Floats = NDArray[np.float32]
 
 
+class HostBuffer(Protocol):
+    """A vector of floats that stands for one host array after another. Only a GPU's makes copies."""
+
+    #: What launches are given.
+    tensor: Tensor
+
+    def read_from(self, array: Floats) -> None:
+        """Let launches read `array`. It must not change before the next `wait`."""
+
+    def write_to(self, out: Floats) -> None:
+        """Let launches write for `out`. What they write is there after a `flush`."""
+
+    def flush(self, out: Floats, start: int, end: int) -> None:
+        """Wait until that stretch of the tensor is in the same stretch of `out`."""
+
+
 class Backend(Protocol):
-    """Work is done in the order of the calls. Only `read` and `wait` must block."""
+    """Work is done in the order of the calls. Only `read`, `wait` and a `flush` must block."""
 
     #: "cpu" or "cuda".
     name: str
@@ -40,19 +56,9 @@ class Backend(Protocol):
         """Let kernels reach the array's own memory."""
 
     def staging(self, size: int) -> memoryview:
-        """Host memory that ports reach quickest. It is used again once nobody holds it."""
+        """Memory that a host buffer reaches quickest. It is used again once nobody holds it."""
 
-    def port(self, size: int) -> Tensor:
-        """A vector of floats for `feed`, `aim` and `drain`, which copy only if the device has own memory."""
-
-    def feed(self, port: Tensor, array: Floats) -> None:
-        """Let launches read `array` through the port. It must not change before the next `wait`."""
-
-    def aim(self, port: Tensor, out: Floats) -> None:
-        """Say where `drain` will put what launches write to the port."""
-
-    def drain(self, port: Tensor, out: Floats, start: int, end: int) -> None:
-        """Wait until that stretch of the port is in the same stretch of `out`."""
+    def host_buffer(self, size: int) -> HostBuffer: ...
 
     def write(self, tensor: Tensor, array: Array) -> None: ...
 

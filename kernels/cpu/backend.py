@@ -12,7 +12,7 @@ import psutil
 from numpy.typing import DTypeLike
 
 from mesh.kernels import OutOfMemory
-from mesh.kernels.core.backend import Array, Floats
+from mesh.kernels.core.backend import Array, Floats, HostBuffer
 from mesh.kernels.core.manifest import Launch
 from mesh.kernels.core.tensor import Memory, Shape, Tensor
 from mesh.kernels.cpu.compiler import entry_of
@@ -21,8 +21,24 @@ from mesh.kernels.cpu.thread_pool import ThreadPool
 _CACHE_LINE = 64
 
 
-class _Port(Memory):
-    """Stands for whichever array was last given to it."""
+class _Alias(Memory):
+    """Its address changes, so a bound call looks it up each time."""
+
+
+class _HostBuffer:
+    def __init__(self, size: int) -> None:
+        self.tensor = _Alias(CpuBackend.name, 0, 4 * size).tensor((size,))
+
+    def read_from(self, array: Floats) -> None:
+        tensor = self.tensor
+        assert array.shape == tensor.shape and array.dtype == tensor.dtype and array.flags.c_contiguous
+        tensor.memory.address, tensor.memory.owner = array.ctypes.data, array
+
+    def write_to(self, out: Floats) -> None:
+        self.read_from(out)
+
+    def flush(self, out: Floats, start: int, end: int) -> None:
+        """Launches have written to `out` itself."""
 
 
 class CpuBackend:
@@ -63,18 +79,8 @@ class CpuBackend:
     def staging(self, size: int) -> memoryview:
         return np.empty(size, np.uint8).data
 
-    def port(self, size: int) -> Tensor:
-        return _Port(self.name, 0, 4 * size).tensor((size,))
-
-    def feed(self, port: Tensor, array: Floats) -> None:
-        assert array.shape == port.shape and array.dtype == port.dtype and array.flags.c_contiguous
-        port.memory.address, port.memory.owner = array.ctypes.data, array
-
-    def aim(self, port: Tensor, out: Floats) -> None:
-        self.feed(port, out)
-
-    def drain(self, port: Tensor, out: Floats, start: int, end: int) -> None:
-        """Launches have written to `out` itself."""
+    def host_buffer(self, size: int) -> HostBuffer:
+        return _HostBuffer(size)
 
     def write(self, tensor: Tensor, array: Array) -> None:
         array = np.ascontiguousarray(array, tensor.dtype)
@@ -86,13 +92,13 @@ class CpuBackend:
         ctypes.memmove(out.ctypes.data, tensor.address, out.nbytes)
 
     def bind(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        words, ports = [len(launches)], []
+        words, aliases = [len(launches)], []
         for launch in launches:
             launch.require_device(self.name)
             words += entry_of(launch.kernel, launch.variant.constants).address, len(launch.arguments)
             for name, value in launch.arguments.items():
-                if isinstance(value, Tensor) and isinstance(value.memory, _Port):
-                    ports.append((len(words), value.memory, value.offset * value.dtype.itemsize))
+                if isinstance(value, Tensor) and isinstance(value.memory, _Alias):
+                    aliases.append((len(words), value.memory, value.offset * value.dtype.itemsize))
                 words.append(
                     value.address if isinstance(value, Tensor) else _word(launch.scalars.get(name, 0))
                 )
@@ -100,12 +106,12 @@ class CpuBackend:
         perform, cells = partial(self._pool.run, self._pool.address, script.ctypes.data), script.data
 
         def run() -> None:
-            for place, port, offset in ports:
-                cells[place] = port.address + offset
+            for place, alias, offset in aliases:
+                cells[place] = alias.address + offset
             perform()
 
         # The script holds only addresses.
-        bound = run if ports else perform
+        bound = run if aliases else perform
         vars(bound)["kept_alive"] = script, tuple(launches), self._pool
         return bound
 

@@ -11,7 +11,7 @@ from cuda.bindings import driver
 from numpy.typing import DTypeLike
 
 from mesh.kernels import DeviceError, OutOfMemory
-from mesh.kernels.core.backend import Array, Floats
+from mesh.kernels.core.backend import Array, Floats, HostBuffer
 from mesh.kernels.core.manifest import Launch, Variant
 from mesh.kernels.core.tensor import Memory, Shape, Tensor
 from mesh.kernels.cuda import nvrtc
@@ -37,6 +37,22 @@ class _Graph:
 
     def __call__(self) -> None:
         call(driver.cuGraphLaunch, self._executable, self._stream)
+
+
+class _HostBuffer:
+    """It keeps no array, since pinned memory is lent again only once nobody holds it."""
+
+    def __init__(self, backend: "CudaBackend", size: int) -> None:
+        self._backend, self.tensor = backend, backend.zeros((size,))
+
+    def read_from(self, array: Floats) -> None:
+        self._backend.write(self.tensor, array)
+
+    def write_to(self, out: Floats) -> None:
+        """Launches write to the device's memory."""
+
+    def flush(self, out: Floats, start: int, end: int) -> None:
+        self._backend.read(self.tensor.narrow(0, start, end - start), out[start:end])
 
 
 class CudaBackend:
@@ -108,23 +124,14 @@ class CudaBackend:
         self._lent[free[0]] = loan = self._pinned[free[0]][:size]
         return loan.data
 
-    def port(self, size: int) -> Tensor:
-        return self.zeros((size,))
-
-    def feed(self, port: Tensor, array: Floats) -> None:
-        self.write(port, array)
-
-    def aim(self, port: Tensor, out: Floats) -> None:
-        """The port has memory of its own."""
-
-    def drain(self, port: Tensor, out: Floats, start: int, end: int) -> None:
-        self.read(port.narrow(0, start, end - start), out[start:end])
+    def host_buffer(self, size: int) -> HostBuffer:
+        return _HostBuffer(self, size)
 
     def write(self, tensor: Tensor, array: Array) -> None:
         array = np.ascontiguousarray(array, tensor.dtype)
         assert array.size == tensor.size and tensor.is_dense
         # From pageable memory this returns once the bytes are staged, so the array is free again.
-        # Only `feed` is given pinned memory.
+        # Only a host buffer is given pinned memory.
         call(driver.cuMemcpyHtoDAsync, tensor.address, array.ctypes.data, array.nbytes, self.stream)
 
     def read(self, tensor: Tensor, out: Array) -> None:

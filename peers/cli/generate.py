@@ -8,12 +8,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mesh.errors import BadValue
-from mesh.kernels.devices import open_backend
 from mesh.peers.text import printable_lines
-from mesh.views.inference.generation import generate
 from mesh.views.inference.sampler import Sampling
-from mesh.views.inference.saved import read_card, read_weights
-from mesh.views.model.model import Model
+from mesh.views.inference.saved import SavedNetwork
+from mesh.views.programs import load_model
+from mesh.views.spec.saved import read_card
 
 
 def print_continuation(folder: Path, prompt: str, settings: Sampling, device: str, as_json: bool) -> None:
@@ -22,13 +21,9 @@ def print_continuation(folder: Path, prompt: str, settings: Sampling, device: st
         raise BadValue(f"{folder} holds no language model: its job has no data.context. Try `mesh predict`")
     if card.model.torch:
         raise BadValue("`mesh generate` needs a model of layers; load a PyTorch model with load_state_dict")
-    is_text, model, backend = (
-        card.features.tokens == "bytes",
-        Model(card.model, card.features),
-        open_backend(device),
-    )
-    weights = backend.upload(model.parameters.flatten(read_weights(folder / "weights.safetensors")))
-    batches = generate(backend, model, weights, os.fsencode(prompt) if is_text else _ids(prompt), settings)
+    is_text, model = card.features.tokens == "bytes", load_model(folder, card, device)
+    assert isinstance(model, SavedNetwork)
+    batches = model.generate(os.fsencode(prompt) if is_text else _ids(prompt), settings)
     if as_json:
         tokens = [token for batch in batches for token in batch]
         text = "".join(_text([tokens], settings.end_tokens)) if is_text else None

@@ -7,13 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mesh.errors import BadValue
-from mesh.peers.cli.options import (
-    Device,
-    Json,
-    KeysDir,
-    OneDevice,
-    app,
-)
+from mesh.peers.cli.options import Device, Json, KeysDir, OneDevice, app
 from mesh.peers.cli.output import print_fields
 from mesh.peers.client import Client
 from mesh.peers.text import printable

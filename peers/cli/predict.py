@@ -19,7 +19,8 @@ from mesh.views.data.inputs import read_inputs
 from mesh.views.spec.card import Card
 from mesh.views.spec.features import Features, spread
 
-_CUBIC_POINTS = 64
+# What the built-in program predicts from, if no file is given.
+_DEFAULT_POINTS = 64
 
 
 def predict_live(client: Client, path: Path | None) -> tuple[Floats, Features]:
@@ -28,21 +29,15 @@ def predict_live(client: Client, path: Path | None) -> tuple[Floats, Features]:
 
 
 def predict_finished(folder: Path, path: Path | None, device: str) -> tuple[Floats, Features]:
-    from mesh.kernels.devices import open_backend
-    from mesh.views.inference.saved import predict_saved, read_card, read_weights
+    from mesh.views.programs import load_model
+    from mesh.views.spec.saved import Origin, read_card
 
-    card = read_card(folder)
-    features, inputs, backend = card.features, _inputs(path, card), open_backend(device)
-    if not (card.model and card.model.torch):
-        return features.in_target_units(predict_saved(folder, card, inputs, backend)), features
-    from mesh.views.pytorch.saved import predict_module
-
-    history = read_history(state_folders(folder))
-    if history is None:
-        raise BadValue(f"{folder} does not say where {card.model.torch} is; use load_state_dict, or --to")
-    weights, code = read_weights(folder / "weights.safetensors"), Path(history.run_identity.job_folder)
-    outputs = predict_module(card.model, features, code, history.run_identity.facts, weights, inputs, backend)
-    return features.in_target_units(outputs), features
+    card, origin = read_card(folder), None
+    inputs = _inputs(path, card)
+    if card.model and card.model.torch and (history := read_history(state_folders(folder))):
+        origin = Origin(Path(history.run_identity.job_folder), history.run_identity.facts)
+    outputs = load_model(folder, card, device, origin).predict(inputs)
+    return card.features.in_target_units(outputs), card.features
 
 
 def print_predictions(outputs: Floats, features: Features, as_json: bool) -> None:
@@ -61,4 +56,4 @@ def _inputs(path: Path | None, card: Card) -> Array:
         return read_inputs(path, card.features)
     if card.model is not None:
         raise BadValue("give a file of examples to predict from")
-    return spread(_CUBIC_POINTS).reshape(-1, 1)
+    return spread(_DEFAULT_POINTS).reshape(-1, 1)

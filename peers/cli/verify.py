@@ -10,10 +10,10 @@ from mesh.peers.store.history import History
 from mesh.peers.store.outdir import history_in
 from mesh.schema import parse
 from mesh.state.replica import Replica
-from mesh.views.inference.saved import model_files
 from mesh.views.programs import build_program, load_program
 from mesh.views.spec.fingerprint import THREADS_KEY
 from mesh.views.spec.job import Job
+from mesh.views.spec.saved import WEIGHTS_FILE, model_files
 from mesh.views.spec.workload import Workload
 
 _STEPS_A_REFRESH = 64
@@ -27,7 +27,7 @@ def verify(folder: Path, job: Path | None, device: str) -> dict[str, Any]:
     program = _program(history, job, device)
     replica = Replica(program, history.log)
     replica.reset()
-    weights, weights_seen, confirmed = folder / "weights.safetensors", False, None
+    weights, weights_seen, confirmed = folder / WEIGHTS_FILE, False, None
     with TrainingBar() as bar:
         for record in history.digests:
             while replica.step < record.step and not replica.fault:
@@ -44,9 +44,8 @@ def verify(folder: Path, job: Path | None, device: str) -> dict[str, Any]:
                 )
             confirmed = record.step
             if weights.exists() and not weights_seen and (serving := program.serving):
-                weights_seen = (
-                    weights.read_bytes() == model_files(serving.card, serving.weights())[weights.name]
-                )
+                files = model_files(serving.card, serving.weights())
+                weights_seen = weights.read_bytes() == files[WEIGHTS_FILE]
     if weights.exists() and not weights_seen:
         raise MeshError(f"every digest agrees, but {weights} is not what the run gave at any recorded step")
     steps = {record.step for record in history.digests}
@@ -59,12 +58,12 @@ def verify(folder: Path, job: Path | None, device: str) -> dict[str, Any]:
 
 
 def _program(history: History, job: Path | None, device: str) -> Workload:
-    run_identity = history.run_identity
-    threads = int(run_identity.facts.get(THREADS_KEY, 1))
-    if job or run_identity.job is None:
+    identity = history.run_identity
+    threads = int(identity.facts.get(THREADS_KEY, 1))
+    if job or identity.job is None:
         program = load_program(job, device, threads)
     else:
-        program = build_program(parse(Job, run_identity.job), Path(run_identity.job_folder), device, threads)
-    if difference := difference_from_stored(program.fingerprint, run_identity.facts):
+        program = build_program(parse(Job, identity.job), Path(identity.job_folder), device, threads)
+    if difference := difference_from_stored(program.fingerprint, identity.facts):
         raise BadValue(f"the stored run cannot be replayed here: {difference}")
     return program

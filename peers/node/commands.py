@@ -204,7 +204,7 @@ class Statistics(Reading):
 class Export(Reading):
     def run(self, context: RequestContext) -> Result:
         def files() -> dict[str, bytes]:
-            from mesh.views.inference.saved import model_files
+            from mesh.views.spec.saved import model_files
 
             weights = context.serving.weights()
             if (size := sum(array.nbytes for array in weights.values())) > _MAX_FILE_BYTES:

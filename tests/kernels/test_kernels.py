@@ -92,7 +92,7 @@ def test_a_long_sum_has_a_chain_for_each_piece(backend):
 
 @pytest.mark.parametrize("outer", [1, 2, 3, 4, 7, 33])
 @pytest.mark.parametrize("inner", [1, 2, 3, 13, 256])
-def test_pieces_and_shards_fold_by_the_fixed_tree(backend, outer, inner):
+def test_pieces_and_shards_reduce_by_the_fixed_tree(backend, outer, inner):
     parts = noise(1, 2, outer, inner, 1031 if inner < 4 else 9)
     out = backend.zeros((2, parts.shape[3]))
     backend.bind([tree_reduce(backend.upload(parts), out)])()
@@ -176,19 +176,32 @@ def test_the_sine_of_tables_and_schedules():
 
 
 @pytest.mark.parametrize("can_pin", [True, False])
-def test_staging_memory_is_never_lent_twice_and_passes_through_a_port(backend, can_pin, monkeypatch):
+def test_staging_memory_is_never_lent_twice_and_passes_through_a_host_buffer(backend, can_pin, monkeypatch):
     def refuse(*_):
         raise DeviceError("no pinned memory")
 
-    port, out, held = backend.port(1000), backend.zeros((1000,)), []
+    buffer, held = backend.host_buffer(1000), []
+    out = backend.zeros((1000,))
     if not can_pin:
         monkeypatch.setattr(backend, "mailbox", refuse)
         monkeypatch.setattr(backend, "_pinned", {}, raising=False)
     for number in range(12):
-        sums = np.frombuffer(backend.staging(4000), np.float32)
-        sums[:] = number
-        backend.feed(port, sums)
-        backend.bind([add(port, port, out)])()
+        gradients = np.frombuffer(backend.staging(4000), np.float32)
+        gradients[:] = number
+        buffer.read_from(gradients)
+        backend.bind([add(buffer.tensor, buffer.tensor, out)])()
         assert (download(backend, out) == 2 * number).all()
-        held += [sums[5:]] * (number % 2)
-    assert [set(sums.tolist()) for sums in held] == [{number} for number in range(1, 12, 2)]
+        held += [gradients[5:]] * (number % 2)
+    assert [set(gradients.tolist()) for gradients in held] == [{number} for number in range(1, 12, 2)]
+
+
+def test_a_bound_call_writes_for_whichever_array_its_host_buffer_was_last_given(backend):
+    buffer, x = backend.host_buffer(1000), noise(1, 1000)
+    run = backend.bind([add(*[backend.upload(x)] * 2, buffer.tensor)])
+    for out in np.zeros((2, 1000), np.float32):
+        buffer.write_to(out)
+        run()
+        buffer.flush(out, 257, 1000)
+        assert out[257:].tobytes() == (x + x)[257:].tobytes()
+        buffer.flush(out, 0, 257)
+        assert out.tobytes() == (x + x).tobytes()

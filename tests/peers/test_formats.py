@@ -21,7 +21,7 @@ from mesh.peers.store.folder import StateFolder
 from mesh.peers.store.ledger import Ledger
 from mesh.peers.store.loss_log import LossLog
 from mesh.schema import plain
-from mesh.views.inference.saved import read_card
+from mesh.views.spec.saved import read_card
 from tests.support.daemons import mesh, run
 from tests.support.jobs import EXAMPLES, ROOT, undisturbed
 from tests.support.samples import CHECKPOINT, MESSAGES, SNAPSHOT, TARGETS, check_frame

@@ -21,7 +21,7 @@ from mesh.state.replica import Replica
 from mesh.state.transfer import Transfer
 from mesh.views.cubic import Cubic
 from mesh.views.spec import fingerprint
-from mesh.views.training.network import Network
+from mesh.views.training.trainer import Trainer
 
 
 def swap(owner, name, value):
@@ -37,7 +37,7 @@ def die(*_, **__):
 def after_compute(at_step, harm):
     """Harm the gradients of a step, the first time that they are computed."""
     armed = [True]
-    for program in (Cubic, Network):
+    for program in (Cubic, Trainer):
 
         def compute(self, step, node, out, _ready=None, honest=program.compute):
             honest(self, step, node, out)
@@ -73,7 +73,7 @@ def before_each_call(delay):
         return method
 
     for name in ("reset", "compute", "save"):
-        swap(Network, name, delayed(name, getattr(Network, name)))
+        swap(Trainer, name, delayed(name, getattr(Trainer, name)))
 
 
 def slow(seconds):

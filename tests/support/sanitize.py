@@ -36,18 +36,18 @@ def train(device):
         with tempfile.TemporaryDirectory() as folder:
             network = load_program(write_job(Path(folder), layers, optimizer=optimizer, shards=4), device)
         network.run_alone(0, 1)
-        nodes, sums = ((0, 2), (2, 4)), np.zeros((2, network.width), np.float32)
-        for node, out in zip(nodes, sums, strict=True):
+        nodes, gradients = ((0, 2), (2, 4)), np.zeros((2, network.width), np.float32)
+        for node, out in zip(nodes, gradients, strict=True):
             network.compute(2, node, out)
-        assert network.apply(2, nodes, list(sums))
-        network.statistics()
+        assert network.apply(2, nodes, list(gradients))
+        network.serving.statistics()
 
 
 def cubic(device):
-    program, sums = Cubic(open_backend(device)), np.zeros(5, np.float32)
+    program, gradients = Cubic(open_backend(device)), np.zeros(5, np.float32)
     program.reset(3, 0)
-    program.compute(0, (0, 3), sums)
-    assert program.apply(0, ((0, 3),), [sums]) and program.run_alone(1, 300) == 300
+    program.compute(0, (0, 3), gradients)
+    assert program.apply(0, ((0, 3),), [gradients]) and program.run_alone(1, 300) == 300
     words = program.backend.zeros((2, 5), np.int64)
     program.open_trade([(words[0].address, words[1].address, 0, 3, 1, True)])
     assert program.trade(301, 3) == 3

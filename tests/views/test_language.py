@@ -14,7 +14,7 @@ from mesh.errors import BadValue
 from mesh.kernels.basic.batches import gather
 from mesh.kernels.core.backend import download
 from mesh.views.api import Sampler, Sampling, define
-from mesh.views.inference.generation import generate
+from mesh.views.inference.saved import SavedNetwork
 from mesh.views.programs import load_program
 from tests.support.cases import BLOCK, layer
 from tests.support.daemons import mesh, run
@@ -53,15 +53,14 @@ def test_the_example_follows_a_pytorch_twin(tmp_path, device):
     job = example_job(tmp_path, ENGLISH)
     layers, replica = tomllib.loads(job.read_text())["model"]["layers"], train_alone(job, 0, device=device)
     program, backend = replica.program, replica.program.backend
-    weights = {key: torch.tensor(value).double().requires_grad_() for key, value in program.weights().items()}
+    weights = {
+        key: torch.tensor(value).double().requires_grad_() for key, value in program.serving.weights().items()
+    }
     stepper, losses = torch.optim.AdamW(weights.values(), betas=(0.9, 0.99), weight_decay=0.1), []
     for step in range(20):
-        cursor, x, y = (
-            backend.upload(np.array(program._batch(step))),
-            backend.zeros((32, 64)),
-            backend.zeros((32, 64)),
-        )
-        backend.bind([gather(program._train.x, cursor, x), gather(program._train.y, cursor, y)])()
+        cursor = backend.upload(np.array(program.schedule.at(step)))
+        x, y = backend.zeros((32, 64)), backend.zeros((32, 64))
+        backend.bind([gather(program.source.train.x, cursor, x), gather(program.source.train.y, cursor, y)])()
         x, y = download(backend, x), download(backend, y)
         assert (x[:, 1:] == y[:, :-1]).all() and bytes([*x[0].astype(int), int(y[0, -1])]) in ENGLISH
         stepper.param_groups[0]["lr"] = 0.003 * (step + 1) / 100
@@ -86,7 +85,9 @@ def test_the_example_beats_a_bigram_model_on_english(tmp_path, device):
     np.add.at(counts, (train[:-1], train[1:]), 1)
     tables = ((counts + k) / (counts + k).sum(axis=1, keepdims=True) for k in (0.001, 0.01, 0.1, 1))
     bigram = min(-np.log(table[test[:-1], test[1:]]).mean() for table in tables)
-    ours = train_alone(example_job(tmp_path, ENGLISH), 300, device=device).program.evaluate()["test_loss"]
+    ours = train_alone(example_job(tmp_path, ENGLISH), 300, device=device).program.serving.evaluate()[
+        "test_loss"
+    ]
     print(f"bigram {bigram:.3f}, ours {ours:.3f}")
     assert ours < bigram - 0.1
 
@@ -105,8 +106,13 @@ def test_the_held_out_loss_counts_each_token_once(tmp_path, layers, device):
     program = train_alone(text_job(tmp_path, layers=layers, data={"holdout": 0.2}), 3, device=device).program
     windows = np.lib.stride_tricks.sliding_window_view(np.frombuffer(BABBLE[4000:], np.uint8), 7)
     x, y = (windows[::6, :6], windows[::6, 1:]) if layers is EVERY else (windows[:, :6], windows[:, 6])
-    loss = define(layers, [6], loss="cross_entropy", vocabulary=256)(*program.weights().values(), x, y)
-    assert program.evaluate()["test_loss"] == pytest.approx(loss, rel=1e-6) and program._train.count == 3994
+    loss = define(layers, [6], loss="cross_entropy", vocabulary=256)(
+        *program.serving.weights().values(), x, y
+    )
+    assert (
+        program.serving.evaluate()["test_loss"] == pytest.approx(loss, rel=1e-6)
+        and program.schedule.epoch_examples == 3994
+    )
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "uint16", "int32", "uint32", "int64"])
@@ -139,23 +145,15 @@ def test_bad_text_jobs_are_refused(tmp_path, keys, words):
 @pytest.mark.parametrize("layers", [EVERY, NEXT], ids=["every position", "next token"])
 @pytest.mark.parametrize("prompt", [b"", b"ab", b"abcdef", b"a prompt beyond the context"])
 def test_the_decode_loop_is_the_model_and_the_sampler_by_turns(tmp_path, backend, layers, prompt):
-    program, request = (
-        train_alone(text_job(tmp_path, layers=layers), 5).program,
-        Sampling(0.9, 9, 0.9, 1.3, 5, 3, budget=70),
-    )
-    weights, model, sampler, seen = (
-        program.weights(),
-        define(layers, [6], vocabulary=256),
-        Sampler(256, request),
-        list(prompt or b"\n"),
-    )
+    program = train_alone(text_job(tmp_path, layers=layers), 5).program
+    request, weights = Sampling(0.9, 9, 0.9, 1.3, 5, 3, budget=70), program.serving.weights()
+    model, sampler, seen = define(layers, [6], vocabulary=256), Sampler(256, request), list(prompt or b"\n")
     while not sampler.stopped:
         window, padding = seen[-6:], [10] * (6 - len(seen))
         logits = model(*weights.values(), [window + padding if layers is EVERY else padding + window])[0]
         seen.append(sampler.draw(logits[len(window) - 1] if layers is EVERY else logits))
-    batches = generate(
-        backend, program.model, backend.upload(program.model.parameters.flatten(weights)), prompt, request
-    )
+    card = program.serving.card
+    batches = SavedNetwork(card.model, card.features, weights, backend).generate(prompt, request)
     assert [token for batch in batches for token in batch] == seen[-70:]
 
 

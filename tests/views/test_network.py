@@ -28,7 +28,9 @@ def test_training_follows_pytorch(tmp_path, device, loss, optimizer):
     y = noise(2, 37, 3) if loss == "mse" else noise(2, 37, 3).argmax(axis=1)
     job = write_job(tmp_path, [{"type": "flatten"}, *MLP], loss, x, y, batch=64, optimizer=optimizer)
     twin = nn.Sequential(nn.Flatten(), nn.Linear(30, 40), nn.ReLU(), nn.Linear(40, 3)).double()
-    twin.load_state_dict({k: torch.tensor(v) for k, v in train_alone(job, 0).program.weights().items()})
+    twin.load_state_dict(
+        {k: torch.tensor(v) for k, v in train_alone(job, 0).program.serving.weights().items()}
+    )
     settings = {key: value for key, value in optimizer.items() if key != "type"}
     stepper = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[optimizer["type"]](
         twin.parameters(), **settings
@@ -45,8 +47,8 @@ def test_training_follows_pytorch(tmp_path, device, loss, optimizer):
         losses.append(value.item())
     ours = train_alone(job, 20, device=device)
     np.testing.assert_allclose(ours.page.losses[:20], losses[:20], rtol=1e-4)
-    assert ours.program.evaluate()["test_loss"] == pytest.approx(losses[20], rel=1e-4)
-    for name, value in ours.program.weights().items():
+    assert ours.program.serving.evaluate()["test_loss"] == pytest.approx(losses[20], rel=1e-4)
+    for name, value in ours.program.serving.weights().items():
         np.testing.assert_allclose(value, weights[name], atol=2e-5)
 
 
@@ -58,7 +60,7 @@ def test_an_epoch_and_an_evaluation_count_each_example_once(tmp_path, device):
     replica = train_alone(job, 10, device=device)
     totals = replica.page.losses[:10].reshape(2, 5).astype(float) * [64, 64, 64, 64, 2]
     assert totals.sum(axis=1).tolist() == [(y * y).sum()] * 2 and (totals[0] != totals[1]).all()
-    assert replica.program.evaluate() == {"test_loss": float((y * y).sum()) / 258}
+    assert replica.program.serving.evaluate() == {"test_loss": float((y * y).sum()) / 258}
 
 
 def test_splitting_a_pass_to_save_memory_changes_no_bits(job, monkeypatch):

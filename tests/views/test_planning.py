@@ -1,5 +1,6 @@
 """What planning saves, which no bits would show: fusion, stages and whole steps. And shared weights."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,7 @@ from mesh.views.engine.tape import Edge, Tape
 from mesh.views.layers import LAYERS
 from mesh.views.layers.dense import Dense, project
 from mesh.views.programs import load_program
-from tests.support.jobs import WIDE, noise, train_alone, write_job
+from tests.support.jobs import ROOT, WIDE, noise, train_alone, undisturbed, write_job
 
 
 @pytest.fixture
@@ -43,6 +44,10 @@ def test_a_lone_peers_step_is_one_call(job, calls):
     assert train_alone(job, 3).step == len(calls) == 3
 
 
+def test_another_number_of_shards_is_planned_anew(job, tmp_path):
+    assert undisturbed(job, 6, shards=3) == undisturbed(write_job(tmp_path / "three", shards=3), 6)
+
+
 def test_the_end_of_a_large_gradient_is_handed_on_before_the_pass_ends(tmp_path):
     layers = [*WIDE[:2], {"type": "dense", "units": 30}, *WIDE[1:]]
     program = load_program(write_job(tmp_path, layers), "cpu")
@@ -53,6 +58,16 @@ def test_the_end_of_a_large_gradient_is_handed_on_before_the_pass_ends(tmp_path)
     start, early = seen[0]
     assert start and np.isnan(early[:start]).any() and early[start:].tobytes() == whole[start:].tobytes()
     assert staged.tobytes() == whole.tobytes()
+
+
+def test_the_layer_in_the_docs_works_as_written(monkeypatch):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/layers.md").read_text(), re.S)
+    exec(code, names := {"__name__": __name__})
+    monkeypatch.setitem(LAYERS, "gain", names["Gain"])
+    x, y, layers = noise(1, 2, 4), noise(2, 2, 4), [{"type": "gain", "by": 3}]
+    assert (define(layers, (4,))(x) == 3 * x).all()
+    (gradient,) = define(layers, (4,), loss="mse").grad(["x"])(x, y)
+    np.testing.assert_allclose(gradient, 6 * (3 * x - y) / 8, rtol=1e-5, equal_nan=False)
 
 
 @dataclass(frozen=True, kw_only=True)

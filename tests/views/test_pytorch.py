@@ -19,6 +19,7 @@ from mesh.peers.store.ledger import Ledger
 from mesh.peers.store.outdir import history_in, state_folders
 from mesh.views.programs import load_program
 from mesh.views.spec.fingerprint import EXAMPLES_KEY
+from mesh.views.spec.saved import Origin
 from tests.support.daemons import mesh, run
 from tests.support.jobs import EXAMPLES, ROOT, noise, train_alone, undisturbed, write_job
 
@@ -83,19 +84,21 @@ def test_the_loss_follows_a_plain_loop(tmp_path, device, loss):
     x, y = noise(1, 130, 7), noise(2, 130, 3)
     y = y.argmax(1) if loss == "cross_entropy" else y
     job = torch_job(tmp_path, loss=loss, x=x, y=y, optimizer={"type": "adamw", "lr": 0.01, "clip": 0.5})
-    module = loaded(tmp_path / "model.py", train_alone(job, 0, device=device).program.weights()).double()
+    module = loaded(
+        tmp_path / "model.py", train_alone(job, 0, device=device).program.serving.weights()
+    ).double()
     ours, optimizer = train_alone(job, 20, device=device), torch.optim.AdamW(module.parameters(), 0.01)
     score = torch.nn.functional.cross_entropy if loss == "cross_entropy" else torch.nn.functional.mse_loss
     x, y = torch.tensor(x).double(), torch.tensor(y if loss == "cross_entropy" else y.astype(float))
     for step in range(20):
-        key, start, count, _ = ours.program._batch(step)
+        key, start, count, _ = ours.program.schedule.at(step)
         chosen = shuffled_range(key, start, start + count, 130)
         optimizer.zero_grad()
         (value := score(module(x[chosen]), y[chosen])).backward()
         torch.nn.utils.clip_grad_norm_(module.parameters(), 0.5)
         optimizer.step()
         assert ours.page.losses[step] == pytest.approx(value.item(), rel=1e-4)
-    assert ours.program.evaluate()["test_loss"] == pytest.approx(score(module(x), y).item(), rel=1e-4)
+    assert ours.program.serving.evaluate()["test_loss"] == pytest.approx(score(module(x), y).item(), rel=1e-4)
 
 
 AWKWARD = """
@@ -122,12 +125,12 @@ def test_tied_unused_frozen_and_constant_tensors_on_text(tmp_path, device):
     data = {"train": "text.txt", "context": 6}
     job = torch_job(tmp_path, AWKWARD, model={"freeze": ["frozen"]}, data=data, optimizer={"lr": 0.02})
     before, after = (train_alone(job, steps, device=device).program for steps in (0, 8))
-    first, last = before.weights(), after.weights()
+    first, last = before.serving.weights(), after.serving.weights()
     same = {name for name in first if first[name].tobytes() == last[name].tobytes()}
     assert same == {"mask", "large", "unused.weight", "unused.bias", "frozen.weight", "frozen.bias"}
     assert (last["head.weight"] == last["tokens.weight"]).all() and last["seen"] == 8
     assert after.width == 256 * 8 + 256 + 6 + 432 + 1 + 1
-    assert after.evaluate()["test_loss"] < before.evaluate()["test_loss"]
+    assert after.serving.evaluate()["test_loss"] < before.serving.evaluate()["test_loss"]
     assert loaded(tmp_path / "model.py", last).large == 2**40 + 1
 
 
@@ -141,9 +144,31 @@ def test_images_come_channels_first_and_shards_draw_their_own_noise(tmp_path):
     def build(): return Model(2, 3, 3)
     """
     program = train_alone(torch_job(tmp_path, source, x=noise(1, 128, 5, 4, 2), shards=4), 0).program
-    draws = program._user.module.forward.__globals__["draws"]
+    draws = program.source._user.module.forward.__globals__["draws"]
     draws.clear()
     assert program.run_alone(0, 1) == program.run_alone(1, 1) == 1 and len(set(draws)) == 8
+
+
+def test_shards_are_even_and_added_by_the_fixed_tree(tmp_path, device):
+    source = """
+    rows = []
+    class build(nn.Linear):
+        def __init__(self): super().__init__(7, 3)
+        def forward(self, x):
+            rows.append(len(x))
+            return super().forward(x)
+    """
+    program = load_program(torch_job(tmp_path, source, shards=7), device)
+    rows = program.source._user.module.forward.__globals__["rows"]
+    whole, expected, *parts = np.empty((9, program.width), np.float32)
+    rows.clear()
+    program.compute(0, (0, 7), whole)
+    assert rows == [4, 5, 4, 5, 4, 5, 5]
+    shards = tuple((shard, shard + 1) for shard in range(7))
+    for shard, part in zip(shards, parts, strict=True):
+        program.compute(0, shard, part)
+    program.reduce(shards, parts, expected)
+    assert whole.tobytes() == expected.tobytes()
 
 
 def test_several_inputs_and_a_start_from_saved_weights(tmp_path):
@@ -160,13 +185,13 @@ def test_several_inputs_and_a_start_from_saved_weights(tmp_path):
         tmp_path, source, "mse", {"weights": "start.safetensors"}, data={"train": "model.py:data"}
     )
     program = train_alone(job, 3).program
-    assert 4.99 < program.weights()["bias"] < 5
+    assert 4.99 < program.serving.weights()["bias"] < 5
     with pytest.raises(BadValue, match="several inputs"):
-        program.predict(noise(1, 1, 1))
+        program.serving.predict(noise(1, 1, 1))
 
 
 def test_peers_compare_the_source_the_threads_and_the_build(tmp_path, make_group, monkeypatch):
-    def facts(name, width=16, threads=1):
+    def fingerprint(name, width=16, threads=1):
         job = torch_job(tmp_path / name, f"import {name}_sizes\n{PLAIN}")
         (tmp_path / name / f"{name}_sizes.py").write_text(f"WIDTH = {width}\n")
         found = load_program(job, "cpu", threads).fingerprint
@@ -176,14 +201,14 @@ def test_peers_compare_the_source_the_threads_and_the_build(tmp_path, make_group
             if "model.py" not in key
         }
 
-    ours = facts("a")
-    assert not first_difference(ours, facts("b"))
-    assert "the source of x_sizes.py differs" in first_difference(ours, facts("c", width=17))
-    assert "--threads differs: 1 here, 2 there" in first_difference(ours, facts("d", threads=2))
+    ours = fingerprint("a")
+    assert not first_difference(ours, fingerprint("b"))
+    assert "the source of x_sizes.py differs" in first_difference(ours, fingerprint("c", width=17))
+    assert "--threads differs: 1 here, 2 there" in first_difference(ours, fingerprint("d", threads=2))
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "Z13")
-    assert "the device kind differs" in first_difference(ours, facts("e"))
+    assert "the device kind differs" in first_difference(ours, fingerprint("e"))
     monkeypatch.setattr(torch, "__version__", "1.0")
-    assert "the PyTorch build differs" in first_difference(ours, facts("f"))
+    assert "the PyTorch build differs" in first_difference(ours, fingerprint("f"))
     group = make_group(2, torch_job(tmp_path / "one"), start=False)
     group.start(0)
     group.ready(0)
@@ -233,19 +258,20 @@ def test_a_model_that_cannot_work_is_refused_with_the_cause(tmp_path, source, ke
 
 
 def test_predicting_with_edited_source_warns(tmp_path, cpu, caplog):
-    from mesh.views.pytorch.saved import predict_module
+    from mesh.views.pytorch.saved import SavedModule
 
     program = load_program(torch_job(tmp_path), "cpu")
-    saved = program.card.model, program.card.features, tmp_path, program.fingerprint, program.weights()
+    card, weights = program.serving.card, program.serving.weights()
     for source in (PLAIN, PLAIN.replace("Tanh", "Sigmoid")):
         torch_job(tmp_path, source)
-        predict_module(*saved, noise(1, 2, 7), cpu)
+        saved = SavedModule(card.model, card.features, weights, cpu, Origin(tmp_path, program.fingerprint))
+        assert saved.predict(noise(1, 2, 7)).shape == (2, 3)
         assert ("model.py has changed" in caplog.text) == (source != PLAIN)
 
 
 def test_a_buffer_that_moves_only_later_is_not_silently_lost(tmp_path):
     replica = train_alone(torch_job(tmp_path, PLAIN.replace("Tanh()", "BatchNorm1d(16).eval()")), 1)
-    replica.program._user.module[1].running_mean += 1
+    replica.program.source._user.module[1].running_mean += 1
     with pytest.raises(BadValue, match=r"1\.running_mean changed in training"):
         replica.snapshot()
 
@@ -266,7 +292,7 @@ class Noisy(TensorDataset):
 """
 
 
-def edited_facts(folder, expression, edited):
+def edited_fingerprint(folder, expression, edited):
     job = torch_job(
         folder, f"{PLAIN}\n{EDITABLE}\ndef data(): return {expression}", data={"train": "model.py:data"}
     )
@@ -284,32 +310,34 @@ def edited_facts(folder, expression, edited):
     ],
 )
 def test_one_edited_label_is_noticed(tmp_path, caplog, expression):
-    stored, same, edited = (edited_facts(tmp_path, expression, place) for place in (1, 1, 2))
+    stored, same, edited = (edited_fingerprint(tmp_path, expression, place) for place in (1, 1, 2))
     assert stored == same and stored["data"] == edited["data"] and "are checked" not in caplog.text
     assert "the content of data.train differs" in difference_from_stored(edited, stored)
 
 
 def test_rows_outside_a_subset_do_not_count(tmp_path):
-    one, other = (edited_facts(tmp_path, "Subset(tensors(200), range(100, 200))", place) for place in (1, 2))
+    one, other = (
+        edited_fingerprint(tmp_path, "Subset(tensors(200), range(100, 200))", place) for place in (1, 2)
+    )
     assert one == other
 
 
 def test_edited_text_is_noticed():
     from mesh.views.pytorch.examples import FromDataset
 
-    assert len({FromDataset([({"text": word}, 0)], "data.train").content() for word in "aba"}) == 2
+    assert len({FromDataset([({"text": word}, 0)], "data.train").content_digest() for word in "aba"}) == 2
 
 
 @pytest.mark.parametrize(("width", "count", "checked"), [(1, 20_000, 16_384), (1 << 18, 1000, 127)])
 def test_a_large_data_set_is_sampled_with_one_warning(caplog, width, count, checked):
     from mesh.views.pytorch.examples import FromDataset
 
-    FromDataset([(torch.zeros(width), 0)] * count, "data.train").content()
+    FromDataset([(torch.zeros(width), 0)] * count, "data.train").content_digest()
     (warning,) = caplog.messages
     assert f"only {checked} of the {count} examples of data.train are checked" in warning
 
 
-def test_a_stored_run_may_lack_only_the_later_facts():
+def test_a_stored_run_may_lack_only_the_later_keys():
     ours = {"seed": "1", EXAMPLES_KEY: "a"}
     assert not difference_from_stored(ours, {"seed": "1"}) and first_difference(ours, {"seed": "1"})
     assert "seed differs" in difference_from_stored(ours, {EXAMPLES_KEY: "a"})
@@ -348,7 +376,7 @@ def test_a_pytorch_run_stored_in_format_1_verifies_and_resumes(tmp_path):
 
 
 def test_an_edited_data_set_is_refused_on_resuming_and_by_verify(tmp_path):
-    edited_facts(tmp_path, "tensors(1000)", 1)
+    edited_fingerprint(tmp_path, "tensors(1000)", 1)
     command = "run", tmp_path / "job.toml", "--peers", 1, "--out", tmp_path / "out", "--steps"
     mesh(*command, 2)
     (tmp_path / "edited").write_text("2")
@@ -370,7 +398,7 @@ def test_gpu_peers_compare_the_variables_that_override_tf32(cpu, monkeypatch, va
 
     monkeypatch.delenv(variable, raising=False)
     runtime = Runtime(cpu, 1)
-    runtime._backend = types.SimpleNamespace(name="cuda", description="a GPU")
+    runtime.backend = types.SimpleNamespace(name="cuda", description="a GPU")
     stored = runtime.fingerprint
     monkeypatch.setenv(variable, "1")
     assert f"{variable}=1" in difference_from_stored(runtime.fingerprint, stored)

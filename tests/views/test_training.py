@@ -55,7 +55,7 @@ def test_optimisers_schedules_and_statistics_follow_pytorch(tmp_path, device, op
     from tests.support import twin
 
     job = write_job(tmp_path, MIXED, x=IMAGES, y=LABELS, batch=64, shards=1, optimizer=optimizer | schedule)
-    weights = {k: torch.tensor(v).double() for k, v in train_alone(job, 0).program.weights().items()}
+    weights = {k: torch.tensor(v).double() for k, v in train_alone(job, 0).program.serving.weights().items()}
     trained = [value.requires_grad_() for key, value in weights.items() if key.endswith(("weight", "bias"))]
     kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[optimizer["type"]]
     stepper = kind(trained, **{key: value for key, value in optimizer.items() if key != "type"})
@@ -72,9 +72,9 @@ def test_optimisers_schedules_and_statistics_follow_pytorch(tmp_path, device, op
         stepper.step()
     replica = train_alone(job, 12, rates=[(6, 0.02)], device=device)
     before = replica.program.save()
-    assert replica.program.evaluate()["test_loss"] == pytest.approx(loss(False).item(), rel=1e-4)
+    assert replica.program.serving.evaluate()["test_loss"] == pytest.approx(loss(False).item(), rel=1e-4)
     assert replica.program.save() == before
-    for name, value in replica.program.weights().items():
+    for name, value in replica.program.serving.weights().items():
         np.testing.assert_allclose(value, weights[name].detach(), atol=3e-5, err_msg=name)
 
 
@@ -83,7 +83,7 @@ def test_running_statistics_are_the_mean_of_the_shards_by_examples(tmp_path, dev
     x, layers = 5 + noise(1, 10, 3, bound=1e-3), [layer("batch_norm", momentum=0.25), *MLP]
     weights = train_alone(
         write_job(tmp_path, layers, x=x, batch=16, shards=4), 1, device=device
-    ).program.weights()
+    ).program.serving.weights()
     np.testing.assert_allclose(weights["0.running_mean"], 0.25 * x.mean(axis=0), rtol=1e-6)
     np.testing.assert_allclose(weights["0.running_var"], 0.75, rtol=1e-6)
 
@@ -129,11 +129,11 @@ def tuning_job(folder, weights, layers=MLP, **model):
 
 
 def test_fine_tuning_keeps_what_is_frozen_and_sends_nothing_for_it(tmp_path, job, device):
-    start = train_alone(job, 5).program.weights()
+    start = train_alone(job, 5).program.serving.weights()
     tuned = tuning_job(tmp_path, start, [*MLP[:2], layer("dense", units=3, name="head")], freeze=["0"])
     replica = train_alone(tuned, 5, device=device)
     assert replica.program.width == 40 * 3 + 3 + 1
-    after, initial = replica.program.weights(), train_alone(tuned, 0).program.weights()
+    after, initial = replica.program.serving.weights(), train_alone(tuned, 0).program.serving.weights()
     assert all(after[name].tobytes() == start[name].tobytes() for name in ("0.weight", "0.bias"))
     assert (after["head.weight"] != initial["head.weight"]).any()
     assert run(tuned, "--steps", 5)["digest"] == replica.snapshot().digest.hex()
@@ -211,7 +211,7 @@ def test_status_shows_each_parameters_statistics(make_group, job):
     group[0].init(steps=3)
     group.agree("finished")
     shown = json.loads(mesh("status", "--to", group.endpoints[0], "--parameters", "--json"))["parameters"]
-    for name, value in train_alone(job, 3).program.weights().items():
+    for name, value in train_alone(job, 3).program.serving.weights().items():
         wanted = value.min(), value.max(), value.mean(), value.std(), np.linalg.norm(value)
         assert list(shown[name].values()) == pytest.approx(wanted, abs=1e-6, rel=1e-5)
     assert "2.bias" in mesh("status", "--to", group.endpoints[0], "--parameters")

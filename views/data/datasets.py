@@ -36,11 +36,10 @@ class Data:
     train: Examples | Stream
     test: Examples | Stream | None
 
-    def fingerprint(self) -> str:
+    def digest(self) -> str:
         """Of what training sees, in its order, and not of how the files spell it."""
-        digest = hashlib.sha256(
-            repr((self.features.shape, self.features.shift, self.features.scale)).encode()
-        )
+        scaling = self.features.shape, self.features.shift, self.features.scale
+        digest = hashlib.sha256(repr(scaling).encode())
         if isinstance(self.train, Stream):
             for start in range(0, len(self.train.tokens), _HASHED_TOKENS):
                 digest.update(self.train.tokens[start : start + _HASHED_TOKENS].astype(np.int32).data)

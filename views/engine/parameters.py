@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from mesh.errors import BadValue
+from mesh.kernels.basic.statistics import statistics
 from mesh.kernels.common.counter import derive_key, uniform
-from mesh.kernels.core.backend import Array
+from mesh.kernels.core.backend import Array, Backend
 from mesh.kernels.core.tensor import Shape, Tensor
 from mesh.program import Floats
 from mesh.views.engine.layout import Layout
@@ -80,6 +81,10 @@ class Parameters(Layout):
     def export(self, flat: Floats) -> dict[str, Floats]:
         """The parameters by name, in PyTorch's shapes."""
         return {parameter.name: self._view(flat, parameter).copy() for parameter in self.all}
+
+    def statistics(self, backend: Backend, flat: Tensor) -> dict[str, dict[str, float]]:
+        names = [parameter.name for parameter in self.all]
+        return dict(zip(names, statistics(backend, [self.within(flat, name) for name in names]), strict=True))
 
     def as_exported(self, name: str, values: Floats) -> Floats:
         """One parameter's flat values, in PyTorch's shape."""

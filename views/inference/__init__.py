@@ -1,4 +1,4 @@
 """Use a trained model: predict, evaluate, sample and generate.
 
-Imports: views.model, views.cubic, kernels.decode, kernels.devices.
+Imports: views.model, kernels.decode, kernels.devices.
 """

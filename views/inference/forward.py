@@ -12,9 +12,10 @@ from mesh.kernels.nn.columns import Batch
 from mesh.program import Floats
 from mesh.views.engine.plan import Arena, Plan
 from mesh.views.engine.tape import Tape
+from mesh.views.inference.scores import Score, mean_scores
 from mesh.views.model.model import Model
 from mesh.views.model.objective import Objective
-from mesh.views.model.sources import Source
+from mesh.views.model.resident import ResidentData
 
 _MOST_ROWS, _MOST_ACTIVATIONS = 256, 1 << 24
 
@@ -31,20 +32,17 @@ class Inference:
         chunks = [download(self._backend, outputs)[:rows] for _, rows in self._sweep(tape, len(inputs))]
         return np.concatenate(chunks).reshape(len(inputs), -1)
 
-    def evaluate(self, weights: Tensor, source: Source, objective: Objective) -> dict[str, float]:
-        """The mean loss, summed exactly, and for a classifier the accuracy. Each example counts once."""
-        tape, outputs = self._forward(weights, source.x)
-        losses = tape.plan.keep(objective.plan(tape, outputs, source.y)[0])
-        is_classifier, correct, sums = self._model.features.is_classifier, 0, []
-        for start, rows in self._sweep(tape, source.count):
-            sums.append(math.fsum(download(self._backend, losses)[:rows].ravel().tolist()))
-            if is_classifier:
+    def evaluate(self, weights: Tensor, test: ResidentData, objective: Objective) -> dict[str, float]:
+        """Each example counts once."""
+        tape, outputs = self._forward(weights, test.x)
+        losses, scores = tape.plan.keep(objective.plan(tape, outputs, test.y)[0]), []
+        for start, rows in self._sweep(tape, test.count):
+            loss, hits = math.fsum(download(self._backend, losses)[:rows].ravel().tolist()), np.empty(0, bool)
+            if self._model.features.is_classifier:
                 guesses = download(self._backend, outputs)[:rows].argmax(axis=-1).reshape(rows, -1)
-                correct += int((guesses == source.targets[start : start + rows]).sum())
-        terms = source.count * objective.terms
-        return {"test_loss": math.fsum(sums) / terms} | (
-            {"test_accuracy": correct / terms} if is_classifier else {}
-        )
+                hits = guesses == test.targets[start : start + rows]
+            scores.append(Score(loss, int(hits.sum()), hits.size))
+        return mean_scores(scores, test.count * objective.terms)
 
     def _forward(self, weights: Tensor, data: Tensor) -> tuple[Tape, Tensor]:
         model = self._model

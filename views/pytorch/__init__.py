@@ -1,6 +1,6 @@
 """Train a user's torch.nn.Module in lockstep. Nothing outside this package imports PyTorch.
 
-Imports: views.training.
+Imports: views.training, kernels.cuda.
 """
 
 import importlib.util

@@ -30,14 +30,14 @@ class Code:
             raise BadValue(f"{file} has no function {name!r}; {suggest(name, known)}")
         return found
 
-    def fingerprint(self) -> dict[str, str]:
+    def digests(self) -> dict[str, str]:
         """The digest of each named file, and of each neighbour that has been imported since."""
         files = [
             getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in self._newly_imported()
         ]
         paths = {Path(file).resolve() for file in files if isinstance(file, str) and file.endswith(".py")}
         return {
-            f"the source of {path.relative_to(named.parent)}": _digest(path)
+            str(path.relative_to(named.parent)): _digest(path)
             for named in self._modules
             for path in sorted(paths)
             if self._is_users(path) and path.is_relative_to(named.parent) and path.is_file()

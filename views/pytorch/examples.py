@@ -29,10 +29,17 @@ class Batch(NamedTuple):
     y: Any
 
 
-class Source(Protocol):
+class Loader(Protocol):
     count: int
 
     def fetch(self, indices: Array) -> Batch: ...
+
+
+class TorchData(NamedTuple):
+    features: Features
+    train: Loader
+    test: Loader | None
+    digest: str
 
 
 class FromFiles:
@@ -73,14 +80,14 @@ class FromDataset:
         shape = tuple(x.shape[1:]) or (1,)
         return Features(shape, is_classifier=is_classifier, vocabulary=vocabulary, inputs="tensor")
 
-    def fingerprint(self) -> str:
-        """Of a few examples. Every stored run has this one, and may lack `content`."""
+    def sample_digest(self) -> str:
+        """Of a few examples. Every stored run has this one, and may lack `content_digest`."""
         digest = hashlib.sha256()
         for index in self._spread(_SAMPLED_EXAMPLES):
             each_tensor(self.fetch(index[None]), lambda tensor: digest.update(raw_bytes(tensor)))
         return f"{self.count} examples, a sample's SHA-256 {digest.hexdigest()[:24]}"
 
-    def content(self) -> str:
+    def content_digest(self) -> str:
         """A digest of every example where that is cheap. Sizes decide, not the clock, so that peers agree."""
         if held := _held_tensors(self._dataset):
             checked, pieces = self.count, _gathered(*held)

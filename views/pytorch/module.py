@@ -14,16 +14,17 @@ from mesh.kernels.common.counter import derive_key
 from mesh.kernels.core.backend import Array
 from mesh.program import Floats
 from mesh.views.engine.parameters import INIT_STREAM
+from mesh.views.inference.scores import Score, mean_scores
 from mesh.views.model.model import frozen_names
 from mesh.views.pytorch.code import Code
-from mesh.views.pytorch.examples import Batch, as_inputs, each_tensor
+from mesh.views.pytorch.examples import Batch, Loader, as_inputs, each_tensor
 from mesh.views.pytorch.runtime import Runtime
 from mesh.views.spec.features import Features
 from mesh.views.spec.job import ModelSpec, names_function
 
 _log = logging.getLogger("mesh")
-#: The examples that are run at once outside training.
-INFERENCE_ROWS = 256
+# The examples that are run at once outside training.
+_INFERENCE_ROWS = 256
 _BY_ELEMENT: dict[str, Callable[..., torch.Tensor]] = {
     "mse": functional.mse_loss,
     "mae": functional.l1_loss,
@@ -34,7 +35,7 @@ _BY_ELEMENT: dict[str, Callable[..., torch.Tensor]] = {
 
 class UserModule:
     def __init__(self, spec: ModelSpec, seed: int, code: Code, runtime: Runtime) -> None:
-        self._code, self._runtime, self._loss_name = code, runtime, spec.loss
+        self.code, self.runtime, self._loss_name = code, runtime, spec.loss
         self._own_loss = code.function(spec.loss) if names_function(spec.loss) else None
         build = code.function(spec.torch)
         runtime.seed(derive_key(seed, INIT_STREAM))
@@ -51,7 +52,7 @@ class UserModule:
             parameters[name].requires_grad_(False)
 
     def adopt(self, weights: Mapping[str, Array], strict: bool) -> None:
-        with self._code.running("loading the weights"):
+        with self.code.running("loading the weights"):
             named = {name: torch.tensor(value) for name, value in weights.items()}
             missing, unknown = self.module.load_state_dict(named, strict)
         if len(unknown) == len(named):
@@ -62,16 +63,12 @@ class UserModule:
     def export(self) -> dict[str, Array]:
         """A copy of the `state_dict`. NumPy has no bfloat16, so narrow floats become float32."""
         tensors = {k: v.cpu() for k, v in self.module.state_dict().items() if isinstance(v, torch.Tensor)}
-        return {
-            name: (value.float() if value.is_floating_point() and value.itemsize < 4 else value)
-            .numpy()
-            .copy()
-            for name, value in tensors.items()
-        }
+        narrow = {k: v.float() for k, v in tensors.items() if v.is_floating_point() and v.itemsize < 4}
+        return {name: value.numpy().copy() for name, value in (tensors | narrow).items()}
 
     def score(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The mean loss, and for cross_entropy, whether each guess was right."""
-        x, y = each_tensor(batch, lambda tensor: tensor.to(self._runtime.device))
+        x, y = each_tensor(batch, lambda tensor: tensor.to(self.runtime.device))
         outputs = self._forward(x)
         if self._own_loss:
             loss = self._own_loss(outputs, y)
@@ -102,19 +99,29 @@ class UserModule:
             )
         chunks = []
         with self.evaluating("predicting"):
-            for start in range(0, len(inputs), INFERENCE_ROWS):
-                x = as_inputs(inputs[start : start + INFERENCE_ROWS], features).to(self._runtime.device)
+            for start in range(0, len(inputs), _INFERENCE_ROWS):
+                x = as_inputs(inputs[start : start + _INFERENCE_ROWS], features).to(self.runtime.device)
                 if not isinstance(outputs := self._forward(x), torch.Tensor):
                     raise BadValue("this model's output is no tensor; load its weights with load_state_dict")
                 chunks.append(outputs.float().reshape(len(x), -1).cpu().numpy())
         return np.concatenate(chunks)
 
+    def evaluate(self, test: Loader) -> dict[str, float]:
+        scores = []
+        with self.evaluating("the evaluation"):
+            for start in range(0, test.count, _INFERENCE_ROWS):
+                indices = np.arange(start, min(start + _INFERENCE_ROWS, test.count))
+                loss, hits = self.score(test.fetch(indices))
+                right, guesses = (0, 0) if hits is None else (int(hits.sum()), hits.numel())
+                scores.append(Score(float(loss) * len(indices), right, guesses))
+        return mean_scores(scores, test.count)
+
     @contextmanager
     def evaluating(self, what: str) -> Iterator[None]:
         modes = {part: part.training for part in self.module.modules()}
-        self._runtime.seed(0)
+        self.runtime.seed(0)
         try:
-            with self._code.running(what), torch.no_grad():
+            with self.code.running(what), torch.no_grad():
                 self.module.eval()
                 yield
         finally:

@@ -14,7 +14,7 @@ import torch
 from mesh.kernels import DeviceError
 from mesh.kernels.core.backend import Backend
 from mesh.kernels.core.tensor import Tensor
-from mesh.views.spec.fingerprint import TF32_KEY, THREADS_KEY
+from mesh.views.spec.fingerprint import runtime_part
 
 if TYPE_CHECKING:
     from mesh.kernels.cuda.backend import CudaBackend
@@ -26,7 +26,7 @@ class Runtime:
     """Precision stays PyTorch's own, with TF32 in cuDNN: the bits of stored runs depend on it."""
 
     def __init__(self, backend: Backend, threads: int) -> None:
-        self._backend, self._threads, self.device = backend, threads, torch.device(backend.name)
+        self.backend, self._threads, self.device = backend, threads, torch.device(backend.name)
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.set_num_threads(threads)
         torch.use_deterministic_algorithms(True)
@@ -42,12 +42,10 @@ class Runtime:
     @property
     def fingerprint(self) -> dict[str, str]:
         build = f"{torch.__version__} ({torch.version.git_version[:10]})"
-        kind = self._backend.description if self._backend.name == "cuda" else _processor()
-        facts = {"the PyTorch build": build, "the device kind": kind, THREADS_KEY: str(self._threads)}
-        if self._backend.name == "cuda":
-            overrides = [f"{name}={os.environ[name]}" for name in _TF32_VARIABLES if name in os.environ]
-            facts[TF32_KEY] = " ".join(overrides) or "none"
-        return facts
+        if self.backend.name != "cuda":
+            return runtime_part(build, _processor(), self._threads, None)
+        overrides = [f"{name}={os.environ[name]}" for name in _TF32_VARIABLES if name in os.environ]
+        return runtime_part(build, self.backend.description, self._threads, overrides)
 
     def seed(self, key: int) -> None:
         """Seed every generator that a model or a data set is likely to draw from."""
@@ -59,7 +57,7 @@ class Runtime:
     def view(self, vector: Tensor) -> torch.Tensor:
         """A backend's vector of floats, as PyTorch's. The caller keeps it alive."""
         interface = {"shape": vector.shape, "typestr": "<f4", "data": (vector.address, False), "version": 3}
-        if self._backend.name == "cuda":
+        if self.backend.name == "cuda":
             return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self.device)
         return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface)))
 

@@ -24,7 +24,8 @@ class ModuleTensors:
         if odd := next((name for name, p in trained.items() if p.dtype != torch.float32), None):
             raise BadValue(f"{odd} is {trained[odd].dtype}; parameters that train must be float32")
         before = {name: tensor.detach().clone() for name, tensor in self._everything().items()}
-        self.fingerprint = _digest(before.values())
+        #: Of every tensor's initial value.
+        self.digest = _digest(before.values())
         try_training()
         after = self._everything()
         if odd := next((n for n, t in after.items() if n not in before or t.shape != before[n].shape), None):

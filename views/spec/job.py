@@ -140,6 +140,11 @@ class Job:
     def is_classifier(self) -> bool:
         return self.data.classes or self.model.loss == "cross_entropy"
 
+    @property
+    def decay_steps(self) -> int:
+        """A cosine schedule's are by default the job's steps."""
+        return self.optimizer.decay_steps or (self.steps or 0) * (self.optimizer.schedule == "cosine")
+
     def caution(self, steps: int | None) -> str:
         """A warning, if a run of so many steps, or of no end, would outlast its schedule."""
         spec, length = self.optimizer, self.optimizer.decay_steps or self.steps or 0

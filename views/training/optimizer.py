@@ -21,7 +21,7 @@ class Optimizer:
         self._rule = Rule.ADAM if spec.type != "sgd" else Rule.MOMENTUM if spec.momentum else Rule.SGD
         #: The floats in a state: the weights, then each moment of the trained ones.
         self.state_size = parameters.size + self._rule * parameters.trained_size
-        self.decay_steps = spec.decay_steps or (job.steps or 0) * (spec.schedule == "cosine")
+        self._decay_steps = job.decay_steps
         self._decay = 0.01 * (spec.type == "adamw") if spec.weight_decay is None else spec.weight_decay
 
     def factor(self, done: int) -> float:
@@ -30,9 +30,9 @@ class Optimizer:
         if done < spec.warmup:
             return (done + 1) / spec.warmup
         if spec.schedule == "step":
-            return _power(spec.gamma, done // self.decay_steps)
+            return _power(spec.gamma, done // self._decay_steps)
         if spec.schedule == "cosine":
-            progress = min(1.0, (done - spec.warmup) / max(1, self.decay_steps - spec.warmup))
+            progress = min(1.0, (done - spec.warmup) / max(1, self._decay_steps - spec.warmup))
             return spec.floor + (1 - spec.floor) * (1 + cos_pi(progress)) / 2
         return 1.0
 
@@ -57,10 +57,8 @@ class Optimizer:
         spec, parameters, squares = self._spec, self._parameters, None
         left, right = gradients if len(gradients) == 2 else (gradients[0], None)
         if spec.clip:
-            left, right = (
-                plan.make(left, lambda out: add(gradients[0], gradients[1], out)) if right else left,
-                None,
-            )
+            if right:
+                left, right = plan.make(left, lambda out: add(gradients[0], gradients[1], out)), None
             squares = plan.buffer(1)
             trained = left.narrow(0, 0, parameters.trained_size)
             plan.add(*reduce_whole(Reduce.SQUARED, trained, squares, plan.buffer))

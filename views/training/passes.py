@@ -12,7 +12,7 @@ from mesh.views.engine.plan import Plan
 from mesh.views.engine.tape import Tape
 from mesh.views.model.model import Model
 from mesh.views.model.objective import Objective
-from mesh.views.model.sources import Source
+from mesh.views.model.resident import ResidentData
 
 # Gradients are handed on in stretches of at least this many floats.
 _STAGE_FLOATS = 1 << 17
@@ -22,24 +22,22 @@ def plan_pass(
     plan: Plan,
     model: Model,
     objective: Objective,
-    source: Source,
+    data: ResidentData,
     weights: Tensor,
     batch: Batch,
     out: Tensor,
     addends: Sequence[Tensor] = (),
 ) -> None:
-    """out = addends[0] + (addends[1] + ... + gradients). Gradients are the gradients, statistics and loss."""
+    """out = addends[0] + (addends[1] + ... + the batch's), all of them gradient vectors."""
     parameters = model.parameters
 
     def deliver(name: str | None, pieces: Tensor) -> None:
-        """Each stretch is finished as soon as it can be, while its parts are still in the cache."""
+        """Reduce a parameter's stretch, or else the loss, at once, while its pieces are in the cache."""
 
         def stretch(gradients: Tensor) -> Tensor:
-            return (
-                parameters.within(gradients, name).reshape(-1)
-                if name
-                else gradients.narrow(0, out.size - 1, 1)
-            )
+            if name is None:
+                return gradients.narrow(0, out.size - 1, 1)
+            return parameters.within(gradients, name).reshape(-1)
 
         total = plan.buffer(stretch(out).size) if addends else stretch(out)
         plan.add(tree_reduce(pieces.reshape(1, batch.shards, -1, total.size), total))
@@ -48,8 +46,8 @@ def plan_pass(
             plan.add(add(stretch(addend), part, total))
 
     tape = Tape(plan, parameters, weights, batch, training=True, wrt=parameters.trained)
-    output = model.forward(tape, model.gather(tape, source.x))
-    losses, gradient = objective.plan(tape, output.data, source.y)
+    output = model.forward(tape, model.gather(tape, data.x))
+    losses, gradient = objective.plan(tape, output.data, data.y)
     by_shard = plan.buffer(batch.shards)
     plan.add(reduce(Reduce.SUM, losses, losses.size // batch.shards, by_shard))
     deliver(None, by_shard)

@@ -13,7 +13,7 @@ from mesh.views.model.model import Model
 
 
 @dataclass(frozen=True)
-class Source:
+class ResidentData:
     """Inputs and targets with a row for each example, and the targets on the host too."""
 
     x: Tensor
@@ -25,10 +25,12 @@ class Source:
         return self.x.shape[0]
 
 
-def place(backend: Backend, examples: Examples | Stream, model: Model, each_once: bool = False) -> Source:
+def place(
+    backend: Backend, examples: Examples | Stream, model: Model, each_once: bool = False
+) -> ResidentData:
     """With `each_once`, a stream's examples lie just so far apart that no token is a target twice."""
     if isinstance(examples, Examples):
-        return Source(_resident(backend, examples.x), _resident(backend, examples.y), examples.y)
+        return ResidentData(_resident(backend, examples.x), _resident(backend, examples.y), examples.y)
     (context,), tokens = model.features.shape, _resident(backend, examples.tokens)
     predicted = context if len(model.output_shape) == 2 else 1
     stride, first = predicted if each_once else 1, context + 1 - predicted
@@ -37,7 +39,7 @@ def place(backend: Backend, examples: Examples | Stream, model: Model, each_once
         Tensor(tokens.memory, tokens.dtype, (len(targets), width), (stride, 1), offset)
         for width, offset in ((context, 0), (predicted, first))
     )
-    return Source(x, y, targets)
+    return ResidentData(x, y, targets)
 
 
 def _resident(backend: Backend, array: Array) -> Tensor:

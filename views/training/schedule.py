@@ -1,0 +1,55 @@
+"""Which examples each step and each shard takes."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from mesh.kernels.common.counter import derive_key, draw_once
+from mesh.tree import share
+from mesh.views.engine.parameters import NOISE_STREAM, SHUFFLE_STREAM
+
+_key = lru_cache(maxsize=4)(derive_key)
+
+
+class Cursor(NamedTuple):
+    """A stretch of an epoch's shuffled order, in the words that kernels read."""
+
+    shuffle_key: int
+    start: int
+    examples: int
+    noise_key: int
+
+
+class BatchSchedule(NamedTuple):
+    """A step's batch is the next stretch of the epoch's shuffled order.
+
+    Layers and PyTorch cut it into shards by different rules, and stored runs' bits depend on both.
+    """
+
+    seed: int
+    batch: int
+    epoch_examples: int
+    shards: int
+    first_step: int
+
+    @property
+    def rows(self) -> int:
+        """The most examples in a shard."""
+        return -(-self.batch // self.shards)
+
+    def at(self, step: int) -> Cursor:
+        seed, batch, examples, _, first_step = self
+        epoch, index = divmod(step - first_step, -(-examples // batch))
+        start, noise = index * batch, draw_once(_key(seed, NOISE_STREAM), step - first_step)
+        return Cursor(_key(seed, SHUFFLE_STREAM, epoch), start, min(batch, examples - start), noise >> 1)
+
+    def filled_in_order(self, step: int, first_shard: int) -> Cursor:
+        """For layers: what is left for the shards from one on, which take `rows` each. It may be below 0."""
+        (key, start, examples, noise), skipped = self.at(step), first_shard * self.rows
+        return Cursor(key, start + skipped, examples - skipped, noise)
+
+    def divided_evenly(self, step: int, shard: int) -> Cursor:
+        """For PyTorch: an even part for each of as few shards as hold the batch, with its own noise."""
+        key, start, examples, noise = self.at(step)
+        filled = -(-examples // self.rows)
+        first, end = share(examples, filled, shard) if shard < filled else (0, 0)
+        return Cursor(key, start + first, end - first, draw_once(noise, shard))

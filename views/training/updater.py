@@ -1,0 +1,88 @@
+"""Hold the training state on the device, and update it from a step's gradients."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from mesh.kernels.core.backend import download
+from mesh.kernels.core.tensor import Tensor
+from mesh.kernels.nn.optimizers import SCALARS
+from mesh.program import Floats
+from mesh.views.engine.plan import Plan
+from mesh.views.spec.job import Job
+from mesh.views.training.gradients import Vectors, Workspace
+from mesh.views.training.optimizer import Optimizer
+
+
+class Updater:
+    """An update reads one copy of the state and writes the other, so that a bad one can be taken back.
+
+    Updates are queued. Each notes its loss at its slot of a journal, which `commit` reads.
+    """
+
+    def __init__(self, job: Job, workspace: Workspace, terms: int) -> None:
+        """Each example adds `terms` to the mean loss."""
+        self._backend, self._arena, self._terms = workspace.backend, workspace.arena, terms
+        self._optimizer = Optimizer(job, workspace.parameters)
+        #: The weights, and then the optimiser's moments.
+        self.state, self._other = (self._backend.zeros((self._optimizer.state_size,)) for _ in range(2))
+        self._scalars = self._backend.zeros((SCALARS,))
+        self._journal_copy = np.zeros(1 + self._backend.queue_depth, np.float32)
+        self._journal = self._backend.zeros(self._journal_copy.shape)
+        self._bound = cache(self._bind)
+        # Compile now, so that no round's wait has to cover it.
+        total = workspace.vector(0)
+        workspace.addition(total, total, total)
+        for gradients in ((total,), (total, total)):
+            self._bound(gradients, self.state)
+
+    def reset(self, weights: Floats) -> None:
+        state = np.zeros(self.state.shape, np.float32)
+        state[: weights.size] = weights
+        self.load(state.data)
+
+    def save(self) -> memoryview:
+        return download(self._backend, self.state).data.cast("B")
+
+    def load(self, state: memoryview) -> None:
+        # No update writes frozen weights, so both copies need them.
+        for copy in (self.state, self._other):
+            self._backend.write(copy, np.frombuffer(state, np.float32))
+
+    def scalars(self, rate: float, done: int, slot: int, examples: int) -> tuple[float, ...]:
+        """What the kernel is told for the update after `done` others."""
+        rate, inv_root, shrink = self._optimizer.scalars(rate, done)
+        return rate, 1 / (examples * self._terms), inv_root, slot, shrink, 1 / examples
+
+    def apply(self, gradients: Vectors, scalars: tuple[float, ...]) -> None:
+        """`gradients` has the tree's total, or its two halves."""
+        with np.errstate(over="ignore"):
+            rounded = np.array(scalars, np.float32)
+        self._backend.write(self._scalars, rounded)
+        self.run(self._bound(gradients, self.state))
+
+    def plan(self, plan: Plan, gradients: Vectors, scalars: Tensor, state: Tensor) -> None:
+        """End a plan with the update of `state`. Give the bound plan to `run` while that copy is current."""
+        other = self._other if state is self.state else self.state
+        self._optimizer.plan(plan, state, other, gradients, scalars, self._journal)
+
+    def run(self, update: Callable[[], None]) -> None:
+        update()
+        self.state, self._other = self._other, self.state
+
+    def commit(self, count: int) -> Floats:
+        """Wait for the last `count` updates, and take back those not applied. Return the others' losses."""
+        journal, done = self._journal_copy, count
+        self._backend.read(self._journal, journal)
+        if journal[0]:
+            done = int(journal[0]) - 1
+            if (count - done) % 2:
+                self.state, self._other = self._other, self.state
+            self._backend.write(self._journal, np.zeros_like(journal))
+        return journal[1 : 1 + done]
+
+    def _bind(self, gradients: Vectors, state: Tensor) -> Callable[[], None]:
+        plan = Plan(self._arena)
+        self.plan(plan, gradients, self._scalars, state)
+        return plan.bind()
