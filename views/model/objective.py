@@ -18,7 +18,7 @@ _REARRANGING = ("flatten", "reshape", "linear", "max_pool")
 
 class Objective:
     def __init__(self, loss: str, model: Model) -> None:
-        self._model, self._loss = model, Loss.__members__.get(loss.upper())
+        self.model, self._loss = model, Loss.__members__.get(loss.upper())
         #: How many terms one example adds to the mean.
         self.terms = math.prod(model.output_shape[:-1]) if self._loss is None else model.outputs
         self.target_type = np.int32 if self._loss is None else np.float32
@@ -29,14 +29,14 @@ class Objective:
             )
 
     def check(self, data: Data) -> None:
-        shape, features = self._model.output_shape, data.features
+        shape, features = self.model.output_shape, data.features
         gives = f"the last layer gives shape {shape}"
         labelled = [examples.y for examples in (data.train, data.test) if isinstance(examples, Examples)]
         if not labelled:
             if shape not in (one := (features.vocabulary,), every := (*features.shape, features.vocabulary)):
                 raise BadValue(f"{gives}, but the next token needs {one}, and every position's needs {every}")
         elif self._loss is not None:
-            if self._model.outputs != labelled[0].shape[1]:
+            if self.model.outputs != labelled[0].shape[1]:
                 raise BadValue(f"{gives}, but the targets have shape {labelled[0].shape[1:]}")
             if self._loss >= Loss.BCE and any(y.min() < 0 or y.max() > 1 for y in labelled):
                 raise BadValue("binary cross-entropy needs targets from 0 to 1")

@@ -39,12 +39,8 @@ def pytorch_fingerprint(
     job: Job, runtime: Mapping[str, str], sources: Mapping[str, str], data: str, weights: str, content: str
 ) -> dict[str, str]:
     """All after `runtime` are digests. Only a data set from a function has one of its `content`."""
-    model = {
-        "model.torch": job.model.torch,
-        **_source_part(sources),
-        "data": data,
-        "the initial weights": weights,
-    }
+    model = {"model.torch": job.model.torch} | _source_part(sources)
+    model |= {"data": data, "the initial weights": weights}
     if content:
         model[EXAMPLES_KEY] = content
     if job.model.freeze:
@@ -59,7 +55,7 @@ def runtime_part(build: str, device_kind: str, threads: int, tf32: Sequence[str]
 
 
 def changed_sources(sources: Mapping[str, str], stored: Mapping[str, str]) -> list[str]:
-    """The keys of those files whose digest a stored fingerprint has otherwise."""
+    """The keys of those files that a stored fingerprint has with another digest."""
     return [key for key, digest in _source_part(sources).items() if stored.get(key, digest) != digest]
 
 

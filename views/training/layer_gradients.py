@@ -15,7 +15,6 @@ from mesh.schema import changed_fields
 from mesh.tree import Span
 from mesh.views.data.datasets import Data
 from mesh.views.engine.plan import Plan
-from mesh.views.model.model import Model
 from mesh.views.model.objective import Objective
 from mesh.views.model.resident import place
 from mesh.views.spec.fingerprint import network_fingerprint
@@ -31,29 +30,14 @@ class LayerGradients:
     _schedule: BatchSchedule
 
     def __init__(
-        self,
-        job: Job,
-        model: Model,
-        objective: Objective,
-        data: Data,
-        backend: Backend,
-        weights: dict[str, Floats],
+        self, job: Job, objective: Objective, data: Data, backend: Backend, pretrained: dict[str, Floats]
     ) -> None:
-        """`weights` are those that the job's model.weights names."""
-        self._job, self._model, self._objective, self._data, self._backend = (
-            job,
-            model,
-            objective,
-            data,
-            backend,
-        )
-        self._pretrained = model.parameters.usable(weights) if job.model.weights else {}
+        self._job, self._objective, self._data, self._backend = job, objective, data, backend
+        self._model = model = objective.model
+        self._pretrained = model.parameters.usable(pretrained) if job.model.weights else {}
         self.workspace, self.train = Workspace(backend, model.parameters), place(backend, data.train, model)
-        self.epoch_examples, self.terms, self.queue_depth = (
-            self.train.count,
-            objective.terms,
-            backend.queue_depth,
-        )
+        self.epoch_examples, self.terms = self.train.count, objective.terms
+        self.queue_depth = backend.queue_depth
         self._cursor, self._rows = backend.zeros((CURSOR_WORDS,), np.int64), 0
         self._bound, self._fits = cache(self._bind), cache(self._fits_one_pass)
 
@@ -128,7 +112,7 @@ class LayerGradients:
         self, plan: Plan, cursor: Tensor, shards: int, state: Tensor, out: Tensor, addends: Vectors
     ) -> None:
         batch = Batch(cursor, shards, self._rows)
-        plan_pass(plan, self._model, self._objective, self.train, state, batch, out, addends)
+        plan_pass(plan, self._objective, self.train, state, batch, out, addends)
 
     def _bind(
         self, shards: int, state: Tensor, out: Tensor, addends: Vectors, staged: bool

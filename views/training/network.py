@@ -20,15 +20,14 @@ from mesh.views.training.updater import Updater
 
 def network_program(job: Job, data: Data, backend: Backend, pretrained: dict[str, Floats]) -> Trainer:
     model = Model(job.model, data.features)
-    card = Card(CARD_VERSION, NUMERICS_VERSION, job.model, data.features)
     if not model.parameters.trained:
         raise BadValue("model.layers has nothing to train; add a dense layer, or freeze less")
     objective = Objective(job.model.loss, model)
     objective.check(data)
-    source = LayerGradients(job, model, objective, data, backend, pretrained)
+    source = LayerGradients(job, objective, data, backend, pretrained)
     try:
         updater = Updater(job, source.workspace, source.terms)
-        return Trainer(job, source, updater, LayerServing(card, model, objective, data, backend, updater))
+        return Trainer(job, source, updater, LayerServing(job, objective, data, backend, updater))
     except OutOfMemory as error:
         raise OutOfMemory(
             f"{error}. The model has {model.parameters.size:,} parameters, and {model.activations:,} "
@@ -39,9 +38,10 @@ def network_program(job: Job, data: Data, backend: Backend, pretrained: dict[str
 
 class LayerServing:
     def __init__(
-        self, card: Card, model: Model, objective: Objective, data: Data, backend: Backend, updater: Updater
+        self, job: Job, objective: Objective, data: Data, backend: Backend, updater: Updater
     ) -> None:
-        self.card, self._objective, self._backend, self._updater = card, objective, backend, updater
+        self.card, model = Card(CARD_VERSION, NUMERICS_VERSION, job.model, data.features), objective.model
+        self._objective, self._backend, self._updater = objective, backend, updater
         self._parameters, self._inference = model.parameters, Inference(model, backend)
         self._test = cache(lambda: data.test and place(backend, data.test, model, each_once=True))
 

@@ -10,7 +10,6 @@ from mesh.kernels.core.tensor import Tensor
 from mesh.kernels.nn.columns import Batch
 from mesh.views.engine.plan import Plan
 from mesh.views.engine.tape import Tape
-from mesh.views.model.model import Model
 from mesh.views.model.objective import Objective
 from mesh.views.model.resident import ResidentData
 
@@ -20,7 +19,6 @@ _STAGE_FLOATS = 1 << 17
 
 def plan_pass(
     plan: Plan,
-    model: Model,
     objective: Objective,
     data: ResidentData,
     weights: Tensor,
@@ -29,7 +27,7 @@ def plan_pass(
     addends: Sequence[Tensor] = (),
 ) -> None:
     """out = addends[0] + (addends[1] + ... + the batch's), all of them gradient vectors."""
-    parameters = model.parameters
+    model, parameters = objective.model, objective.model.parameters
 
     def deliver(name: str | None, pieces: Tensor) -> None:
         """Reduce a parameter's stretch, or else the loss, at once, while its pieces are in the cache."""
