@@ -93,7 +93,7 @@ def test_one_peer_raises_and_nobody_hangs(make_group, job):
 
 
 def test_one_peer_gets_a_nan_and_nobody_hangs(make_group, job):
-    group = sabotaged(make_group, job, ["nan_sums", 40])
+    group = sabotaged(make_group, job, ["nan_gradients", 40])
     assert group.agree("finished")["digest"] == undisturbed(job, 300, 4)
     assert "rank 1 sent wrong sums at step 40" in group.log(0) and "diverged" not in group.log(1)
 
@@ -108,8 +108,8 @@ def test_a_flipped_bit_in_the_weights_is_found_and_repaired(make_group, any_job,
 
 def test_flipped_gradients_leave_digests_equal_and_only_a_recheck_catches_them(make_group, any_job):
     right = undisturbed(any_job, 300, 4)
-    assert sabotaged(make_group, any_job, ["flip_sums", 290]).agree("finished")["digest"] != right
-    group = sabotaged(make_group, any_job, ["flip_sums", 290], recheck=1)
+    assert sabotaged(make_group, any_job, ["flip_gradients", 290]).agree("finished")["digest"] != right
+    group = sabotaged(make_group, any_job, ["flip_gradients", 290], recheck=1)
     assert "rank 1 sent wrong sums at step 290" in group.until(0, lambda s: s.get("repair"))["repair"]
     assert group.agree("finished")["digest"] == right
 

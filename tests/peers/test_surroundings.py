@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, closing
+from contextlib import suppress, ExitStack, closing
 
 import psutil
 import pytest
@@ -72,7 +72,9 @@ def test_whole_requests_may_queue_up_and_go_on_for_ever(door):
 def dial_plainly(endpoint):
     is_ipc = endpoint.startswith("ipc://")
     plain = socket.socket(socket.AF_UNIX if is_ipc else socket.AF_INET)
-    plain.connect(endpoint[6:] if is_ipc else ("127.0.0.1", int(endpoint.rpartition(":")[2])))
+    # The daemon may hang up before this returns.
+    with suppress(BrokenPipeError, ConnectionResetError):
+        plain.connect(endpoint[6:] if is_ipc else ("127.0.0.1", int(endpoint.rpartition(":")[2])))
     plain.settimeout(PATIENCE_S)
     return plain
 

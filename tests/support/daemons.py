@@ -125,9 +125,10 @@ class Group:
 
     def ready(self, *ranks):
         for rank in ranks or self.ranks:
-            self.until(rank, lambda status: status["state"] != "starting")
+            # With a cold cache, every daemon compiles its kernels.
+            self.until(rank, lambda status: status["state"] != "starting", 3 * PATIENCE_S)
 
-    def until(self, rank, condition):
+    def until(self, rank, condition, seconds=PATIENCE_S):
         """The first status of the rank that meets the condition."""
         client = Client(self.endpoints[rank], keys=self.options.get("keys"), timeout=1)
 
@@ -139,7 +140,7 @@ class Group:
                 return None
             return condition(status) and status
 
-        return eventually(look)
+        return eventually(look, seconds)
 
     def advance(self, rank, steps):
         goal = self.until(rank, lambda status: status["state"] != "starting")["step"] + steps

@@ -53,14 +53,14 @@ def _query(method: Callable[Concatenate["Table", P], T]) -> Callable[Concatenate
         try:
             return outcome.result()
         except (duckdb.OutOfMemoryException, MemoryError) as error:
-            raise _too_large(table._path) from error
+            raise _too_large(table.path) from error
         except duckdb.Error as error:
             cause = " ".join(str(error).split("Possible")[0].split())[:400]
             cause = "it is not in UTF-8; save it as CSV UTF-8" if "utf-8 encoded" in cause else cause
-            raise BadValue(f"cannot read {table._path} as a table: {cause}") from error
+            raise BadValue(f"cannot read {table.path} as a table: {cause}") from error
         finally:
             if not outcome.done():
-                table._database.interrupt()
+                table.interrupt()
                 atexit.register(_abandon, thread)
 
     return run
@@ -79,7 +79,7 @@ class Table:
 
     def __init__(self, path: Path, header: bool | None = True) -> None:
         """With `header` None, the sniffer decides whether there is one."""
-        self._path = path
+        self.path = path
         if not path.is_file():
             raise BadValue(f"cannot read {path}: there is no such file")
         if not path.stat().st_size:
@@ -95,13 +95,17 @@ class Table:
         self._database = duckdb.connect(config=_CONFIG)
         self._load(glob.escape(name), is_parquet, header)
 
+    def interrupt(self) -> None:
+        """From any thread, end the query that is running."""
+        self._database.interrupt()
+
     @_query
     def _load(self, pattern: str, is_parquet: bool, header: bool | None) -> None:
         self._database.execute("SET enable_progress_bar = false")
         if is_parquet:
             source = self._database.read_parquet(pattern, hive_partitioning=False)
             if len(source) * len(source.columns) * _CELL_BYTES > usable_memory():
-                raise _too_large(self._path)
+                raise _too_large(self.path)
         else:
             source = self._database.read_csv(
                 pattern,
@@ -127,7 +131,7 @@ class Table:
         if not is_parquet:
             self._check_quotes()
         if not self.rows:
-            raise BadValue(f"{self._path} has no rows below its header")
+            raise BadValue(f"{self.path} has no rows below its header")
 
     @_query
     def is_blank(self, name: str) -> bool:
@@ -143,10 +147,10 @@ class Table:
         key, keys = name_key(name), [name_key(column) for column in self.columns]
         if key not in keys:
             hint = suggest(name, self.columns, "its header has")
-            raise BadValue(f"{self._path} has no column {name!r}; {hint}")
+            raise BadValue(f"{self.path} has no column {name!r}; {hint}")
         # Of two names that differ only in case, DuckDB adds _1 to the second.
         if keys.count(key) > 1 or f"{key}_1" in keys:
-            raise BadValue(f"{self._path} has several columns that {name!r} may mean; rename one")
+            raise BadValue(f"{self.path} has several columns that {name!r} may mean; rename one")
         return keys.index(key)
 
     @_query
@@ -199,18 +203,18 @@ class Table:
             for name, cell in zip(self.columns, cells, strict=True):
                 if cell and "\n" in cell and _is_like_rows(cell, gaps):
                     raise BadValue(
-                        f"{self._path}, row {row} below the header, column {name!r}: "
+                        f"{self.path}, row {row} below the header, column {name!r}: "
                         "a quote is left open, and the cell runs on into the rows below"
                     )
 
     def _bad_cell(self, row: int, place: int) -> BadValue:
         (cell,) = self._database.table("cells").project(f"c{place}").limit(1, row).fetchall()[0]
-        where = f"{self._path}, row {row + 1} below the header, column {self.columns[place]!r}"
+        where = f"{self.path}, row {row + 1} below the header, column {self.columns[place]!r}"
         if cell is None and place and self._is_unnamed(place):
             cells = self._database.table("cells").project(f"c{place} IS NOT NULL AS filled").fetchnumpy()
             row = int(np.argmax(cells["filled"]))
             return BadValue(
-                f"{self._path}, row {row + 1} below the header: it has a cell under no column's name"
+                f"{self.path}, row {row + 1} below the header: it has a cell under no column's name"
             )
         if cell is None:
             return BadValue(f"{where}: the cell is empty")

@@ -45,8 +45,9 @@ def _bytes(path: Path) -> Array:
 
 
 def _ids(path: Path, vocabulary: int) -> Array:
-    tokens: Array = np.load(path, mmap_mode="r", allow_pickle=False)
+    tokens = np.load(path, mmap_mode="r", allow_pickle=False)
     if not isinstance(tokens, np.ndarray):
+        tokens.close()
         raise BadValue(f"{path} is an .npz archive; save the token ids with numpy.save")
     if tokens.ndim != 1 or tokens.dtype.kind not in "iu" or not tokens.dtype.isnative or not tokens.size:
         raise BadValue(
