@@ -79,11 +79,8 @@ _compiled_loss = functools.cache(lambda: torch.compile(torch.nn.functional.cross
 
 def loss(backward: bool, against_copy: bool = False) -> Trial:
     """Calls a second at 6144 x 12288. A copy reads and writes as much as both passes must."""
-    backend, logits, labels = (
-        backend_of("cuda"),
-        torch.randn(6144, 12288, device="cuda"),
-        torch.randint(12288, (6144,)),
-    )
+    backend, logits = backend_of("cuda"), torch.randn(6144, 12288, device="cuda")
+    labels = torch.randint(12288, (6144,))
     x, losses = backend.upload(logits.cpu().numpy()), backend.zeros((6144,))
     gradient = backend.zeros(x.shape) if backward else None
     first = cross_entropy(x, backend.upload(labels.int().numpy()), losses, gradient, 1 / 6144)

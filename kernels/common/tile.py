@@ -68,10 +68,8 @@ class _Emitter:
         self.call("llvm.prefetch.p0", ir.VoidType(), self.vector_at(pointer, vector), *map(_I32, (0, 3, 1)))
 
     def tile(self, vectors: int, factors: Any, finish: Any, is_whole: bool) -> None:
-        (
-            (a, a_rows, row_gap, run_gap, a_terms, b, runs, depth),
-            (c, c_rows, columns, resume, bias, rectify, gate),
-        ) = factors, finish
+        (a, a_rows, row_gap, run_gap, a_terms, b, runs, depth) = factors
+        (c, c_rows, columns, resume, bias, rectify, gate) = finish
         builder, rows, across = self.builder, range(TILE_ROWS[vectors]), range(vectors)
         # Without AVX-512, a masked store takes as long as dozens of products.
         masks = [None if is_whole else self.mask(columns, j) for j in across]

@@ -65,11 +65,8 @@ def native_compute(state: I64, step: int, first: int, count: int, out: F32) -> i
     """For a loop outside a kernel. `state` has the addresses of the page, the samples and room to work,
     and then the number of shards.
     """
-    page, samples, work = (
-        pointer_to(np.float32, state[0]),
-        pointer_to(np.float32, state[1]),
-        pointer_to(np.float32, state[2]),
-    )
+    page, samples = pointer_to(np.float32, state[0]), pointer_to(np.float32, state[1])
+    work = pointer_to(np.float32, state[2])
     reduce_shards(page, samples, step, state[_STATE_SHARDS], first, count, work)
     for value in range(WIDTH):
         out[value] = work[value]

@@ -1,6 +1,6 @@
 """The `mesh` command. Each command imports what it needs, so that control commands start quickly.
 
-Imports: peers.node, peers.launch, kernels.catalog.
+Imports: peers.node, peers.launch, views.programs, kernels.catalog.
 """
 
 import errno

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from mesh.core import Replica
 from mesh.errors import BadValue, MeshError
 from mesh.peers.fingerprint import difference_from_stored
 from mesh.peers.launch.progress import TrainingBar
 from mesh.peers.store.history import History
 from mesh.peers.store.outdir import history_in
 from mesh.schema import parse
-from mesh.core import Replica
 from mesh.views.programs import build_program, load_program
 from mesh.views.spec.fingerprint import THREADS_KEY
 from mesh.views.spec.job import Job

@@ -58,14 +58,10 @@ def spread_by_phases(small, weight, window, shape):
 
 def check_convolution(backend, window, images, height, width, channels, filters, shards=1, pieces=1):
     down, across = (-(-side // window.stride) for side in (height, width))
-    large, small = (
-        noise(1, shards * images, height, width, channels),
-        noise(2, shards * images, down, across, filters),
-    )
-    weight, windows = (
-        noise(3, window.size, window.size, channels, filters),
-        windows_of(large, window, down, across),
-    )
+    large = noise(1, shards * images, height, width, channels)
+    small = noise(2, shards * images, down, across, filters)
+    weight = noise(3, window.size, window.size, channels, filters)
+    windows = windows_of(large, window, down, across)
     biases, terms = (noise(4, filters), noise(5, channels)), windows.shape[3]
     left, right = windows.reshape(shards, -1, terms).swapaxes(1, 2), small.reshape(shards, -1, filters)
     length = piece_length(right.shape[1], pieces)

@@ -129,11 +129,8 @@ def test_draws_are_splitmix64():
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 17, 1000, 4097])
 def test_a_shuffle_visits_every_example_once(backend, count):
-    data, out, orders = (
-        backend.upload(np.arange(count, dtype=np.int32)[:, None]),
-        backend.zeros((count, 1), np.int32),
-        [],
-    )
+    data, out = backend.upload(np.arange(count, dtype=np.int32)[:, None]), backend.zeros((count, 1), np.int32)
+    orders = []
     for key in (3, 5):
         backend.bind([gather(data, backend.upload(np.array([key, 0, count, 0])), out)])()
         orders.append(download(backend, out)[:, 0])

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress, ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import psutil
 import pytest
@@ -101,10 +101,8 @@ def test_a_daemon_hangs_up_on_an_unfinished_request_of_over_8_mib(make_group, ip
 
 def test_small_parts_that_trickle_in_keep_no_read_buffers(make_group, stack):
     group = make_group(1)
-    daemon, plain = (
-        psutil.Process(group.processes[0].pid),
-        stack.enter_context(dial_plainly(group.endpoints[0])),
-    )
+    daemon = psutil.Process(group.processes[0].pid)
+    plain = stack.enter_context(dial_plainly(group.endpoints[0]))
     plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # The greeting of ZMTP 2.0, from a DEALER with no name.
     plain.sendall(b"\xff" + bytes(8) + b"\x7f\x01\x05\x00\x00")

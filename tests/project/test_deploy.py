@@ -114,10 +114,8 @@ def hosts(tmp_path):
 
 
 def test_the_compose_pair(hosts):
-    services, (entry, command, variables) = (
-        yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"],
-        image(),
-    )
+    services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
+    (entry, command, variables) = image()
     for _ in range(2):
         assert hosts.popen(0, services["keygen"]["entrypoint"]).wait() == 0
     settings = [variables | services[f"peer{rank}"]["environment"] for rank in range(2)]

@@ -45,10 +45,8 @@ def _layer(layer, own, x, other, training):
         return y.reshape(x.shape)
     if kind == "attention":
         xt, mask = x.transpose(0, 1), torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
-        inward, outward = (
-            (own["in_proj_weight"], own["in_proj_bias"]),
-            (own["out_proj.weight"], own["out_proj.bias"]),
-        )
+        inward = (own["in_proj_weight"], own["in_proj_bias"])
+        outward = (own["out_proj.weight"], own["out_proj.bias"])
         arguments = xt, xt, xt, x.shape[2], layer["heads"], *inward, None, None, False, 0.0, *outward
         return fn.multi_head_attention_forward(*arguments, attn_mask=mask)[0].transpose(0, 1)
     if kind in ("flatten", "reshape"):
@@ -89,10 +87,8 @@ def _on_images(layer, own, x, training):
         return fn.conv2d(framed, weight, own.get("bias"), stride)
     # With a frame wider than any tap reaches, the result is a crop of the full transposed convolution.
     framed = fn.pad(x, [size] * 4, "replicate" if clamp else "constant")
-    full, start = (
-        fn.conv_transpose2d(framed, weight, own.get("bias"), stride),
-        size * stride + (size - 1) // 2,
-    )
+    full = fn.conv_transpose2d(framed, weight, own.get("bias"), stride)
+    start = size * stride + (size - 1) // 2
     return full[:, :, start : start + stride * x.shape[2], start : start + stride * x.shape[3]]
 
 

@@ -76,10 +76,8 @@ def test_vmap_gives_per_example_gradients_and_several_weight_sets(device):
 @pytest.mark.parametrize("box", [(1, 1, 1, 1), (2, 3, 1, 7), (3, 2, 5, 1), (2, 2, 3, 9)])
 def test_tensor_operations_change_their_box_alone(name, operands, model, box, device):
     arrays = [noise(i + 1, 4, 5 + i, 7, 11) for i in range(operands + 1)]
-    origins, scalar = (
-        [(1, 0, 2, 1), (0, 3, 1, 2), (1, 4, 0, 0)][: operands + 1],
-        [F(0.3)] * (name not in ("copy", "add")),
-    )
+    origins = [(1, 0, 2, 1), (0, 3, 1, 2), (1, 4, 0, 0)][: operands + 1]
+    scalar = [F(0.3)] * (name not in ("copy", "add"))
     places = [tuple(slice(at, at + n) for at, n in zip(origin, box, strict=True)) for origin in origins]
     wanted = arrays[0].copy()
     wanted[places[0]] = model(*(array[place] for array, place in zip(arrays, places, strict=True)), *scalar)

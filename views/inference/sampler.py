@@ -126,10 +126,8 @@ class Sampler:
             raise BadValue(f"the vocabulary must be from 1 to {2**24}, not {vocabulary!r}")
         words = None if state is None else _checked(state)
         self._backend = backend = open_backend(device)
-        self._draws, self._logits = (
-            Draws(backend, settings or Sampling(), vocabulary, words),
-            backend.zeros((1, vocabulary)),
-        )
+        self._draws = Draws(backend, settings or Sampling(), vocabulary, words)
+        self._logits = backend.zeros((1, vocabulary))
         self._run = backend.bind(
             self._draws.launches(self._logits, None, lambda size: backend.zeros((size,), np.int64))
         )
