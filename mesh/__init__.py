@@ -1,3 +1,3 @@
-"""lockstep-mesh. This folder is the pure contract; the public client is in `mesh.peers`."""
+"""lockstep-mesh. This folder is the protocol; the public client is in `mesh.peers`."""
 
 __version__ = "0.1.0"

@@ -10,7 +10,7 @@ from mesh.page import ViewPage
 from mesh.tree import Span, additions
 
 Floats = NDArray[np.float32]
-#: Told the place from which on some gradients are final.
+#: Called with `start` once `out[start:]` is final.
 Ready = Callable[[int], None]
 
 
@@ -29,7 +29,7 @@ class Program(Protocol):
         """Take the initial state, and fill in the program's own fields of a cleared page."""
 
     def compute(self, step: int, node: Span, out: Floats, ready: Ready | None = None) -> None:
-        """Write the sum of one subtree's shards to `out`. It may call `ready` as the end of that fills."""
+        """Write the sum of one subtree's shards to `out`. It may call `ready` as `out` fills from its end."""
 
     def reduce(self, nodes: tuple[Span, ...], parts: Sequence[Floats], out: Floats) -> None:
         """Reduce the same stretch of a tiling's gradients as `apply` would, such as by `reduce_on_host`."""

@@ -7,7 +7,7 @@ from mesh.messages import PeerMessage, Reply
 
 
 class Port(Protocol):
-    """The way to the other peers. Gradients leave during the backward pass, so sending cannot be put off."""
+    """The way to the other peers. Gradients may leave during the backward pass, so sending cannot wait."""
 
     def send(self, ranks: Sequence[int], message: PeerMessage) -> None:
         """Never blocks, and may drop the message."""

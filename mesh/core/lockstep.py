@@ -75,7 +75,7 @@ class Lockstep:
         self._losses: list[Losses] = []
         # The step at which to rest, and the one up to which we may go now.
         self._limit = self._reach = 0
-        self._announced = Phase.STARTING, False
+        self._announced = Phase.STARTING, False, False
         if self._log.run:
             self._recovery.restore(now_s)
             self._limit = self._reach = parts.run_control.limit(0)
@@ -112,11 +112,9 @@ class Lockstep:
     def due_step(self) -> int | None:
         """The step that `work` has in hand or would begin, if any. After a fault it may be an earlier one."""
         replica = self._replica
-        return (
-            replica.step
-            if self._auditor.suspect or (replica.step < self._reach and not replica.fault)
-            else None
-        )
+        if self._auditor.suspect:
+            return None if self._auditor.has_replayed else replica.step
+        return replica.step if replica.step < self._reach and not replica.fault else None
 
     @property
     def awaited(self) -> Sequence[int] | None:
@@ -236,7 +234,10 @@ class Lockstep:
         if self._recovery.needs_tick:
             self.tick(now_s)
             return True
-        if (step := self.due_step) is None or (steps is not None and step not in steps):
+        step = self.due_step
+        if step is None and not self._auditor.suspect:
+            return False
+        if step is not None and steps is not None and step not in steps:
             return False
         self._replica.until = NEVER if steps is None else steps.stop
         moved = self._compute(now_s)
@@ -334,12 +335,13 @@ class Lockstep:
     def _announce(self, now_s: float) -> None:
         outbox, replica, phase = self._outbox, self._replica, self.phase
         shows_digest = replica.current is not None and phase in _AT_REST
-        if (phase, shows_digest) != self._announced:
+        news = phase, shows_digest, shows_digest and self._auditor.base.step == replica.step
+        if news != self._announced:
             if phase is Phase.HALTED:
                 outbox.warnings.append(replica.fault)
             elif phase is Phase.FINISHED and phase is not self._announced[0]:
                 outbox.events.append(f"finished at step {replica.step}")
-            self._announced, outbox.news = (phase, shows_digest), True
+            self._announced, outbox.news = news, True
         self._parts.heartbeats.announce(self._progress, self._parts.run_control.stop_at, now_s)
 
     def _progress(self) -> Progress:

@@ -153,4 +153,6 @@ def _describe(entry: Entry) -> str:
         return f"OP_INIT: a run of {entry.shards} shards begins at step {entry.step}"
     if entry.op is Op.SET_LR:
         return f"OP_SET_LR: the rate is {rate_from_bits(entry.rate_bits):.7g} from step {entry.step}"
-    return f"the members are now {[rank for rank, identity in enumerate(entry.roster) if identity]}"
+    if entry.op is Op.ROSTER:
+        return f"the members are now {[rank for rank, identity in enumerate(entry.roster) if identity]}"
+    return f"OP_{entry.op.name} holds from step {entry.step}"

@@ -107,7 +107,7 @@ class RunControl:
         if self.stop_at is not None:
             told = all(heartbeat.stop_at is not None for heartbeat in live.values())
             is_over = (everywhere and is_audited) or bool(replica.page.pending)
-            self.stopped = (told and is_over) or (now_s >= self._stop_deadline_s and not is_slow)
+            self.stopped |= (told and is_over) or (now_s >= self._stop_deadline_s and not is_slow)
 
     @property
     def _point(self) -> PausePoint:

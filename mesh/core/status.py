@@ -43,9 +43,12 @@ class Training:
 
 @dataclass(frozen=True, kw_only=True)
 class Status:
+    taken_s: float
     phase: Phase
     #: Whether the peer has been told to exit, or was evicted.
     has_stopped: bool
+    #: Whether it has finished or halted, no audit can still undo that, and no partner needs it.
+    is_over: bool
     #: See `Lockstep.due_step`.
     due_step: int | None
     members: Sequence[int]
@@ -85,8 +88,10 @@ def describe(
         *([f"this peer waits for {training.wait.cause}"] if training and training.wait.is_trouble else ()),
     ]
     return Status(
+        taken_s=now_s,
         phase=phase,
         has_stopped=parts.run_control.stopped or parts.heartbeats.evicted,
+        is_over=phase in (Phase.FINISHED, Phase.HALTED) and _is_over(parts, phase, now_s),
         due_step=due_step,
         members=tuple(parts.storage.members),
         steps_by_path={path.value: steps for path, steps in parts.rounds.steps.items()},
@@ -99,6 +104,16 @@ def describe(
         run_steps=log.steps if log.run else None,
         training=training,
     )
+
+
+def _is_over(parts: Parts, phase: Phase, now_s: float) -> bool:
+    auditor, live = parts.auditor, parts.contacts.everyone_live(now_s).values()
+    others = [heartbeat.progress for heartbeat in live if not heartbeat.progress.is_stuck]
+    if phase is Phase.HALTED:
+        # If another peer gets past this step, our halt was a fault of our own, which a replay lifts.
+        return all(other.phase is Phase.HALTED for other in others)
+    is_sound = not auditor.sources and (auditor.settled or not parts.rounds.assignment.partners)
+    return is_sound and all(other.base_step >= parts.replica.step for other in others)
 
 
 def _training(parts: Parts, wait: Wait, losses: int, now_s: float) -> Training:

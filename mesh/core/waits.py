@@ -35,7 +35,8 @@ def present_wait(parts: Parts, phase: Phase, is_at_rest: bool, now_s: float) -> 
         return on(*_hold(parts, now_s))
     if is_at_rest and parts.auditor.base.step < parts.replica.step:
         live = [rank for rank in rounds.assignment.partners if contacts.takes_part(rank, now_s)]
-        if ranks := sorted(parts.auditor.sources) or live:
+        disputing = [] if parts.auditor.settled else list(rounds.assignment.partners)
+        if ranks := sorted(parts.auditor.sources) or live or disputing:
             return on(ranks, f"a digest of step {parts.replica.step} to compare", "Start it again")
     elif not is_at_rest and rounds.missing:
         if rounds.missing == sorted(rounds.lost):

@@ -79,6 +79,12 @@ class Auditor:
         return self.alarm.strikes >= _MAX_STRIKES
 
     @property
+    def has_replayed(self) -> bool:
+        """Whether the running replay has nothing left to compute."""
+        step = self._replica.step
+        return self.suspect is not None and step >= self.suspect.step and step not in self._published
+
+    @property
     def era(self) -> Era:
         return self._replica.tag, self.alarm.epoch
 
@@ -268,7 +274,7 @@ class Auditor:
         discard_checkpoints(self._storage.store, self._replica, self._replica.step)
 
     def _start_over(self, now_s: float, audited: bool) -> None:
-        """Take the newest base on disk, or the initial state. With `audited`, only one without a mark."""
+        """Take the newest base on disk, or the initial state. With `audited`, none with unaudited steps."""
         published, newest = dict(self._published), self.base.step
         base, _ = read_checkpoints(
             self._storage.store,

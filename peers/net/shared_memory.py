@@ -38,6 +38,9 @@ class SharedPages:
         self.deposits = 0
         self.pages = {rank: np.frombuffer(mmap.mmap(self.descriptor, 0), np.uint8)}
 
+    def close(self) -> None:
+        os.close(self.descriptor)
+
     def attach(self, hello: Hello) -> str:
         """Map a peer's file. Return why that cannot be done, if so."""
         path = f"/proc/{hello.pid}/fd/{hello.page}"

@@ -3,18 +3,20 @@
 import ctypes
 import gc
 import signal
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 from typing import TYPE_CHECKING
 
+from mesh.core import Status
 from mesh.peers.node.peer import Peer, PeerOptions
 from mesh.peers.tether import Tether
 
 if TYPE_CHECKING:
     from mesh.views.spec.workload import Workload
 
-_POLL_S = 0.05
+_POLL_S, _RECENT_S = 0.05, 5.0
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -33,12 +35,18 @@ def run_daemon(options: PeerOptions, load: Callable[[], "Workload"], is_tethered
         tether.start()
     with suppress(KeyboardInterrupt), Peer(options, load) as peer:
         _on_signals(terminate)
-        tether.is_working = lambda: not status.is_stuck if (status := peer.status).activity else None
+        tether.is_working = lambda: _is_working(peer.status)
         # Numba leaves many objects behind. A collection that walked them would stall a round.
         gc.freeze()
         _keep_freed_memory()
         while is_running and not peer.poll(_POLL_S).has_stopped:
             pass
+
+
+def _is_working(status: Status) -> bool | None:
+    """An old status means that the peer hangs with its lock held."""
+    is_recent = time.monotonic() - status.taken_s < _RECENT_S
+    return not status.is_stuck if status.activity and is_recent else None
 
 
 def _on_signals(handler: Callable[[int, FrameType | None], object]) -> None:

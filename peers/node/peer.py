@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Self
 
 from mesh import wire
 from mesh.core import Lockstep, Settings, Status
-from mesh.errors import Evicted
+from mesh.errors import Evicted, MeshError
 from mesh.limits import MAX_SHARDS
 from mesh.messages import Phase
 from mesh.peers.net.handshake import Handshake
@@ -57,7 +57,7 @@ class Peer:
 
     def __init__(self, options: PeerOptions, load: Callable[[], "Workload"]) -> None:
         """It binds and answers first, and only then calls `load`, which may take minutes."""
-        self._options, self._rank = options, options.settings.rank
+        self._options, self._rank, self._is_broken = options, options.settings.rank, False
         self._settings = settings = replace(options.settings, clock_offset_s=time.time() - time.monotonic())
         with ExitStack() as stack:
             address = options.bind or options.endpoints[self._rank]
@@ -76,7 +76,7 @@ class Peer:
                 from mesh.peers.node.metrics import serve_metrics
 
                 stack.callback(serve_metrics(*options.metrics, self._reporter.publish()))
-            self._start(load())
+            self._start(load(), stack)
             self._stack = stack.pop_all()
 
     @property
@@ -89,12 +89,16 @@ class Peer:
 
         With `steps`, compute only those, and return as soon as they are left, or another one is due.
         """
+        if self._is_broken:
+            raise MeshError("an exception has interrupted this peer's step; open it again to resume")
+        self._is_broken = True
         self._core.acquire()
         try:
             self._loop.run(seconds, steps)
             self._loop.publish()
         finally:
             self._core.release(_BETWEEN_POLLS)
+        self._is_broken = False
         return self._loop.status
 
     def __enter__(self) -> Self:
@@ -104,7 +108,8 @@ class Peer:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         """Checkpoint, unless an exception may have left the state half changed. Raises Evicted, if it was."""
-        if kind:
+        if kind or self._is_broken:
+            self._control_thread.close()
             self._stack.__exit__(kind, error, trace)
             return
         with self._stack:
@@ -118,7 +123,7 @@ class Peer:
                 raise Evicted(self._rank)
             _log.info("stopping at step %d", self.status.training.step if self.status.training else 0)
 
-    def _start(self, program: "Workload") -> None:
+    def _start(self, program: "Workload", stack: ExitStack) -> None:
         # This brings Numba in, which is slow, so it comes only once the control thread answers.
         from mesh.peers.fused.factory import open_fused_steps
 
@@ -130,6 +135,7 @@ class Peer:
         slot_bytes = wire.GRADIENTS_HEADER_BYTES + most_subtrees(MAX_SHARDS) * program.width * 4
         if settings.shares_memory:
             handshake.shared = SharedPages(self._rank, handshake.boot, slot_bytes)
+            stack.callback(handshake.shared.close)
         transport = Transport(link, handshake, backend.staging, is_on_host=backend.name == "cpu")
         fused = open_fused_steps(settings, program, link, handshake, transport)
         lock.acquire()

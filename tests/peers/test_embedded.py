@@ -71,6 +71,7 @@ def train(tmp_path, cpu):
         settings = Settings(rank, len(endpoints), TIMEOUT_S, audit_s=3600)
         with Peer(PeerOptions(settings, endpoints, tmp_path / str(rank)), lambda: program) as peer:
             for step in steps(peer, program):
+                assert step.number < STEPS
 
                 def gradients(shard, out, number=step.number):
                     out[:] = line.gradients(number, shard)
@@ -80,7 +81,7 @@ def train(tmp_path, cpu):
                     body(rank, step.number, line)
         return line.save(), seen, peer.status
 
-    def run(peers, body=lambda *_: None, is_new=True):
+    def run(peers, body=lambda *_: None, is_new=True, outcome=lambda loop: loop.result()):
         endpoints = [free_endpoint() for _ in range(peers)]
         with ThreadPoolExecutor(peers) as pool:
             loops = [pool.submit(loop, rank, endpoints, body) for rank in range(peers)]
@@ -92,7 +93,7 @@ def train(tmp_path, cpu):
                 with pytest.raises(Refused, match="cannot describe"):
                     client.describe()
                 client.resume()
-            return [each.result() for each in loops]
+            return [outcome(each) for each in loops]
 
     return run
 
@@ -134,6 +135,55 @@ def test_an_exception_reaches_the_caller_and_the_run_resumes(train):
     with pytest.raises(ZeroDivisionError):
         train(1, fail)
     assert train(1, is_new=False)[0][0] == plain_loop()[0]
+
+
+def test_a_partner_waits_for_a_peer_that_lingers_after_its_last_step(train):
+    results = train(2, lambda rank, step, _: time.sleep(TIMEOUT_S * ((rank, step) == (1, STEPS - 1))))
+    assert [(ours, status.training.unaudited) for ours, _, status in results] == [(plain_loop()[0], None)] * 2
+
+
+def test_a_peer_that_is_wrong_every_time_ends_no_loop_quietly(train):
+    def bias(rank, step, line):
+        line.weights = line.weights + rank * (step == 40)
+        time.sleep(0.002 * rank)
+
+    for outcome in train(2, bias, outcome=lambda loop: loop.exception()):
+        assert isinstance(outcome, MeshError) and "peers still differ" in str(outcome)
+
+
+def test_a_peer_whose_own_update_fails_once_is_repaired(train):
+    armed = [True]
+
+    def fail_next_update(rank, step, line):
+        if (rank, step) == (1, 30) and armed and armed.pop():
+            line.update = lambda *_: vars(line).pop("update") and None
+
+    assert [ours for ours, *_ in train(2, fail_next_update)] == [plain_loop()[0]] * 2
+
+
+@pytest.fixture
+def lone(tmp_path, cpu):
+    line, options = Line(), PeerOptions(Settings(0, 1), [free_endpoint()], tmp_path)
+    program = CallerProgram(line, cpu)
+    with Peer(options, lambda: program) as peer:
+        Client(options.endpoints[0]).init(steps=STEPS, shards=SHARDS)
+        yield peer, steps(peer, program), line
+    assert not list(tmp_path.glob("*step[1-9]*.ckpt"))
+
+
+def test_a_state_that_an_exception_left_half_changed_is_neither_used_nor_saved(lone):
+    peer, due, line = lone
+    next(due).backward(lambda _, out: out.fill(1))
+    line.update = lambda *_: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        next(due).backward(lambda _, out: out.fill(1))
+    with pytest.raises(MeshError, match="an exception has interrupted"):
+        peer.poll(0)
+
+
+def test_a_loop_that_skips_a_step_is_told_so(lone):
+    with pytest.raises(MeshError, match="without calling backward for step 0"):
+        list(lone[1])
 
 
 def test_a_step_that_is_not_finite_ends_the_loop_by_name(train):

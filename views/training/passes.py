@@ -26,7 +26,7 @@ def plan_pass(
     out: Tensor,
     addends: Sequence[Tensor] = (),
 ) -> None:
-    """out = addends[0] + (addends[1] + ... + the batch's), all of them gradient vectors."""
+    """out = addends[0] + (addends[1] + ... + the batch's gradients)."""
     model, parameters = objective.model, objective.model.parameters
 
     def deliver(name: str | None, pieces: Tensor) -> None:
@@ -56,7 +56,7 @@ def plan_pass(
 
 
 def stages(launches: Sequence[Launch], out: Tensor) -> Iterator[tuple[Sequence[Launch], int]]:
-    """Cut a pass where the end of `out` is complete. Yields launches, and from where on `out` then is."""
+    """Cut a pass where the end of `out` is complete. Yields launches, and where that end starts."""
     begun, written, lowest, handed = 0, 0, out.size, out.size
     for index, launch in enumerate(launches):
         for access in launch.accesses:
