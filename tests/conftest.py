@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import os
 import signal
@@ -9,6 +10,9 @@ from hypothesis import HealthCheck, settings
 from mesh.kernels import DeviceError
 from mesh.kernels.devices import open_backend
 from tests.support.jobs import FASHION, write_job
+
+# Compiling kernels and simulating clusters spend much of their time in the collector.
+gc.set_threshold(50_000)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

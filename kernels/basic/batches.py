@@ -41,7 +41,7 @@ def weigh(x: Tensor, cursor: Tensor, examples: int, out: Tensor) -> Launch:
 
 
 def next_order(script: Tensor, order: Tensor) -> Launch:
-    """Copy the next step's arguments to `order`. script[0] counts the calls, and all steps' arguments follow."""
+    """Copy the next step's arguments to `order`. script[0] counts the calls, and the steps follow."""
     return _next_order(script, order, (script.size - 1) // order.size, order.size)
 
 

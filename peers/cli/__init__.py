@@ -22,6 +22,7 @@ from mesh.peers import logs
 from mesh.peers.cli import control, launch, models
 from mesh.peers.cli.options import app
 from mesh.peers.net.descriptors import raise_limit
+from mesh.peers.node.heap import tune_for_start
 
 # Importing these adds their commands.
 __all__ = ["control", "launch", "main", "models"]
@@ -41,6 +42,7 @@ def _options(
 
 
 def main() -> None:
+    tune_for_start()
     # Nothing here calls BLAS, and starting its threads takes time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):

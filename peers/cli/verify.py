@@ -7,6 +7,7 @@ from mesh.core import Replica
 from mesh.errors import BadValue, MeshError
 from mesh.peers.fingerprint import difference_from_stored
 from mesh.peers.launch.progress import TrainingBar
+from mesh.peers.node.heap import tune_for_training
 from mesh.peers.store.history import History
 from mesh.peers.store.outdir import history_in
 from mesh.schema import parse
@@ -25,6 +26,7 @@ def verify(folder: Path, job: Path | None, device: str) -> dict[str, Any]:
     if not history.digests:
         raise BadValue(f"the run in {folder} has recorded no digest yet")
     program = _program(history, job, device)
+    tune_for_training()
     replica = Replica(program, history.log)
     replica.reset()
     weights, weights_seen, confirmed = folder / WEIGHTS_FILE, False, None

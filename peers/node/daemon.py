@@ -1,7 +1,5 @@
 """The daemon: a peer with a process of its own."""
 
-import ctypes
-import gc
 import signal
 import time
 from collections.abc import Callable
@@ -10,6 +8,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from mesh.core import Status
+from mesh.peers.node.heap import tune_for_training
 from mesh.peers.node.peer import Peer, PeerOptions
 from mesh.peers.tether import Tether
 
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
     from mesh.views.spec.workload import Workload
 
 _POLL_S, _RECENT_S = 0.05, 5.0
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def run_daemon(options: PeerOptions, load: Callable[[], "Workload"], is_tethered: bool) -> None:
@@ -36,9 +34,7 @@ def run_daemon(options: PeerOptions, load: Callable[[], "Workload"], is_tethered
     with suppress(KeyboardInterrupt), Peer(options, load) as peer:
         _on_signals(terminate)
         tether.is_working = lambda: _is_working(peer.status)
-        # Numba leaves many objects behind. A collection that walked them would stall a round.
-        gc.freeze()
-        _keep_freed_memory()
+        tune_for_training()
         while is_running and not peer.poll(_POLL_S).has_stopped:
             pass
 
@@ -52,10 +48,3 @@ def _is_working(status: Status) -> bool | None:
 def _on_signals(handler: Callable[[int, FrameType | None], object]) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, handler)
-
-
-def _keep_freed_memory() -> None:
-    """glibc would hand each round's buffers back to the kernel, and fault their pages in again."""
-    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
-        set_option(_M_MMAP_THRESHOLD, 32 << 20)
-        set_option(_M_TRIM_THRESHOLD, 256 << 20)

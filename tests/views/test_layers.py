@@ -72,11 +72,9 @@ def test_every_backend_gives_the_recorded_bytes_and_jvp_agrees_with_grad(name, d
 )
 def test_the_bytes_hold_on_older_instruction_sets(cpu_name, features):
     limits = environment(NUMBA_CPU_NAME=cpu_name, NUMBA_CPU_FEATURES=features)
-    probe = "from mesh.kernels.common import tile; from tests.support import cases"
-    probe += "; print(tile.LANES); cases.main()"
-    lanes, digests = subprocess.check_output([sys.executable, "-c", probe], env=limits, text=True).split(
-        "\n", 1
-    )
+    probe = "import gc; gc.disable(); from mesh.kernels.common import tile; from tests.support import cases"
+    command = sys.executable, "-c", f"{probe}; print(tile.LANES); cases.main()"
+    lanes, digests = subprocess.check_output(command, env=limits, text=True).split("\n", 1)
     assert int(lanes) == (8 if features else 4) and json.loads(digests) == DIGESTS
 
 
