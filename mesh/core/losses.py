@@ -1,14 +1,13 @@
 """Hand each step's loss out before it leaves the page's ring."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from mesh.page import LOSS_RING
 from mesh.state.replica import Replica
 
 
-@dataclass(frozen=True)
-class Losses:
+class Losses(NamedTuple):
     run: int
     #: The run's first step.
     origin: int

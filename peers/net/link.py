@@ -118,7 +118,7 @@ class Link:
         self._large = False
         #: The most bytes in a frame from another rank.
         self.frame_limit = 0
-        self._poller = zmq.Poller()
+        self._poller, self._takes_calls = zmq.Poller(), False
         try:
             if keys:
                 keys.serve(self._router)
@@ -228,11 +228,15 @@ class Link:
 
     def ready(self, wait_s: float, takes_calls: bool) -> tuple[bool, list[int], list[int]]:
         """Sleep until something arrives. Return whether a call has, and whose control and data frames."""
-        self._poller.register(self._router, _POLLIN * takes_calls)
+        if takes_calls != self._takes_calls:
+            self._takes_calls = takes_calls
+            self._poller.register(self._router, _POLLIN * takes_calls)
         now_s = time.monotonic()
         sockets = dict(self._poller.poll(math.ceil(wait_s * 1000)))
         if takes_calls and self._router not in sockets:
             self._watchdog.drained_s = now_s
+        if not sockets:
+            return False, [], []
         control, data = (
             [rank for rank, line in lines.items() if line.dealer in sockets]
             for lines in (self._control, self._data)

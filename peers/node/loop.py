@@ -44,12 +44,13 @@ class EventLoop:
 
     def run(self, seconds: float, steps: range | None) -> None:
         """Take turns for so long, and at least one; or until the core needs a step outside `steps`."""
-        core, link, clock = self._core, self._link, time.monotonic
-        end_s, was_inside = clock() + seconds, False
-        # Only the tick that a long call may have left due.
-        self._work(clock(), range(0))
+        core, link, deliver, clock = self._core, self._link, self._transport.deliver, time.monotonic
+        now_s, was_inside = clock(), False
+        end_s = now_s + seconds
+        if steps is not None:
+            # Only the tick that a long call may have left due.
+            self._work(now_s, range(0))
         while not self.status.has_stopped:
-            now_s = clock()
             if now_s >= self._look_due_s:
                 self._look(0.0)
                 now_s = clock()
@@ -57,17 +58,18 @@ class EventLoop:
             if steps is not None:
                 step = core.due_step
                 if was_inside if step is None else step not in steps:
-                    return
+                    break
                 was_inside = step is not None
             if not self._work(now_s, steps):
                 # A small round is over before a sleeper would wake.
-                if (awaited := core.awaited) is not None and (rank := link.spin(awaited, now_s)) is not None:
-                    if self._transport.deliver(core, rank, *link.receive(rank)):
-                        self.tick()
-                else:
+                if (awaited := core.awaited) is None or (rank := link.spin(awaited, now_s)) is None:
                     self._idle(min(self._tick_interval_s, seconds), steps)
-            if clock() >= end_s:
-                return
+                elif deliver(core, rank, *link.receive(rank)):
+                    self.tick()
+            if (now_s := clock()) >= end_s:
+                break
+        if steps is not None:
+            self.publish()
 
     def tick(self) -> None:
         now_s = time.monotonic()

@@ -85,9 +85,9 @@ class Peer:
         return self._loop.status
 
     def poll(self, seconds: float, steps: range | None = None) -> Status:
-        """Train and serve for about so long.
+        """Train and serve for about so long, and return a recent status.
 
-        With `steps`, compute only those, and return as soon as they are left, or another one is due.
+        With `steps`, compute only those, and return the present status once they are left or another is due.
         """
         if self._is_broken:
             raise MeshError("an exception has interrupted this peer's step; open it again to resume")
@@ -95,7 +95,6 @@ class Peer:
         self._core.acquire()
         try:
             self._loop.run(seconds, steps)
-            self._loop.publish()
         finally:
             self._core.release(_BETWEEN_POLLS)
         self._is_broken = False
