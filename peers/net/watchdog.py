@@ -10,6 +10,7 @@ import fcntl
 import logging
 import math
 import os
+import select
 import socket
 import struct
 import sys
@@ -29,6 +30,8 @@ from mesh.peers.net.descriptors import first_reserved
 
 _log = logging.getLogger("mesh")
 _LOOK_INTERVAL_S = 0.02
+# Each look takes the GIL from a round, so while little arrives, only an arrival or this much time brings one.
+_QUIET_INTERVAL_S = 0.25
 _COMPLAINT_INTERVAL_S = 10.0
 # More than ZeroMQ and CURVE add to a part, and more than a handshake and ZeroMQ's read buffer.
 _FRAMING_BYTES, _SLACK_BYTES = 64, 1 << 16
@@ -74,6 +77,7 @@ class Watchdog:
         # Opened now, so that we can hang up when no descriptor is free.
         self._blank = socket.socket(socket.AF_UNIX)
         self._grip = self._blank.dup()
+        self._arrivals = select.epoll()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._thread.start()
 
@@ -87,14 +91,20 @@ class Watchdog:
         self._router.disable_monitor()
         self._thread.join()
         self._events.close(0)
+        self._arrivals.close()
         self._grip.close()
         self._blank.close()
 
     def _watch(self) -> None:
-        due_s = 0.0
+        due_s, is_quiet, alarm = 0.0, False, zmq.Poller()
+        alarm.register(self._events, zmq.POLLIN)
+        alarm.register(self._arrivals.fileno(), zmq.POLLIN)
         while True:
+            if has_slept := is_quiet and time.monotonic() >= due_s:
+                alarm.poll(int(_QUIET_INTERVAL_S * 1000))
+                self._arrivals.poll(0)
             with suppress(zmq.Again):
-                event = parse_monitor_message(self._events.recv_multipart())
+                event = parse_monitor_message(self._events.recv_multipart(zmq.NOBLOCK if has_slept else 0))
                 if event["event"] == zmq.EVENT_MONITOR_STOPPED:
                     return
                 # The connection may be gone already.
@@ -102,7 +112,7 @@ class Watchdog:
                     self._note(event["event"], event["value"])
             if time.monotonic() >= due_s:
                 started_s = time.thread_time()
-                self._look()
+                is_quiet = self._look()
                 # Among thousands of connections, looks must leave time for all else.
                 due_s = time.monotonic() + max(_LOOK_INTERVAL_S / 2, 20 * (time.thread_time() - started_s))
 
@@ -119,8 +129,10 @@ class Watchdog:
                 self._hang_up("too many are connected for this process's `ulimit -n`")
             else:
                 self._connections[descriptor] = _Connection(inode, self._start_count())
+                self._arrivals.register(descriptor, select.EPOLLIN | select.EPOLLET)
 
-    def _look(self) -> None:
+    def _look(self) -> bool:
+        """Return whether no connection holds, or has just delivered, anything large."""
         # In this order, every delivery before the drain is credited, and every credited byte is counted.
         drained_s, credits = self.drained_s, dict[int, int]()
         for _ in range(len(self._delivered)):
@@ -131,6 +143,8 @@ class Watchdog:
                 self._judge(descriptor, connection, credits.get(descriptor, 0), drained_s)
             except OSError:
                 del self._connections[descriptor]
+        held = (connection.held_bytes for connection in self._connections.values())
+        return max([0, *held, *credits.values()]) <= _SLACK_BYTES
 
     def _judge(self, descriptor: int, connection: _Connection, credit: int, drained_s: float) -> None:
         count = self._count(descriptor)
