@@ -31,6 +31,10 @@ def present_wait(parts: Parts, phase: Phase, is_at_rest: bool, now_s: float) -> 
         return Wait([], f"its own computation of the steps up to {transfer.target}, where the others are")
     if phase is Phase.REPLAYING and parts.auditor.suspect:
         return Wait([], f"its own replay of the steps up to {parts.auditor.suspect.step}")
+    if phase in (Phase.HOLDING, Phase.WAITING) and (ranks := _stranded(parts, now_s)):
+        cause = f"{name_ranks(ranks)}, whose log has an op that only a lost folder could confirm"
+        remedy = f"`mesh evict {' '.join(map(str, ranks))}`, and then start it on an empty folder"
+        return Wait(ranks, f"{cause}. It must be evicted: {remedy}", True)
     if phase is Phase.HOLDING:
         return on(*_hold(parts, now_s))
     if is_at_rest and parts.auditor.base.step < parts.replica.step:
@@ -44,6 +48,16 @@ def present_wait(parts: Parts, phase: Phase, is_at_rest: bool, now_s: float) -> 
         if rounds.timer.since_s is not None:
             return on(list(rounds.missing), f"the gradients of step {parts.replica.step}")
     return Wait([])
+
+
+def _stranded(parts: Parts, now_s: float) -> list[int]:
+    """Peers that know more than we may take from them, while every proposal that we promised is orphaned."""
+    live, hard_state = parts.contacts.everyone_live(now_s), parts.storage.hard_state
+    present = {hard_state.identity, *(heartbeat.identity for heartbeat in live.values())}
+    if len(hard_state.promises) < 2 or any(promise.identity in present for promise in hard_state.promises):
+        return []
+    ahead = [rank for rank, heartbeat in live.items() if heartbeat.length > len(parts.log)]
+    return [rank for rank in ahead if not parts.contacts.is_admitted(rank)]
 
 
 def _hold(parts: Parts, now_s: float) -> tuple[list[int], str, str]:

@@ -177,6 +177,31 @@ def test_a_hold_for_a_dead_origin_ends_or_names_it():
     assert step(nodes[0]) > held or 2 in shown["waiting_on"] or "rank 2" in str(shown["trouble"]), shown
 
 
+def test_a_backup_with_a_commit_that_nobody_can_confirm_is_named_with_the_remedy():
+    """Rank 0's first folder commits unheard. Its second is promised its admission, and may have committed."""
+    cluster, (origin, holder) = started(2, cover=True)
+    cluster.tap = lambda sender, _, message: sender or not getattr(message, "tail", ())
+    cluster.submit(origin, Op.SET_LR, rate=0.25, pinned=True, step=step(origin) + 3)
+    assert cluster.run(1, lambda: len(origin.store.entries) == 2)
+    backup, cluster.tap = copy.deepcopy(origin.store), lambda sender, _, message: sender == 0
+    cluster.wipe(origin)
+    cluster.run(0.1)
+    cluster.tap = lambda _, __, message: len(getattr(message, "promises", ())) < 2
+    cluster.start(origin)
+    assert cluster.run(2, lambda: [p.origin for p in holder.store.hard_state.promises] == [0, 0])
+    cluster.restore(origin, backup, is_noticed=True)
+    cluster.tap = lambda *_: True
+    cluster.run(0.1)
+    cluster.start(origin)
+    cluster.run(10 * TIMEOUT_S)
+    held, (trouble,) = step(holder), holder.machine.status(cluster.now).troubles
+    assert "`mesh evict 0`" in trouble
+    cluster.crash(origin)
+    origin.evicted = True
+    commit(cluster, holder, Op.ROSTER, evict=[0])
+    reach(cluster, holder, held + 5)
+
+
 def test_the_newest_rate_holds_after_a_rollback():
     """All restart from a checkpoint before the step of the first of two rates."""
     cluster, nodes = started(2, checkpoint_s=SELDOM)

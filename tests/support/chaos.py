@@ -287,7 +287,7 @@ class Chaos:
         return furthest([machine]) >= min(goal, machine.log.end) or machine.phase is Phase.HALTED
 
     def require_unaided_progress(self):
-        """Before any further op, which could hide a stuck round by restarting it."""
+        """Before any further op, which could hide a stuck round, but for an eviction that status asks for."""
         machines = [node.machine for node in self.cluster.members()]
         goal = furthest(machines) + 2
 
@@ -299,9 +299,18 @@ class Chaos:
             )
 
         runs = {machine.log.run for machine in machines}
-        assert self.cluster.run(
+        if self.cluster.run(
             self.patience_s(40), lambda: all(map(is_well, machines)) or runs != {m.log.run for m in machines}
-        ), "no progress once the faults were gone"
+        ):
+            return
+        waits = [training.wait for m in machines if (training := m.status(self.cluster.now).training)]
+        advised = [rank for wait in waits if "must be evicted" in wait.cause for rank in wait.ranks]
+        assert advised, "no progress once the faults were gone"
+        for node in (self.cluster.nodes[rank] for rank in advised):
+            self.cluster.crash(node)
+            node.evicted = True
+        self.insist(self.ask_eviction)
+        self.require_unaided_progress()
 
     def return_after_eviction(self, node):
         cluster = self.cluster

@@ -44,6 +44,8 @@ class Invariants:
     def __init__(self, cluster):
         self._cluster, self._promises = cluster, Promises()
         self.acknowledged = {}
+        # What a folder held before it was rolled back, by its identity.
+        self._once_stored = set()
         self._abandoned, self._seen, self._oracles, self._states = [], {}, {}, {}
 
     def watch(self, node):
@@ -69,6 +71,7 @@ class Invariants:
 
     def abandon(self, store):
         self._abandoned.append(store.entries)
+        self._once_stored.update((store.hard_state.identity, entry) for entry in store.entries)
         self._states.clear()
 
     def longest_log(self):
@@ -114,7 +117,9 @@ class Invariants:
         assert reply.result["step"] == entry.step
         roster, stores = node.machine.log.roster, (other.store for other in self._cluster.nodes)
         assert all(
-            s.entries[index : index + 1] == [entry] for s in stores if s.hard_state.identity in roster
+            s.entries[index : index + 1] == [entry] or (s.hard_state.identity, entry) in self._once_stored
+            for s in stores
+            if s.hard_state.identity in roster
         ), "an op was acknowledged before every member had stored it"
 
     def _check_logs(self, node):
