@@ -169,6 +169,9 @@ class Auditor:
 
     def hear(self, rank: int, progress: Progress, now_s: float) -> None:
         alarm = progress.alarm
+        # Two peers may sound an alarm at once, after different numbers of strikes. Then a halt wins.
+        if alarm.epoch == self.alarm.epoch and alarm.strikes >= _MAX_STRIKES and not self.is_halted:
+            alarm = replace(alarm, epoch=alarm.epoch + 1)
         if alarm.epoch <= self.alarm.epoch or alarm.run != self.alarm.run:
             return
         has_just_come = self._replica.step == self.base.step and not self._published and alarm.strikes == 1

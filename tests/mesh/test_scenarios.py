@@ -1,6 +1,7 @@
 """Named sequences of faults on the simulator, most of them in pairs that chance seldom brings."""
 
 import copy
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -212,6 +213,15 @@ def test_the_newest_rate_holds_after_a_rollback():
     newer = commit(cluster, nodes[0], Op.SET_LR, rate=0.125)
     reach(cluster, nodes[0], max(older, newer) + 5)
     assert nodes[0].machine.replica.page.lr == 0.125, f"older op at step {older}, newer at step {newer}"
+
+
+def test_of_two_alarms_at_once_a_halt_reaches_every_peer():
+    cluster, nodes = started(2)
+    for node, strikes in zip(nodes, (0, 2), strict=True):
+        auditor = node.machine.auditor
+        auditor.alarm, auditor.settled = replace(auditor.alarm, strikes=strikes), not strikes
+        auditor.sound("a mismatch", cluster.now)
+    assert cluster.run(5 * TIMEOUT_S, lambda: all(node.machine.phase is Phase.HALTED for node in nodes))
 
 
 def test_an_old_alarm_does_not_halt_a_later_run():
