@@ -319,6 +319,10 @@ class Chaos:
         ):
             return
         cluster.start(node)
+        # A folder that was evicted before it was ever admitted may have joined afresh since.
+        if node.store.hard_state.identity in cluster.longest_log()[-1].roster:
+            node.evicted = False
+            return
         assert cluster.run(3 * TIMEOUT_S, lambda: node.machine.evicted), "an evicted peer was not told so"
         cluster.crash(node)
         if self.rng.random() < 0.5:

@@ -146,10 +146,12 @@ class Invariants:
         if not replica.run or node.machine.activity.name or node.machine.replica.log.run != replica.run:
             return
         # A backup's checkpoint may lie past an op that came later. Nobody follows it, and it will learn.
-        is_unmoved_stranger = replica.step == replica.landed and not node.machine.contacts.is_admitted(
-            node.rank
-        )
-        if is_unmoved_stranger and len(replica.log) < len(self.longest_log()):
+        identity, longest = node.machine.storage.hard_state.identity, self.longest_log()
+        is_behind = replica.step == replica.landed and len(replica.log) < len(longest)
+        if is_behind and (
+            not node.machine.contacts.is_admitted(node.rank)
+            or (identity, longest[len(replica.log)]) in self._once_stored
+        ):
             return
         if self._cluster.states_must_be_right:
             assert self._cluster.state_is_right(node), f"rank {node.rank} has a wrong state"
