@@ -15,14 +15,13 @@ from bench.works import network_job
 from mesh.kernels.core.backend import Backend
 from mesh.kernels.core.manifest import Launch
 from mesh.views.programs import load_program
-from mesh.views.spec.workload import Workload
+from mesh.views.training.trainer import Trainer
 
 _SIZES = ("outer", "inner", "pieces", "m", "n", "k", "width", "height", "channels", "rows")
 
 
-def launches_of(program: Workload, shards: int | None) -> list[Launch]:
+def launches_of(program: Trainer, shards: int | None) -> list[Launch]:
     """Those of one peer's step, if it owns `shards` shards, or else all."""
-    assert program.job
     seen: list[Launch] = []
     bind, total = program.backend.bind, program.job.shards
 
@@ -57,6 +56,7 @@ def microseconds(backend: Backend, launches: list[Launch], turns: int = 101) -> 
 
 def main(work: str, device: str = "cpu", shards: str | None = None) -> None:
     program = load_program(network_job(work), device, 1)
+    assert isinstance(program, Trainer)
     launches = launches_of(program, int(shards) if shards else None)
     times = microseconds(program.backend, launches)
     for launch, us in zip(launches, times, strict=True):

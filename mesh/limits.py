@@ -14,6 +14,8 @@ MAX_LOG_TAIL = 256
 REMEMBERED_MOVES = 8
 #: A call with none to compare it to is stuck after this many timeouts.
 UNMEASURED_TIMEOUTS = 120
+#: What kept weights may be called. It becomes a file's name.
+KEPT_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
 
 #: Later than any step, for "no limit".
 NEVER = 2**64

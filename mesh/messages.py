@@ -161,6 +161,7 @@ class Heartbeat:
 class Gradients:
     """One peer's slot for one round: the gradients of the subtrees that tile `span`."""
 
+    #: The round's number, which is its step unless the program is stepwise.
     step: int
     tag: int
     epoch: int
@@ -205,6 +206,8 @@ class Chunk:
     offset: int
     data: Annotated[bytes, Range(1, CHUNK_BYTES)]
     unaudited: StepRange | None = None
+    #: The whole state's length, for a program whose states differ in that.
+    size: Annotated[int, Range(0, 1 << 40)] = added(0)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What the round loop needs from a program."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,12 @@ from mesh.tree import Span, additions
 Floats = NDArray[np.float32]
 #: Called with `start` once `out[start:]` is final.
 Ready = Callable[[int], None]
+Piece = bytes | memoryview
+
+OUT_OF_STEP = (
+    "in step {step}, the peers do not make the same calls of backward and map. "
+    "Those must not depend on step.leader, the clock, or anything else outside the state"
+)
 
 
 class Program(Protocol):
@@ -24,6 +30,8 @@ class Program(Protocol):
     initial_rate: float
     #: The most steps to ask of `run_alone` at once, so that the peer stays responsive.
     burst: int
+    #: The steps of a run whose OP_INIT names no end, if only the loaded program can tell.
+    length: int | None
 
     def reset(self, shards: int, first_step: int) -> None:
         """Take the initial state, and fill in the program's own fields of a cleared page."""
@@ -43,11 +51,31 @@ class Program(Protocol):
     def run_alone(self, step: int, count: int) -> int:
         """Do `count` whole steps, with the bits of `compute` and `apply`. Return how many were finite."""
 
-    def save(self) -> bytes | memoryview:
-        """The state. Its length never changes."""
+    def save(self) -> Sequence[Piece]:
+        """The state, in pieces that hold until the next call."""
 
     def load(self, state: memoryview) -> None:
         """Take a state that `save` returned."""
+
+
+@runtime_checkable
+class Stepwise(Protocol):
+    """A Program whose step is somebody's code, with any number of rounds in it.
+
+    `width` is that of the open round, and at first that of the widest. `apply` runs the code up to its next
+    round, and `run_alone` to the step's end. The state's length may change.
+    """
+
+    #: The rounds since the run began. It is part of the state.
+    serial: int
+    #: Whether the code stands at a round, and whether it has ended the run.
+    is_in_step: bool
+    has_ended: bool
+    #: Whether every step is one round, takes about as long, and changes nothing before it.
+    is_regular: bool
+
+    def begin(self, step: int) -> None:
+        """Run the step's code up to its first round, or to its end."""
 
 
 def reduce_on_host(nodes: tuple[Span, ...], parts: Sequence[Floats], out: Floats) -> None:

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import re
 import time
 from collections.abc import Callable, Coroutine
 from pathlib import Path
@@ -12,7 +13,7 @@ import zmq
 
 from mesh import wire
 from mesh.errors import BadValue, Refused, Unreachable
-from mesh.limits import MAX_REQUEST_BYTES
+from mesh.limits import KEPT_NAME, MAX_REQUEST_BYTES
 from mesh.messages import Rejection, Reply, Request
 from mesh.ops import Op, rate_to_bits
 from mesh.peers.net.addresses import check_endpoint
@@ -107,14 +108,17 @@ class Client:
         return self._call("describe")
 
     def export(self, folder: str | os.PathLike[str], *, digest: str = "") -> None:
-        """Write weights.safetensors, model.json and view.bin, all of one step.
+        """Write weights.safetensors, model.json and view.bin, all of one step, and any kept weights.
 
         With `digest`, a peer that holds any other state refuses.
         """
         from mesh.peers.files import write_atomically
 
-        files = self._call("export", **{"digest": digest} if digest else {})
+        files = self._call("export", **(state := {"digest": digest} if digest else {}))
         Path(folder).mkdir(parents=True, exist_ok=True)
+        for name in filter(re.compile(KEPT_NAME).fullmatch, files.get("kept", ())):
+            kept = self._call("export", **state, weights=name)
+            write_atomically(Path(folder) / f"{name}.safetensors", kept["weights.safetensors"])
         for name in ("weights.safetensors", "view.bin", "model.json"):
             write_atomically(Path(folder) / name, files[name])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from mesh.views.spec.fingerprint import LATER_KEYS
+from mesh.views.spec.fingerprint import CORRECTED_KEY, LATER_KEYS, SCRIPT_FILE
 
 
 def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
@@ -16,5 +16,10 @@ def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
 
 def difference_from_stored(ours: Mapping[str, str], stored: Mapping[str, str]) -> str:
     """As `first_difference`, but the stored run may be from a release that recorded fewer keys."""
+    if CORRECTED_KEY in ours and CORRECTED_KEY not in stored and ours["job"] == stored.get("job"):
+        return f"the release that stored it trained this job wrongly, as {ours[CORRECTED_KEY]}"
     comparable = {field: value for field, value in ours.items() if field in stored or field not in LATER_KEYS}
-    return first_difference(comparable, stored)
+    here, there = (
+        {k: v for k, v in each.items() if not k.startswith(SCRIPT_FILE)} for each in (comparable, stored)
+    )
+    return first_difference(here, there)

@@ -11,12 +11,19 @@ from contextlib import suppress
 #: How long an exiting daemon may show no sign of progress.
 EXIT_WAIT_S = 20.0
 _INTERVAL_S = 1.0
+#: What the `mesh` command sets for itself and its daemons, spelled so that a script can be spared it.
+ONE_BLAS_THREAD = "OPENBLAS_NUM_THREADS", "01"
 
 
 class Tether:
     def __init__(self) -> None:
         #: True while a long step or checkpoint is on its way, False once it is stuck, and else None.
         self.is_working: Callable[[], bool | None] = lambda: None
+        self._is_cut = False
+
+    def cut(self) -> None:
+        """The peer has closed, and what the process does next is its own affair."""
+        self._is_cut = True
 
     def start(self) -> None:
         threading.Thread(target=self._watch, name="tether", daemon=True).start()
@@ -24,11 +31,14 @@ class Tether:
     def _watch(self) -> None:
         with open(0, "rb", buffering=0, closefd=False) as stream:
             stream.read()
-        signal.raise_signal(signal.SIGTERM)
+        if not self._is_cut:
+            signal.raise_signal(signal.SIGTERM)
         # A user's data set may block for ever, and a launcher that has died cannot kill us.
         deadline_s = time.monotonic() + EXIT_WAIT_S
         while time.monotonic() < deadline_s:
             time.sleep(_INTERVAL_S)
+            if self._is_cut:
+                return
             if (is_working := self.is_working()) is False:
                 break
             if is_working:

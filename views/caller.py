@@ -1,84 +1,170 @@
-"""The program of a caller who owns the loop: it hands in each step's gradients, and applies the total."""
+"""The program of a caller who owns the loop.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Protocol
+The peer and the caller's code each want to call the other, so they run as two coroutines of one thread. The
+peer's calls of this program switch to the caller, whose `next_step` and `all_reduce` switch back.
+"""
 
-import numpy as np
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextvars import copy_context
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from greenlet import getcurrent, greenlet
 
 from mesh.errors import MeshError
-from mesh.kernels.core.backend import Backend
 from mesh.page import LOSS_RING, ViewPage
-from mesh.program import Floats, Ready, reduce_on_host
-from mesh.tree import Span, children
-from mesh.views.spec.fingerprint import fingerprint_of
+from mesh.program import OUT_OF_STEP, Floats, Piece, Ready, reduce_on_host
+from mesh.tree import Span
 
-#: Takes a shard's number, and writes its gradients. They may depend only on that, the step and the state.
-ShardGradients = Callable[[int, Floats], None]
+#: Writes a round's total. In place of one, None says to compute every shard here.
+Total = Callable[[Floats], None]
+
+#: A state starts with its rounds so far, and whether the run has ended.
+_HEAD = struct.Struct("<Q?7x")
+# A round's stamp, times the most shards, is exact in float32.
+_STAMPS = 8191
 
 
-class CallerModel(Protocol):
-    """A state and its update. The fields and `save` and `load` are as a Program's."""
+class Round(Protocol):
+    """One all-reduce. A shard's floats may depend only on the state, the step and its earlier rounds."""
 
     width: int
-    initial_rate: float
-    #: Whatever decides the bits, by name.
-    fingerprint: Mapping[str, str]
 
-    def reset(self, shards: int) -> None: ...
+    def compute(self, node: Span, out: Floats) -> None:
+        """Write the sum of one subtree's shards. Any may be asked for, and more than once."""
 
-    def update(self, step: int, rate: float, total: Floats) -> float | None:
-        """Return the loss; or change nothing and return None, if something is not finite."""
-
-    def save(self) -> bytes | memoryview: ...
-
-    def load(self, state: memoryview) -> None: ...
+    def finish(self, total: Total | None) -> bool:
+        """Take the result, and return whether it is finite."""
 
 
-class CallerProgram:
+def coroutine(run: Callable[..., object]) -> greenlet:
+    """It starts with our context variables, in which PyTorch keeps its compiler's settings."""
+    made = greenlet(run)
+    made.gr_context = copy_context()
+    return made
+
+
+class _Compute(NamedTuple):
+    node: Span
+    out: Floats
+
+
+class CallerProgram(ABC):
+    """A subclass holds the state."""
+
     reduce = staticmethod(reduce_on_host)
     burst = 1
-    job = serving = fused_loop = default_shards = default_steps = None
 
-    def __init__(self, model: CallerModel, backend: Backend) -> None:
-        self._model, self.backend, self.page = model, backend, ViewPage()
-        self.width, self.initial_rate = model.width, model.initial_rate
-        self.save, self.load = model.save, model.load
-        self.fingerprint = fingerprint_of("a caller's loop", model.fingerprint)
-        self._shards = 1
-        self._gradients: ShardGradients | None = None
+    def __init__(self, widest: int, initial_rate: float, length: int | None) -> None:
+        """The coroutine that makes it is the caller, unless `hand_to` names another."""
+        self.width, self.initial_rate, self.length = widest + 1, initial_rate, length
+        self.page, self.serial = ViewPage(), 0
+        self.is_in_step = self.has_ended = self.is_regular = False
+        #: Whether the present step is only run to its end, so that another state can be loaded.
+        self.is_void = False
+        #: How many steps have been.
+        self.voided = 0
+        #: The present step's, for the caller to set. Without one, the step repeats the one before.
+        self.loss: float | None = None
+        #: The coroutine that runs the peer.
+        self.peer = self._caller = getcurrent()
+        self._step = self._first_serial = 0
+        self._is_alone = self._has_diverged = False
 
-    @contextmanager
-    def handed(self, gradients: ShardGradients) -> Iterator[None]:
-        self._gradients = gradients
-        try:
-            yield
-        finally:
-            self._gradients = None
+    # What the caller calls.
+
+    def hand_to(self, loop: Callable[[], object]) -> None:
+        """Make `loop` the caller. It starts inside the first step, whose number is `step`."""
+        self._caller, self.is_regular = coroutine(lambda _: loop()), True
+
+    @property
+    def step(self) -> int:
+        return self._step
+
+    def next_step(self) -> int:
+        """End the present step, and wait for another. Its number jumps after a resume, and may go back."""
+        if self.is_in_step and not self.is_void:
+            losses, step = self.page.losses, self._step
+            losses[step % LOSS_RING] = losses[(step - 1) % LOSS_RING] if self.loss is None else self.loss
+        self.is_in_step = False
+        self.peer.switch()
+        return self._step
+
+    def all_reduce(self, round_: Round) -> None:
+        self.width = round_.width + 1
+        total = None if self._is_alone else self._serve(round_)
+        while not (round_.finish(total) or self.is_void):
+            self._has_diverged = True
+            total = self._serve(round_)
+        self.serial += 1
+
+    def _serve(self, round_: Round) -> Total | None:
+        while isinstance(order := self.peer.switch(), _Compute):
+            round_.compute(*order)
+        total: Total | None = order
+        return total
+
+    # What the peer calls.
 
     def reset(self, shards: int, first_step: int) -> None:
-        self._shards = shards
-        self._model.reset(shards)
+        self._leave_step()
+        self.serial, self.has_ended = 0, False
+        self._reset_state(shards, first_step)
+
+    def begin(self, step: int, is_alone: bool = False) -> None:
+        self._step, self._first_serial, self.loss, self.is_in_step = step, self.serial, None, True
+        self._resume(None, is_alone)
 
     def compute(self, step: int, node: Span, out: Floats, ready: Ready | None = None) -> None:
-        if self._gradients is None:
-            raise MeshError(f"step {step} was begun, but no gradients were handed in")
-        if node[1] - node[0] == 1:
-            self._gradients(node[0], out)
-            return
-        (left, right), spare = children(node), np.empty_like(out)
-        self.compute(step, left, out)
-        self.compute(step, right, spare)
-        self.reduce((left, right), (out, spare), out)
+        out[-1] = self._stamp() * (node[1] - node[0])
+        self._resume(_Compute(node, out[:-1]), False)
 
     def apply(self, step: int, nodes: tuple[Span, ...], parts: Sequence[Floats]) -> bool:
-        self.reduce(nodes, parts, total := np.empty(self.width, np.float32))
-        if (loss := self._model.update(step, self.page.lr, total)) is not None:
-            self.page.losses[step % LOSS_RING] = loss
-        return loss is not None
+        if sum(float(part[-1]) for part in parts) != self._stamp() * nodes[-1][1]:
+            raise MeshError(OUT_OF_STEP.format(step=step))
+        self._resume(partial(reduce_on_host, nodes, [part[:-1] for part in parts]), False)
+        return not self._has_diverged
 
     def run_alone(self, step: int, count: int) -> int:
-        assert count == self.burst
-        root, total = (0, self._shards), np.empty(self.width, np.float32)
-        self.compute(step, root, total)
-        return int(self.apply(step, (root,), (total,)))
+        if self.is_in_step:
+            self._resume(None, True)
+        else:
+            self.begin(step, True)
+        return int(not self._has_diverged)
+
+    def save(self) -> list[Piece]:
+        return [_HEAD.pack(self.serial, self.has_ended), *self._save_state()]
+
+    def load(self, state: memoryview) -> None:
+        self._leave_step()
+        self.serial, self.has_ended = _HEAD.unpack_from(state)
+        self._load_state(state[_HEAD.size :])
+
+    @abstractmethod
+    def _reset_state(self, shards: int, first_step: int) -> None: ...
+
+    @abstractmethod
+    def _save_state(self) -> Sequence[Piece]: ...
+
+    @abstractmethod
+    def _load_state(self, state: memoryview) -> None: ...
+
+    def _stamp(self) -> int:
+        """It follows a round's floats, and shows if peers have reached different rounds."""
+        return (self._step * 61 + self.serial - self._first_serial) % _STAMPS
+
+    def _leave_step(self) -> None:
+        """A loop's body cannot be left from outside, so it runs to its end."""
+        if self.is_in_step:
+            self.is_void, self.voided = True, self.voided + 1
+            self._resume(None, True)
+            self.is_void = False
+
+    def _resume(self, order: _Compute | Total | None, is_alone: bool) -> None:
+        self.peer, self._is_alone, self._has_diverged = getcurrent(), is_alone, False
+        if self.is_regular:
+            # So that its exceptions come here.
+            self._caller.parent = self.peer
+        self._caller.switch(order)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mesh.kernels import NUMERICS_VERSION
 from mesh.kernels.basic.statistics import statistics
 from mesh.kernels.core.backend import Backend
 from mesh.kernels.cpu.compiler import c_callable
@@ -15,7 +14,7 @@ from mesh.limits import MAX_SHARDS
 from mesh.page import PAGE_BYTES, ViewPage
 from mesh.program import Floats, Ready, reduce_on_host
 from mesh.tree import Span
-from mesh.views.spec.card import CARD_VERSION, Card
+from mesh.views.spec.card import card_of
 from mesh.views.spec.features import Features, spread
 from mesh.views.spec.fingerprint import fingerprint_of
 from mesh.views.spec.workload import NativeStep, Post
@@ -30,8 +29,9 @@ class Cubic:
     initial_rate = 0.005
     default_shards = None
     default_steps = None
+    length: int | None = None
     job = None
-    card = Card(CARD_VERSION, NUMERICS_VERSION, None, Features(shape=(1,)))
+    card = card_of(None, Features(shape=(1,)))
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -108,8 +108,8 @@ class Cubic:
         self.backend.wait()
         return self._order[DONE]
 
-    def save(self) -> bytes:
-        return self.page.params.tobytes()
+    def save(self) -> list[bytes]:
+        return [self.page.params.tobytes()]
 
     def load(self, state: memoryview) -> None:
         self.page.params[:] = np.frombuffer(state, np.float32)

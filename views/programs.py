@@ -1,5 +1,7 @@
 """Pick the code for a job file or a saved model: layers, PyTorch, or with neither, the cubic."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -12,7 +14,7 @@ from mesh.program import Floats
 from mesh.views.cubic import Cubic, evaluate_cubic
 from mesh.views.spec.card import Card
 from mesh.views.spec.job import Job, read_job
-from mesh.views.spec.saved import WEIGHTS_FILE, Origin, read_weights
+from mesh.views.spec.saved import WEIGHTS_FILE, read_weights
 from mesh.views.spec.workload import Workload
 
 
@@ -28,20 +30,25 @@ class _SavedCubic(NamedTuple):
         return evaluate_cubic(self.params, inputs.astype(np.float32))
 
 
-def load_program(job_path: Path | None, device: str, threads: int = 1, text: bytes | None = None) -> Workload:
-    """`text` stands for the contents of the job's file."""
+def load_program(
+    job_path: Path | None, device: str, threads: int = 1, text: bytes | None = None, shards: int | None = None
+) -> Workload:
+    """`text` stands for the contents of the job's file, and `shards` for its key."""
     if job_path is None:
         return Cubic(open_backend(device))
-    return build_program(read_job(job_path, text), job_path.parent, device, threads)
+    job = read_job(job_path, text)
+    return build_program(replace(job, shards=shards or job.shards), job_path.parent, device, threads)
 
 
-def build_program(job: Job, folder: Path, device: str, threads: int = 1) -> Workload:
-    """The job's paths start from `folder`."""
+def build_program(
+    job: Job, folder: Path, device: str, threads: int = 1, stored: Mapping[str, str] | None = None
+) -> Workload:
+    """The job's paths start from `folder`. With a `stored` run's fingerprint, it need only read that run."""
     # These modules take a while to import, and the cubic needs none of them.
     if job.model.torch:
-        from mesh.views.pytorch.program import pytorch_program
+        from mesh.views.pytorch.job.program import pytorch_program
 
-        return pytorch_program(job, folder, open_backend(device), threads)
+        return pytorch_program(job, folder, device, threads, stored)
     from mesh.views.data.datasets import load_data
     from mesh.views.model.blueprint import expand
     from mesh.views.training.network import network_program
@@ -53,19 +60,13 @@ def build_program(job: Job, folder: Path, device: str, threads: int = 1) -> Work
     )
 
 
-def load_model(folder: Path, card: Card, device: str, origin: Origin | None = None) -> SavedModel:
-    """The model that is saved in `folder` with that card. Only a PyTorch model needs its `origin`."""
+def load_model(folder: Path, card: Card, device: str) -> SavedModel:
+    """The model of layers, or the cubic, that is saved in `folder` with that card."""
     backend, spec, path = open_backend(device), card.model, folder / WEIGHTS_FILE
     if spec is None:
         if (params := read_weights(path).get("params")) is None or params.shape != (4,):
             raise BadValue(f"the weights in {folder} are not the cubic's")
         return _SavedCubic(params)
-    if spec.torch:
-        from mesh.views.pytorch.saved import SavedModule
-
-        if origin is None:
-            raise BadValue(f"{folder} does not say where {spec.torch} is; use load_state_dict, or --to")
-        return SavedModule(spec, card.features, read_weights(path), backend, origin)
     from mesh.views.inference.saved import SavedNetwork
 
     return SavedNetwork(spec, card.features, read_weights(path), backend)

@@ -13,8 +13,9 @@ namespace twin {
 
 template <int RULE, int HALVED>
 TWIN update(const float* __restrict__ old, float* __restrict__ next, const float* left, const float* right,
-            const float* squares, const float* scalars, float* journal, i64 size, i64 trained, i64 tracked, i64 slots,
-            float clip, float decay, float keep1, float take1, float keep2, float take2, float eps) {
+            const float* squares, const float* scalars, float* journal, i64 size, i64 trained, i64 tracked,
+            i64 decayed, i64 slots, float clip, float decay, float keep1, float take1, float keep2, float take2,
+            float eps) {
   i64 i = thread_index();
   if (i >= trained + tracked) return;
   // Threads of a bad step all write the same mark, and those that see it early skip a state nobody will use.
@@ -24,14 +25,15 @@ TWIN update(const float* __restrict__ old, float* __restrict__ next, const float
   float norm = squares ? sqrtf(squares[0]) * step.inv_count : 0.0f, w = sum(i) * step.inv_examples, m = 0.0f, v = 0.0f;
   if (i < trained) {
     float g = (sum(i) * step.inv_count) * (squares ? fminf(1.0f, clip / (norm + 1e-6f)) : 1.0f);
-    g = decay != 0.0f ? g + decay * old[i] : g;
+    g = decay != 0.0f && i < decayed ? g + decay * old[i] : g;
+    float shrink = i < decayed ? step.shrink : 1.0f;
     if (RULE == ADAM) {
       m = flush(keep1 * old[size + i] + take1 * g);
       v = flush(keep2 * old[size + trained + i] + take2 * (g * g));
-      w = old[i] * step.shrink - (step.rate * m) / (sqrtf(v) * step.inv_root + eps);
+      w = old[i] * shrink - (step.rate * m) / (sqrtf(v) * step.inv_root + eps);
     } else {
       m = RULE == MOMENTUM ? flush(keep1 * old[size + i] + g) : g;
-      w = old[i] * step.shrink - step.rate * m;
+      w = old[i] * shrink - step.rate * m;
     }
   }
   if (is_halted) return;

@@ -57,10 +57,12 @@ def _sum(halved: int, left: F32, right: F32, i: int) -> Any:
 )
 def update(
     team: Team, rule: Const, halved: Const, old: F32, new: F32, left: F32, right: F32, squares: F32,
-    scalars: F32, journal: F32, size: int, trained: int, tracked: int, slots: int,
+    scalars: F32, journal: F32, size: int, trained: int, tracked: int, decayed: int, slots: int,
     clip: float, decay: float, keep1: float, take1: float, keep2: float, take2: float, eps: float,
 ) -> None:  # fmt: skip
     """All is unfused. With `halved`, the gradients are left + right, so that addition needs no pass.
+
+    Past the first `decayed` weights, decay is 0 and shrink is 1.
 
     g = (sum inv_count) min(1, clip / (sqrt(squares) inv_count + 1e-6)) + decay w
     SGD:       w = w shrink - rate g
@@ -70,13 +72,19 @@ def update(
     """
     if journal[0] != 0:
         return
-    rate, inv_count, inv_root, shrink = scalars[RATE], scalars[INV_COUNT], scalars[INV_ROOT], scalars[SHRINK]
+    rate, inv_count, inv_root, decays_by = (
+        scalars[RATE],
+        scalars[INV_COUNT],
+        scalars[INV_ROOT],
+        scalars[SHRINK],
+    )
     norm = np.sqrt(squares[0]) * inv_count if squares else F(0)
     factor = min(F(1), clip / (norm + F(1e-6))) if squares else F(1)
     loss, finite = _sum(halved, left, right, trained + tracked), True
     for i in share(team, trained):
         g = (_sum(halved, left, right, i) * inv_count) * factor
-        g = g + decay * old[i] if decay != 0 else g
+        g = g + decay * old[i] if decay != 0 and i < decayed else g
+        shrink = decays_by if i < decayed else F(1)
         if rule == Rule.ADAM:
             m = _flush(keep1 * old[size + i] + take1 * g)
             v = _flush(keep2 * old[size + trained + i] + take2 * (g * g))

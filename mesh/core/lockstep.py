@@ -13,7 +13,7 @@ from mesh.core.recovery import Recovery
 from mesh.core.status import Status, describe
 from mesh.errors import Refused, name_ranks
 from mesh.exchange.fused import FusedSteps
-from mesh.limits import NEVER, UNMEASURED_TIMEOUTS
+from mesh.limits import UNMEASURED_TIMEOUTS
 from mesh.log import Entry
 from mesh.messages import (
     Chunk,
@@ -97,7 +97,7 @@ class Lockstep:
             return Phase.COPYING
         if parts.transfer.target is not None:
             return Phase.CATCHING_UP
-        if replica.step >= self._log.end:
+        if replica.step >= replica.end:
             return Phase.FINISHED
         if replica.step >= self._limit:
             return Phase.PAUSED
@@ -109,12 +109,15 @@ class Lockstep:
         return Phase.RUNNING
 
     @property
-    def due_step(self) -> int | None:
-        """The step that `work` has in hand or would begin, if any. After a fault it may be an earlier one."""
-        replica = self._replica
-        if self._auditor.suspect:
-            return None if self._auditor.has_replayed else replica.step
-        return replica.step if replica.step < self._reach and not replica.fault else None
+    def leads(self) -> bool:
+        """Whether this is the first of the peers that take part, and is not computing old steps."""
+        is_first = next(iter(self._rounds.assignment.spans), None) == self._parts.settings.rank
+        return is_first and self.phase not in (Phase.REPLAYING, Phase.CATCHING_UP)
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether the program holds a whole state, and not that of a step that has begun."""
+        return self._replica.is_intact
 
     @property
     def awaited(self) -> Sequence[int] | None:
@@ -132,9 +135,7 @@ class Lockstep:
         return self._parts.heartbeats.interval_s
 
     def status(self, now_s: float, losses: int = 1) -> Status:
-        return describe(
-            self._parts, self.phase, self._is_at_rest, self.due_step, self._recovery.inits, losses, now_s
-        )
+        return describe(self._parts, self.phase, self._is_at_rest, self._recovery.inits, losses, now_s)
 
     def drain(self) -> Output | None:
         outbox = self._outbox
@@ -213,7 +214,7 @@ class Lockstep:
         raise Refused("the group has no run yet: send OP_INIT first, with `mesh init`")
 
     def take_digest(self) -> bytes:
-        """Of the present state. It stays in the status until the next step."""
+        """Of the present state, which must be intact. It stays in the status until the next step."""
         return self._replica.snapshot().digest
 
     def call(self, activity: str, function: Callable[[], T]) -> T:
@@ -229,18 +230,17 @@ class Lockstep:
 
     # What time brings.
 
-    def work(self, now_s: float, steps: range | None = None) -> bool:
-        """Compute a little, if given only for `steps`. Return False if that takes a message or a tick."""
+    def work(self, now_s: float) -> bool:
+        """Compute a little. Return False if that takes a message or a tick."""
+        replica = self._replica
         if self._recovery.needs_tick:
             self.tick(now_s)
             return True
-        step = self.due_step
-        if step is None and not self._auditor.suspect:
+        if (replica.step >= self._reach or replica.fault) and not self._auditor.suspect:
             return False
-        if step is not None and steps is not None and step not in steps:
-            return False
-        self._replica.until = NEVER if steps is None else steps.stop
         moved = self._compute(now_s)
+        if replica.stepwise and replica.stepwise.has_ended:
+            self._recovery.needs_tick |= moved
         if self._feed.is_due:
             self._losses += self._feed.take()
         return moved
@@ -263,7 +263,9 @@ class Lockstep:
         is_active = replica.run and not (auditor.suspect or auditor.is_halted or parts.heartbeats.evicted)
         if is_active:
             recovery.keep_up(peers, now_s)
-        self._set_limits(max([0, *(peer.step for peer in peers.values())]))
+        # A stepwise program cannot rest inside a step, so one that has begun counts as taken.
+        steps = (peer.frontier if replica.stepwise else peer.step for peer in peers.values())
+        self._set_limits(max([(replica.step + 1) * replica.is_in_step, *steps]))
         if self._is_at_rest:
             recovery.rest(peers, now_s)
         auditor.judge(now_s)

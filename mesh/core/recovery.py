@@ -6,7 +6,7 @@ from mesh.control.contacts import BEHIND
 from mesh.core.parts import Parts
 from mesh.errors import name_ranks
 from mesh.log import Entry
-from mesh.messages import Progress
+from mesh.messages import Phase, Progress
 from mesh.ops import Op, rate_from_bits
 from mesh.snapshot import Snapshot
 from mesh.state.audit import PeerDigest
@@ -105,6 +105,11 @@ class Recovery:
             self.start_afresh()
         if replica.fault and (ahead := [rank for rank, peer in peers.items() if peer.step > replica.step]):
             auditor.sound(f"our training diverged, and that of {name_ranks(ahead)} did not", now_s)
+            self.start_afresh()
+            return
+        ends = {rank: peer.step for rank, peer in peers.items() if peer.phase is Phase.FINISHED}
+        if early := [rank for rank, end in ends.items() if end <= replica.step and end < replica.end]:
+            auditor.sound(f"the run has ended for {name_ranks(early)}, and not for us", now_s)
             self.start_afresh()
             return
         was_computing = transfer.target is not None

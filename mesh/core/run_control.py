@@ -49,7 +49,7 @@ class RunControl:
     def limit(self, furthest: int) -> int:
         """The step at which to rest. A peer that got past the pause point draws the others after it."""
         stops = [step for step in (self.pause_at, self.stop_at) if step is not None]
-        return min(self._replica.log.end, max(furthest, min(stops, default=NEVER)))
+        return min(self._replica.end, max(furthest, min(stops, default=NEVER)))
 
     def pause(self, request: str) -> None:
         self._waiters.append(_Waiter(request, "pause"))

@@ -49,8 +49,6 @@ class Status:
     has_stopped: bool
     #: Whether it has finished or halted, no audit can still undo that, and no partner needs it.
     is_over: bool
-    #: See `Lockstep.due_step`.
-    due_step: int | None
     members: Sequence[int]
     #: These three count since the process started.
     steps_by_path: Mapping[str, int]
@@ -72,9 +70,7 @@ class Status:
         return sum(self.steps_by_path.values())
 
 
-def describe(
-    parts: Parts, phase: Phase, is_at_rest: bool, due_step: int | None, inits: int, losses: int, now_s: float
-) -> Status:
+def describe(parts: Parts, phase: Phase, is_at_rest: bool, inits: int, losses: int, now_s: float) -> Status:
     contacts, activity, log = parts.contacts, parts.activity, parts.log
     is_ready = parts.replica.run and phase is not Phase.STARTING
     training = (
@@ -92,7 +88,6 @@ def describe(
         phase=phase,
         has_stopped=parts.run_control.stopped or parts.heartbeats.evicted,
         is_over=phase in (Phase.FINISHED, Phase.HALTED) and _is_over(parts, phase, now_s),
-        due_step=due_step,
         members=tuple(parts.storage.members),
         steps_by_path={path.value: steps for path, steps in parts.rounds.steps.items()},
         timeouts=parts.rounds.timer.timeouts,
@@ -101,7 +96,7 @@ def describe(
         is_stuck=activity.is_stuck,
         troubles=troubles,
         run=log.run,
-        run_steps=log.steps if log.run else None,
+        run_steps=(parts.replica.program.length if log.steps is None else log.steps) if log.run else None,
         training=training,
     )
 
@@ -123,11 +118,11 @@ def _training(parts: Parts, wait: Wait, losses: int, now_s: float) -> Training:
         run_tag=parts.log.tags[replica.run],
         shards=replica.shards,
         step=replica.step,
-        end=None if parts.log.end == NEVER else parts.log.end,
+        end=None if replica.end == NEVER else replica.end,
         rate=page.lr,
         losses=replica.losses(losses),
         digest=replica.current.digest if replica.current else b"",
-        state_bytes=len(base.data),
+        state_bytes=replica.state_bytes,
         err=page.err,
         pending=page.pending,
         round=page.round,

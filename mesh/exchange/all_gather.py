@@ -24,7 +24,7 @@ class AllGather:
         self._replica, self._auditor = replica, auditor
         self.page = ExchangePage(settings.peers, replica.shards, replica.program.width, outbox.buffer)
         self.assignment = Assignment({}, (), (0, 0))
-        #: Up to this step, messages may have been lost, so a round that waits asks for them.
+        #: Up to this round, messages may have been lost, so a round that waits asks for them.
         self.ask_until = -1
         self._asked_at: int | None = None
 
@@ -70,11 +70,11 @@ class AllGather:
 
     def expect_losses(self) -> None:
         """What was sent to us for this round and the next may have been lost or refused."""
-        self._asked_at, self.ask_until = None, max(self.ask_until, self._replica.step + 1)
+        self._asked_at, self.ask_until = None, max(self.ask_until, self._replica.serial + 1)
 
     def ask(self, ranks: Sequence[int]) -> bool:
         """At most once a round, and only after `expect_losses`. Return whether we asked."""
-        step = self._replica.step
+        step = self._replica.serial
         if self._asked_at == step or (step > self.ask_until and self._asked_at is not None):
             return False
         self._asked_at, self.ask_until = step, max(self.ask_until, step)
@@ -84,8 +84,8 @@ class AllGather:
     def resend(self, rank: int, step: int) -> None:
         if own := self.page.get(self._rank, step):
             self._send((rank,), own)
-        elif step < self._replica.step:
-            # An empty slot tells a peer one step behind to stop waiting, and compute our part itself.
+        elif step < self._replica.serial:
+            # An empty slot tells a peer that is behind to stop waiting, and compute our part itself.
             self._send((rank,), Gradients(step, *self._auditor.era, (0, 0), False, b"", b""))
 
     def _collect(self, peek: Peek, step: int) -> None:

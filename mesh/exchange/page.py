@@ -37,6 +37,10 @@ class ExchangePage:
         self._parts: dict[int, dict[Span, Floats]] = {}
         self._views: dict[int, tuple[Span, Slot]] = {}
 
+    def resize(self, width: int) -> None:
+        """For the rounds from now on. Sealed slots stay as they are."""
+        self._width, self.inline = width, False
+
     def claim(self, rank: int, step: int, span: Span) -> Slot:
         """Empty a slot, and return its memory. `seal` completes it."""
         place = 2 * rank + (step + 1) % 2

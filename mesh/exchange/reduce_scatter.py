@@ -94,7 +94,7 @@ class ReduceScatter:
 
     def serve(self, rank: int, want: WantGradients) -> None:
         # Whoever asks may finish its round without reducing its pieces, so we must not wait for those.
-        if self._fallback.ask_until < want.step <= self._replica.step + 1:
+        if self._fallback.ask_until < want.step <= self._replica.serial + 1:
             self._fallback.ask_until = want.step
         self._fallback.resend(rank, want.step)
 

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 from mesh.control.contacts import Contacts
 from mesh.control.context import Context
-from mesh.errors import name_ranks
+from mesh.errors import BadMessage, MeshError, name_ranks
 from mesh.exchange.all_gather import AllGather
 from mesh.exchange.fused import FusedRunner, FusedSteps
 from mesh.exchange.interface import Assignment, Exchange, Gathered, Path
 from mesh.exchange.reduce_scatter import ReduceScatter
 from mesh.exchange.timer import RoundTimer
 from mesh.messages import Gradients, WantGradients
+from mesh.program import OUT_OF_STEP
 from mesh.state.audit import Auditor, PeerDigest
 from mesh.state.replica import Replica
 
@@ -53,6 +54,8 @@ class Rounds:
         )
         # What we published for the open round.
         self._own: Gradients | None = None
+        # A stepwise program's messages for rounds that it has yet to reach, and whose width is so unknown.
+        self._early: dict[tuple[object, ...], tuple[int, Gradients | WantGradients]] = {}
         #: Whose gradients the open round lacks.
         self.missing: list[int] = []
         self._audit_now, self.timer.since_s = True, None
@@ -89,16 +92,25 @@ class Rounds:
         return bool(gone)
 
     def take(self, rank: int, gradients: Gradients) -> None:
-        log = self._replica.log
-        if (
-            0 <= gradients.step - self._replica.step <= 1
-            and gradients.epoch == self._auditor.alarm.epoch
-            and (gradients.tag == log.tag or log.supports(gradients.tag, gradients.step))
-        ):
-            self._exchange.take(rank, gradients)
+        replica, log = self._replica, self._replica.log
+        ahead = gradients.step - replica.serial
+        if not (0 <= ahead <= 1 and gradients.epoch == self._auditor.alarm.epoch):
+            return
+        if replica.stepwise and (ahead or not self._own):
+            self._early[rank, gradients.step, gradients.span, gradients.piece] = rank, gradients
+        elif gradients.tag == log.tag or log.supports(gradients.tag, replica.step + ahead):
+            try:
+                self._exchange.take(rank, gradients)
+            except BadMessage as error:
+                if replica.stepwise:
+                    raise MeshError(OUT_OF_STEP.format(step=replica.step)) from error
+                raise
 
     def serve(self, rank: int, want: WantGradients) -> None:
-        self._exchange.serve(rank, want)
+        if self._replica.stepwise and bool(self._own) <= want.step - self._replica.serial <= 1:
+            self._early[rank, want.step] = rank, want
+        else:
+            self._exchange.serve(rank, want)
 
     def work(self, limit: int, now_s: float) -> bool:
         """Make one move towards `limit`. Return False if that takes a message or more time."""
@@ -124,14 +136,19 @@ class Rounds:
         self.lost.intersection_update(members)
         ranks = [rank for rank in members if rank not in self.lost]
         self.assignment = all_gather.assignment = Assignment.even(replica.shards, ranks, self._rank)
-        scatters = ReduceScatter.pays(replica.program.width, len(ranks)) and not self._settings.shares_memory
+        self._choose_exchange()
+        all_gather.expect_losses()
+
+    def _choose_exchange(self) -> None:
+        replica, all_gather, peers = self._replica, self._all_gather, len(self.assignment.spans)
+        scatters = ReduceScatter.pays(replica.program.width, peers) and not self._settings.shares_memory
         self._exchange: Exchange = (
             ReduceScatter(self._context, replica, all_gather) if scatters else all_gather
         )
-        all_gather.expect_losses()
 
     def _begin(self, limit: int, now_s: float) -> None:
         if not self.assignment.partners and self._contacts.is_admitted(self._rank):
+            self._early.clear()
             self._count(Path.ALONE, self._replica.run_alone(limit), limit)
             return
         if self._fused and not self._replica.step % self._fused.interval and self._is_routine(now_s):
@@ -139,7 +156,29 @@ class Rounds:
             self._count(Path.FUSED, done, limit)
             if not needs_round:
                 return
+        if self._replica.stepwise:
+            self._open_stepwise(limit, now_s)
+        else:
+            self._publish(now_s)
+
+    def _open_stepwise(self, limit: int, now_s: float) -> None:
+        replica, auditor = self._replica, self._auditor
+        replica.heading = replica.step + 1
+        # It is the last chance for an audit, or for a peer that wants the state that we reached alone.
+        if not replica.is_in_step and (self._audit_now or not (auditor.settled and auditor.sources)):
+            replica.snapshot()
+        if replica.begin():
+            self._count(Path.ALONE, 1, limit)
+            return
+        self._all_gather.page.resize(replica.program.width)
+        self._choose_exchange()
         self._publish(now_s)
+        early, self._early = self._early, {}
+        for rank, message in early.values():
+            if isinstance(message, Gradients):
+                self.take(rank, message)
+            else:
+                self.serve(rank, message)
 
     def _is_routine(self, now_s: float) -> bool:
         """Whether the next step needs no audit, and no partner has begun an ordinary round for it."""
@@ -153,15 +192,19 @@ class Rounds:
         )
 
     def _publish(self, now_s: float) -> None:
-        replica, auditor, step = self._replica, self._auditor, self._replica.step
-        replica.heading = step + 1
-        digest = replica.snapshot().digest if self._audit_now or not auditor.settled else b""
+        replica, auditor, step = self._replica, self._auditor, self._replica.serial
+        replica.heading = replica.step + 1
+        is_wanted = self._audit_now or not auditor.settled
+        digest = replica.snapshot().digest if is_wanted and self._can_audit() else b""
         audit_next = not digest and now_s >= auditor.due_s
         own = Gradients(step, replica.tag, auditor.alarm.epoch, self.assignment.own, audit_next, digest, b"")
         own.is_marked = bool(digest and auditor.base.unaudited)
         self._exchange.publish(own)
         auditor.record(step, own.span, own.payload)
         self._own = own
+
+    def _can_audit(self) -> bool:
+        return self._replica.has_state and not self._replica.is_past_first_round
 
     def _wait(self, now_s: float) -> bool:
         if self.timer.since_s is None:
@@ -192,18 +235,25 @@ class Rounds:
                 ((n, g) for n, g in gathered.parts.items() if ours.get(n) is not g), now_s
             ):
                 return False
-        if digests:
+        if digests and self._can_audit():
             if not auditor.compare(digests, now_s):
                 return False
             auditor.record(own.step, own.span, own.payload)
+        if self._replica.stepwise:
+            # Whoever was asked for its digest too late gives it at the next step.
+            attached = len(digests) + bool(own.digest)
+            audit_next |= 0 < attached <= len(gathered.headers) or (self._audit_now and not own.digest)
         self._audit_now = audit_next
         return True
 
     def _apply(self, gathered: Gathered, limit: int, now_s: float) -> None:
         self._auditor.rely_on(self.assignment.partners)
-        done = self._replica.apply(gathered.parts)
-        if done:
+        done, spans = self._replica.apply(gathered.parts), self.assignment.spans
+        if not self._replica.fault:
             self._own = None
+            if self._replica.stepwise and any(h.span != spans[r] for r, h in gathered.headers.items()):
+                # A partner that is several rounds ahead sends nothing unless it is asked.
+                self._all_gather.expect_losses()
         else:
             # Training has diverged only if the gradients were right. If not, the replay lifts the halt.
             self._auditor.recheck(gathered.parts.items(), now_s)

@@ -51,7 +51,7 @@ class Auditor:
         self.sources: set[int] = set()
         #: When to ask for the next audit.
         self.due_s = -math.inf
-        #: The state that the running replay is checking.
+        #: The state that the running replay is checking. It is empty if a step had begun to change it.
         self.suspect: Snapshot | None = None
         self.finding: Finding | None = None
         #: The outcome of the latest mismatch, in words.
@@ -64,6 +64,7 @@ class Auditor:
         self._resumed: StepRange | None = None
         # Shorter than `interval_s` after a loss, so that frequent losses do not undo all progress.
         self._spacing_s = math.inf
+        # By round.
         self._published: dict[int, tuple[Span, int]] = {}
         # Whether `_published` has all that the others may have taken from this rank since their base.
         self._has_record = False
@@ -72,17 +73,11 @@ class Auditor:
 
     @property
     def interval_s(self) -> float:
-        return max(self._settings.audit_s, len(self.base.data) / _AUDITED_BYTES_PER_S)
+        return max(self._settings.audit_s, self._replica.state_bytes / _AUDITED_BYTES_PER_S)
 
     @property
     def is_halted(self) -> bool:
         return self.alarm.strikes >= _MAX_STRIKES
-
-    @property
-    def has_replayed(self) -> bool:
-        """Whether the running replay has nothing left to compute."""
-        step = self._replica.step
-        return self.suspect is not None and step >= self.suspect.step and step not in self._published
 
     @property
     def era(self) -> Era:
@@ -109,10 +104,10 @@ class Auditor:
         snapshot = self._replica.snapshot()
         return replace(snapshot, unaudited=self.base.unaudited, sources=frozenset(self.sources))
 
-    def record(self, step: int, span: Span, payload: bytes | memoryview) -> None:
+    def record(self, serial: int, span: Span, payload: bytes | memoryview) -> None:
         """Remember what we published. One wrong peer misleads all, so states cannot show who was first."""
         is_small = len(payload) < _LARGE_BYTES
-        self._published[step] = span, xxh3_64_intdigest(payload) if is_small else self._checksum([payload])
+        self._published[serial] = span, xxh3_64_intdigest(payload) if is_small else self._checksum([payload])
 
     def rely_on(self, ranks: Iterable[int]) -> None:
         """Call before their gradients are applied."""
@@ -144,7 +139,7 @@ class Auditor:
 
     def concede(self, rank: int, now_s: float) -> None:
         """Let a peer start from our present state, which it would take too long to compute again."""
-        if not self.sources and self._replica.step > self.base.step:
+        if not self.sources and self._replica.step > self.base.step and self._replica.has_state:
             stretch = StepRange(self.base.step, self._replica.step)
             self._outbox.warnings.append(f"{stretch} stay unaudited: rank {rank} copies their result")
             self._rebase(replace(self._replica.snapshot(), is_base=True, unaudited=self.unaudited), now_s)
@@ -155,7 +150,7 @@ class Auditor:
         self._spacing_s = max(self._settings.audit_s, (now_s - self.based_s) / 4)
         self.due_s = min(self.due_s, now_s + self._spacing_s)
         self._go_back(self._unaided or self.base, now_s)
-        self._published = {step: sent for step, sent in self._published.items() if step < self._replica.step}
+        self._published = {at: sent for at, sent in self._published.items() if at < self._replica.serial}
         self._has_record = False
         self._outbox.warnings.append(
             f"going back from step {left} to step {self._replica.step}, "
@@ -186,21 +181,25 @@ class Auditor:
         """Redo some steps with every shard computed here, or finish the replay."""
         replica, suspect = self._replica, self.suspect
         assert suspect is not None
-        if replica.step in self._published:
-            span, checksum = self._published.pop(replica.step)
+        is_behind = replica.step < min(suspect.step, replica.end)
+        if is_behind and replica.begin():
+            return
+        # The suspect's own step is not begun, if that may change the state.
+        if replica.serial in self._published and (is_behind or not replica.stepwise):
+            span, checksum = self._published.pop(replica.serial)
             known = {node: replica.compute(node) for node in subtrees(replica.shards, span)}
-            if (
-                self._first_wrong_sums is None
-                and self._checksum([s.data for s in known.values()]) != checksum
-            ):
+            is_wrong = self._checksum([part.data for part in known.values()]) != checksum
+            if is_wrong and self._first_wrong_sums is None:
                 self._first_wrong_sums = replica.step
-            if replica.step < suspect.step and replica.apply(known):
-                return
-        elif replica.step < suspect.step:
+            if is_behind:
+                replica.apply(known)
+        elif is_behind:
             replica.run_alone(min([suspect.step, *(s for s in self._published if s > replica.step)]))
-            if not replica.fault:
-                return
-        was_wrong = replica.snapshot().digest != suspect.digest
+        if is_behind and not replica.fault:
+            return
+        was_wrong = bool(suspect.digest) and not (
+            replica.has_state and replica.snapshot().digest == suspect.digest
+        )
         self.finding = Finding(self._first_wrong_sums, was_wrong, self._suspect_sources, self._has_record)
         self.suspect, self._has_record, self._outbox.news = None, True, True
         self._published.clear()
@@ -233,7 +232,9 @@ class Auditor:
 
     def _begin(self, alarm: Alarm, cause: str, now_s: float) -> None:
         replica = self._replica
-        suspect = self.suspect or replica.snapshot()
+        suspect = self.suspect or (
+            replica.snapshot() if replica.has_state else Snapshot(replica.step, replica.tag, b"", b"")
+        )
         if not self.suspect:
             self._suspect_sources, self._first_wrong_sums = tuple(sorted(self.sources)), None
         self.alarm, self.settled, self.finding, self.verdict = alarm, False, None, ""

@@ -24,7 +24,7 @@ class Checkpointer:
         # The initial state can be drawn again, so it is saved only as the state at which a run rests.
         is_initial = auditor.base.step == replica.log.init.step
         snapshots = [] if is_initial else [auditor.base]
-        if with_own and (replica.step > auditor.base.step or is_initial):
+        if with_own and replica.has_state and (replica.step > auditor.base.step or is_initial):
             snapshots.append(auditor.own_state())
         for snapshot in snapshots:
             if self._saved.get(snapshot.is_base) != snapshot.digest:

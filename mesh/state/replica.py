@@ -9,7 +9,7 @@ import numpy as np
 from mesh.limits import NEVER
 from mesh.log import ControlLog
 from mesh.page import LOSS_RING
-from mesh.program import Floats, Program, Ready
+from mesh.program import Floats, Program, Ready, Stepwise
 from mesh.snapshot import STEP_BYTES, Snapshot
 from mesh.state.activity import Activity
 from mesh.tree import Span, tiling
@@ -26,11 +26,14 @@ class Replica:
     def __init__(self, program: Program, log: ControlLog, activity: Activity | None = None) -> None:
         self.program, self.page, self.log = program, program.page, log
         self.activity = activity or Activity()
-        self.step = 0
+        self.stepwise = stepwise = program if isinstance(program, Stepwise) else None
+        self._call = self.activity.call_once if stepwise and not stepwise.is_regular else self.activity.call
+        #: The next step, and the number of the next round. They differ only for a stepwise program.
+        self.step = self.serial = 0
+        #: Whether a round of the present step has been applied.
+        self.is_past_first_round = False
         #: The step to which the work in hand may take the state.
         self.heading = 0
-        #: A burst of steps ends here at the latest.
-        self.until = NEVER
         self.shards = 1
         #: The run that the state belongs to, and a log under which it was reached.
         self.run = self.tag = 0
@@ -40,13 +43,31 @@ class Replica:
         self.fault = ""
         #: The snapshot of the present state, if one was taken.
         self.current: Snapshot | None = None
+        #: The length of the latest snapshot.
+        self.state_bytes = 0
         self._is_jumping = False
         self._rate_until = NEVER
 
     @property
-    def loss(self) -> float | None:
-        """The latest step's loss."""
-        return next(iter(self.losses(1)), None)
+    def end(self) -> int:
+        log, length = self.log, self.program.length
+        if self.stepwise and self.stepwise.has_ended and not self._is_jumping:
+            return min(self.step + self.is_in_step, log.end)
+        return log.init.step + length if log.run and log.end == NEVER and length is not None else log.end
+
+    @property
+    def is_in_step(self) -> bool:
+        return self.stepwise is not None and self.stepwise.is_in_step
+
+    @property
+    def has_state(self) -> bool:
+        """Whether `snapshot` can be called. A step that has begun may have changed anything."""
+        return self.current is not None or self.is_intact
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether the program still holds the state before the present step."""
+        return self.stepwise is None or self.stepwise.is_regular or not self.stepwise.is_in_step
 
     def losses(self, most: int) -> list[float]:
         """Those of the latest steps, as far as the work in hand leaves them in the ring."""
@@ -70,9 +91,11 @@ class Replica:
         self.page.losses[:] = np.frombuffer(data[STEP_BYTES:_HEAD_BYTES], np.float32)
         self.activity.call_once("loading a state", self.program.load, data[_HEAD_BYTES:])
         self._land(snapshot.step)
+        self.state_bytes = len(data)
         self.current = Snapshot(snapshot.step, self.tag, snapshot.data, snapshot.digest)
 
     def snapshot(self) -> Snapshot:
+        assert self.has_state
         if self.current is None:
             self.current = self.activity.call_once(HASHING, self._capture)
         return self.current
@@ -82,35 +105,46 @@ class Replica:
         self.tag = self.log.tag
         self.page.lr, self._rate_until = self.log.rate_at(self.step, self.program.initial_rate)
 
+    def begin(self) -> int:
+        """Bring the program to a round, unless its step turns out to have none. Return the steps done."""
+        if self.stepwise is None or self.stepwise.is_in_step:
+            return 0
+        self.heading = self.step + 1
+        self._call("beginning a step", self.stepwise.begin, self.step)
+        return 0 if self.is_in_step else self.advance(1, 1)
+
     def compute(self, node: Span, out: Floats | None = None, ready: Ready | None = None) -> Floats:
         out = np.empty(self.program.width, np.float32) if out is None else out
         ready = ready and self.activity.callback(ready)
-        self.activity.call(_computing(node[1] - node[0]), self.program.compute, self.step, node, out, ready)
+        self._call(_computing(node[1] - node[0]), self.program.compute, self.step, node, out, ready)
         return out
 
     def apply(self, known: Mapping[Span, Floats]) -> int:
-        """Take one step, computing whichever gradients are not known. Return the steps done."""
+        """Finish a round, computing whichever gradients are not known. Return the steps done."""
         nodes = _tiling(self.shards, tuple(known))
         parts = [known[node] if node in known else self.compute(node) for node in nodes]
-        return self.advance(
-            int(self.activity.call("updating", self.program.apply, self.step, nodes, parts)), 1
-        )
+        is_finite = self._call("updating", self.program.apply, self.step, nodes, parts)
+        if is_finite and self.stepwise and self.stepwise.is_in_step:
+            self.serial, self.is_past_first_round = self.stepwise.serial, True
+            return 0
+        return self.advance(int(is_finite), 1)
 
     def run_alone(self, limit: int) -> int:
         """Take a burst of steps towards `limit`, computing every shard. Return the steps done."""
         count = self.burst(limit)
         self.heading = self.step + count
-        done = self.activity.call("computing whole steps", self.program.run_alone, self.step, count)
+        done = self._call("computing whole steps", self.program.run_alone, self.step, count)
         return self.advance(done, count)
 
     def burst(self, limit: int) -> int:
         """How many steps the program may take without looking up."""
-        return min(limit, self.until, self._rate_until, self.step + self.program.burst) - self.step
+        return min(limit, self._rate_until, self.step + self.program.burst) - self.step
 
     def advance(self, done: int, asked: int) -> int:
         """Note the steps that the program took. Fewer than were asked means that training diverged."""
         self.page.step = self.heading = self.step = self.step + done
-        self.current = None
+        self.serial = self.stepwise.serial if self.stepwise else self.step
+        self.current, self.is_past_first_round = None, False
         if self.step >= self._rate_until:
             self.follow_log()
         if done < asked:
@@ -121,9 +155,10 @@ class Replica:
         return done
 
     def _capture(self) -> Snapshot:
-        parts = self.step.to_bytes(STEP_BYTES, "little"), self.page.losses, self.program.save()
+        parts = self.step.to_bytes(STEP_BYTES, "little"), self.page.losses, *self.program.save()
         # NumPy lets other threads run while it copies gigabytes, and `bytes` would not.
         data = np.concatenate([np.frombuffer(part, np.uint8) for part in parts]).data
+        self.state_bytes = len(data)
         return Snapshot(self.step, self.tag, data, hashlib.sha256(data).digest())
 
     def _leave(self, heading: int) -> None:
@@ -131,8 +166,9 @@ class Replica:
 
     def _land(self, step: int) -> None:
         self.page.step = self.step = self.landed = step
+        self.serial = self.stepwise.serial if self.stepwise else step
         self.page.clear_pending()
-        self.fault, self._is_jumping = "", False
+        self.fault, self._is_jumping, self.is_past_first_round = "", False, False
         self.jumps += 1
         self.follow_log()
 

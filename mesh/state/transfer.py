@@ -25,7 +25,7 @@ class Transfer:
     allowed_timeouts, allowed_audits = 12.0, 2.0
 
     def __init__(self, context: Context, contacts: Contacts, replica: Replica, auditor: Auditor) -> None:
-        self._settings, self._storage, self._outbox = context
+        self._settings, self._outbox = context.settings, context.outbox
         self._contacts, self._replica, self._auditor = contacts, replica, auditor
         #: Whom we are copying from.
         self.donor: int | None = None
@@ -86,18 +86,18 @@ class Transfer:
         end = offset + self.chunk_bytes
         if end < len(offer.data):
             self._offers[rank] = offer
-        data = bytes(offer.data[offset:end])
-        chunk = Chunk(offer.step, offer.tag, auditor.alarm.epoch, offer.digest, offset, data, offer.unaudited)
-        self._outbox.send((rank,), chunk)
+        data, size = bytes(offer.data[offset:end]), len(offer.data) if self._replica.stepwise else 0
+        origin = offer.step, offer.tag, auditor.alarm.epoch, offer.digest
+        self._outbox.send((rank,), Chunk(*origin, offset, data, offer.unaudited, size))
 
     def take(self, rank: int, chunk: Chunk, now_s: float) -> Snapshot | None:
         """Add a chunk. Return the state once it is whole and checked."""
-        size = len(self._auditor.base.data)
         if rank != self.donor or chunk.epoch != self._auditor.alarm.epoch:
             return None
         if chunk.offset == 0 and chunk.digest != self._digest and chunk.step > self._replica.step:
+            size = chunk.size if self._replica.stepwise else len(self._auditor.base.data)
             self._digest, self._data, self._filled = chunk.digest, np.empty(size, np.uint8), 0
-        end = self._filled + len(chunk.data)
+        end, size = self._filled + len(chunk.data), len(self._data)
         if chunk.digest != self._digest or chunk.offset != self._filled or end > size:
             return None
         self._data.data[self._filled : end], self._filled = chunk.data, end

@@ -23,6 +23,7 @@ from mesh.peers.cli import control, launch, models
 from mesh.peers.cli.options import app
 from mesh.peers.net.descriptors import raise_limit
 from mesh.peers.node.heap import tune_for_start
+from mesh.peers.tether import ONE_BLAS_THREAD
 
 # Importing these adds their commands.
 __all__ = ["control", "launch", "main", "models"]
@@ -44,7 +45,7 @@ def _options(
 def main() -> None:
     tune_for_start()
     # Nothing here calls BLAS, and starting its threads takes time.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault(*ONE_BLAS_THREAD)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     limit = raise_limit()

@@ -144,19 +144,6 @@ def dump(
     out.write_bytes(Client(to, keys=keys).dump())
 
 
-@app.command(epilog="Example: mesh export --to tcp://127.0.0.1:7700 --out runs/model")
-def export(
-    to: To,
-    out: Annotated[Path, Option(metavar="DIR", help="A new folder.")],
-    keys: KeysDir = None,
-    timeout: Annotated[float, Option(metavar="SECONDS", help="How long the transfer may take.")] = 30.0,
-) -> None:
-    """Save a live peer's weights for PyTorch or, if its model is of layers, `mesh predict`."""
-    if (out / "weights.safetensors").exists():
-        raise BadValue(f"{out} already holds a model; choose another --out")
-    Client(to, keys=keys, timeout=timeout).export(out)
-
-
 @app.command(epilog="Example: mesh evaluate --to tcp://127.0.0.1:7700")
 def evaluate(to: To, keys: KeysDir = None, as_json: Json = False) -> None:
     """Print a live peer's loss and accuracy on the job's test set."""

@@ -22,9 +22,9 @@ from mesh.peers.cli.options import (
     LogFormat,
     Logs,
     Loss,
-    OneDevice,
     OnLoss,
     Recheck,
+    ScriptArguments,
     Shards,
     Steps,
     Timeout,
@@ -42,15 +42,25 @@ if TYPE_CHECKING:
 @app.command(epilog="Example: mesh run examples/spirals.toml --peers 3 --out runs/spirals")
 def run(
     job: JobFile = None,
+    given: ScriptArguments = None,
     peers: Annotated[int | None, Option(min=1, max=MAX_PEERS, metavar="N", help="Default: 2.")] = None,
     steps: Steps = None,
     shards: Shards = None,
     device: Annotated[
-        str, Option(metavar="D[,D...]", help="cpu, cuda or auto; or one for each peer.")
-    ] = "cpu",
+        str | None,
+        Option(
+            metavar="D[,D...]",
+            help="cpu, cuda or auto; or one for each peer. Default: cpu; for a script, auto.",
+        ),
+    ] = None,
     threads: Annotated[
         int | None,
-        Option(min=1, max=256, metavar="N", help="For each CPU peer. Default: its share of the cores."),
+        Option(
+            min=1,
+            max=256,
+            metavar="N",
+            help="For each CPU peer. Default: its share of the cores; for PyTorch, 1.",
+        ),
     ] = None,
     link: Linked = LinkKind.ZMQ,
     out: Annotated[
@@ -77,7 +87,9 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Start daemons, train to the end, and stop them."""
+    from mesh.peers.launch.child import ScriptRun
     from mesh.peers.launch.run import RunOptions, devices_for, run_job
+    from mesh.peers.launch.script import is_script, script_arguments
 
     logs.configure(log_format is LogFormat.JSON)
     if ray and link is LinkKind.SHM:
@@ -90,9 +102,13 @@ def run(
         own = {"metrics": f"{metrics.rpartition(':')[0]}:{first + rank}"} if metrics else {}
         return [f"--{name}={value}" for name, value in (passed | own).items()]
 
+    # With --json, standard output has the result alone.
+    script = ScriptRun(script_arguments(job, given), 2 if as_json else 1)
+    device = device or ("auto" if is_script(job) else "cpu")
     devices, shows_bar = devices_for(device, peers), log_format is LogFormat.TEXT
     options = RunOptions(job, devices, threads, steps, shards, out, port, restarts, ray, arguments, shows_bar)
-    result = run_job(replace(options, covers=on_loss is OnLoss.COVER, timeout_s=timeout))
+    options = replace(options, covers=on_loss is OnLoss.COVER, timeout_s=timeout)
+    result = run_job(replace(options, script=script) if is_script(job) else options)
     if not as_json:
         result["peers"] = ", ".join(status["device"] for status in result["peers"])
         result["steps_per_s"] = round(result["steps_per_s"], 1)
@@ -110,10 +126,19 @@ def peer(
         Path, Option(metavar="DIR", help="This peer's own folder, for its log and checkpoints.")
     ],
     job: Annotated[
-        Path | None, Argument(envvar="MESH_JOB", help="A job file. Without one, the program is the cubic.")
+        Path | None,
+        Argument(envvar="MESH_JOB", help="A job file, or a script. Without one, the program is the cubic."),
     ] = None,
-    device: OneDevice = Device.CPU,
-    threads: Annotated[int, Option(min=1, max=256, metavar="N", help="For a CPU peer.")] = 1,
+    given: ScriptArguments = None,
+    device: Annotated[
+        Device | None,
+        Option(
+            case_sensitive=False, help="auto takes a GPU if one is usable. Default: cpu; for a script, auto."
+        ),
+    ] = None,
+    threads: Annotated[
+        int | None, Option(min=1, max=256, metavar="N", help="For a CPU peer. Default: 1.")
+    ] = None,
     link: Linked = LinkKind.ZMQ,
     bind: Annotated[
         str | None, Option(metavar="EP", help="Listen here, if not at the address in --peers.")
@@ -130,9 +155,13 @@ def peer(
     quiet: Annotated[bool, Option("--quiet", help="Log only faults and their repair.")] = False,
     tethered: Annotated[bool, Option("--tethered", hidden=True)] = False,
     job_from_input: Annotated[bool, Option("--job-from-input", hidden=True)] = False,
+    scratch: Annotated[str | None, Option(hidden=True)] = None,
+    run_out: Annotated[str | None, Option(hidden=True)] = None,
+    run_shards: Annotated[int | None, Option(hidden=True)] = None,
 ) -> None:
     """Run one daemon. A fresh one waits for OP_INIT; a restarted one goes on by itself."""
     from mesh.core import Settings
+    from mesh.peers.launch.script import Orders, PeerOrders, Script, become, is_script, script_arguments
     from mesh.peers.node.daemon import run_daemon
     from mesh.peers.node.peer import PeerOptions
 
@@ -151,13 +180,28 @@ def peer(
         link is LinkKind.SHM,
     )
     served = split_host_port(metrics, "--metrics") if metrics else None
+    arguments = script_arguments(job, given)
+    if job and is_script(job):
+        paths = str(state.absolute()), bind, str(keys.absolute()) if keys else None
+        orders = PeerOrders(
+            settings,
+            tuple(endpoints),
+            *paths,
+            insecure,
+            metrics,
+            log_format is LogFormat.JSON,
+            quiet,
+            scratch,
+            run_out,
+        )
+        become(Script(str(job.absolute()), arguments), Orders(device or Device.AUTO, threads, orders))
     text = bytes.fromhex(sys.stdin.readline()) if job_from_input else None
     job_folder = str(job.absolute().parent) if job else ""
 
     def load() -> "Workload":
         from mesh.views.programs import load_program
 
-        return load_program(job, device.value, threads, text)
+        return load_program(job, (device or Device.CPU).value, threads or 1, text, run_shards)
 
     options = PeerOptions(settings, endpoints, state, bind, keys, insecure, served, job_folder)
     run_daemon(options, load, tethered)

@@ -1,6 +1,7 @@
 """Commands for finished runs and for the kernels."""
 
 import json
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -22,7 +23,8 @@ def predict(
     to: Annotated[str | None, Option(metavar="EP", help="Ask a live peer.")] = None,
     device: OneDevice = Device.CPU,
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="Write the raw outputs to this .npy file.")
+        Path | None,
+        Option(metavar="FILE", help="Write the raw outputs to this .npy file; or by name, to an .npz."),
     ] = None,
     keys: KeysDir = None,
     as_json: Json = False,
@@ -31,27 +33,71 @@ def predict(
     import numpy as np
 
     from mesh.peers.cli.predict import predict_finished, predict_live, print_predictions
+    from mesh.views.spec.features import flat_outputs
 
     given = paths or []
-    if out and out.suffix != ".npy":
-        raise BadValue("--out writes a .npy file, and must be named so; for CSV, redirect the output")
+    if out and out.suffix not in (".npy", ".npz"):
+        raise BadValue(
+            "--out writes a .npy file or an .npz file, and must be named so; for CSV, redirect the output"
+        )
     if to and len(given) <= 1:
         outputs, features = predict_live(Client(to, keys=keys), next(iter(given), None))
     elif not to and 1 <= len(given) <= 2:
         outputs, features = predict_finished(given[0], next(iter(given[1:]), None), device.value)
     else:
         raise BadValue("use `mesh predict DIR INPUT`, or `mesh predict --to EP INPUT`")
-    if out:
-        np.save(out, outputs)
+    if out and out.suffix == ".npz":
+        np.savez(out, allow_pickle=False, **outputs)
+    elif out:
+        np.save(out, flat_outputs(outputs, features))
     else:
-        print_predictions(outputs, features, as_json)
+        print_predictions(flat_outputs(outputs, features), features, as_json)
+
+
+class ExportFormat(StrEnum):
+    SAFETENSORS = "safetensors"
+    PRETRAINED = "pretrained"
+
+
+@app.command(epilog="Example: mesh export runs/lora --format pretrained --out adapter")
+def export(
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder.")],
+    folder: Annotated[
+        Path | None, Argument(metavar="[DIR]", help="A run's --out, or a peer's --state.")
+    ] = None,
+    to: Annotated[
+        str | None, Option(metavar="EP", envvar="MESH_TO", help="Ask a live peer, if there is no DIR.")
+    ] = None,
+    kind: Annotated[
+        ExportFormat,
+        Option("--format", case_sensitive=False, help="pretrained is for Transformers and PEFT."),
+    ] = ExportFormat.SAFETENSORS,
+    weights: Annotated[
+        str, Option(metavar="NAME", help="Weights that the run kept, such as best.")
+    ] = "weights",
+    keys: KeysDir = None,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="How long a transfer may take.")] = 30.0,
+) -> None:
+    """Save a run's or a live peer's weights, for PyTorch or for `from_pretrained`."""
+    if folder:
+        from mesh.peers.cli.export import export as write
+
+        write(folder, out, kind is ExportFormat.PRETRAINED, weights)
+    elif not to or kind is ExportFormat.PRETRAINED or weights != "weights":
+        raise BadValue("use `mesh export DIR`, or without --format and --weights, `mesh export --to EP`")
+    elif (out / "weights.safetensors").exists():
+        raise BadValue(f"{out} already holds a model; choose another --out")
+    else:
+        Client(to, keys=keys, timeout=timeout).export(out)
 
 
 @app.command(epilog="Example: mesh verify runs/spirals")
 def verify(
     folder: Annotated[Path, Argument(metavar="DIR", help="A run's --out, or a peer's --state.")],
     device: OneDevice = Device.CPU,
-    job: Annotated[Path | None, Option(metavar="FILE", help="The job file, if its data has moved.")] = None,
+    job: Annotated[
+        Path | None, Option(metavar="FILE", help="The job file or the script, if it has moved.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Replay a run from its first step, and confirm its digests."""

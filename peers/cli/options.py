@@ -41,7 +41,11 @@ class LogFormat(StrEnum):
     JSON = "json"
 
 
-JobFile = Annotated[Path | None, Argument(help="A job file. Without one, the program is the cubic.")]
+JobFile = Annotated[
+    Path | None,
+    Argument(help="A job file, or a script that calls join. Without one, the program is the cubic."),
+]
+ScriptArguments = Annotated[list[str] | None, Argument(metavar="[-- ARGS]", help="For a script.")]
 To = Annotated[
     str, Option(metavar="EP", envvar="MESH_TO", help="Any peer's address, such as tcp://127.0.0.1:7700.")
 ]

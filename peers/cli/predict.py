@@ -4,6 +4,7 @@ import csv
 import json
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,25 +20,46 @@ from mesh.views.data.inputs import read_inputs
 from mesh.views.spec.card import Card
 from mesh.views.spec.features import Features, spread
 
+if TYPE_CHECKING:
+    from mesh.views.pytorch.job.saved import SavedModule
+
 # What the built-in program predicts from, if no file is given.
 _DEFAULT_POINTS = 64
 
 
-def predict_live(client: Client, path: Path | None) -> tuple[Floats, Features]:
+def predict_live(client: Client, path: Path | None) -> tuple[dict[str, Floats], Features]:
     card = parse(Card, client.describe())
-    return client.predict(_inputs(path, card)), card.features
+    return {"outputs": client.predict(_inputs(path, card))}, card.features
 
 
-def predict_finished(folder: Path, path: Path | None, device: str) -> tuple[Floats, Features]:
+def predict_finished(folder: Path, path: Path | None, device: str) -> tuple[dict[str, Floats], Features]:
+    """The outputs by name."""
     from mesh.views.programs import load_model
-    from mesh.views.spec.saved import Origin, read_card
+    from mesh.views.spec.saved import WEIGHTS_FILE, read_card
 
-    card, origin = read_card(folder), None
-    inputs = _inputs(path, card)
-    if card.model and card.model.torch and (history := read_history(state_folders(folder))):
-        origin = Origin(Path(history.run_identity.job_folder), history.run_identity.facts)
-    outputs = load_model(folder, card, device, origin).predict(inputs)
-    return card.features.in_target_units(outputs), card.features
+    card = read_card(folder)
+    inputs = path if path and card.model and card.features.inputs == "compound" else _inputs(path, card)
+    if card.model and card.model.torch:
+        outputs = saved_module(folder, card, folder / WEIGHTS_FILE, device).outputs(inputs)
+    else:
+        assert not isinstance(inputs, Path)
+        outputs = {"outputs": load_model(folder, card, device).predict(inputs)}
+    if card.features.target_mean:
+        outputs = {"outputs": card.features.in_target_units(next(iter(outputs.values())))}
+    return outputs, card.features
+
+
+def saved_module(folder: Path, card: Card, weights: Path, device: str) -> "SavedModule":
+    """The run in `folder` says where the code of its PyTorch model is."""
+    from mesh.views.pytorch.job.saved import SavedModule
+    from mesh.views.spec.saved import Origin, read_weights
+
+    assert card.model
+    if (history := read_history([folder, *state_folders(folder)])) is None:
+        raise BadValue(f"{folder} does not say where {card.model.torch} is; use load_state_dict, or --to")
+    identity = history.run_identity
+    origin = Origin(Path(identity.job_folder), identity.facts, identity.facts.get("data.collate", ""))
+    return SavedModule(card.model, card.features, read_weights(weights), device, origin)
 
 
 def print_predictions(outputs: Floats, features: Features, as_json: bool) -> None:
@@ -52,6 +74,10 @@ def print_predictions(outputs: Floats, features: Features, as_json: bool) -> Non
 
 
 def _inputs(path: Path | None, card: Card) -> Array:
+    if card.script:
+        raise BadValue(f"only {card.script} knows how to run its model; load the weights there")
+    if path is not None and card.features.inputs == "compound":
+        raise BadValue("this model takes several inputs, which a live peer does not; use `mesh predict DIR`")
     if path is not None:
         return read_inputs(path, card.features)
     if card.model is not None:

@@ -71,7 +71,7 @@ class SharedMemorySteps:
         """Of a rank's words, as the program's device sees them."""
         page = self._pages[rank]
         if rank not in self._mapped or self._mapped[rank][0] is not page:
-            tensor = self._program.backend.share(page[:PAGE_BYTES])
+            tensor = self._loop.backend.share(page[:PAGE_BYTES])
             self._mapped[rank] = page, tensor.address, tensor
         return self._mapped[rank][1]
 

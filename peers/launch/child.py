@@ -22,9 +22,20 @@ class Exit(NamedTuple):
     cause: str
 
 
+class ScriptRun(NamedTuple):
+    arguments: Sequence[str]
+    #: The descriptor that gets what it prints.
+    output: int
+
+
 class Child:
     def __init__(
-        self, arguments: Sequence[str], job: bytes, say: Callable[[str], None], cores: Sequence[int] = ()
+        self,
+        arguments: Sequence[str],
+        job: bytes,
+        say: Callable[[str], None],
+        cores: Sequence[int] = (),
+        script: ScriptRun | None = None,
     ) -> None:
         """`job` stands for the job file's contents, and `say` gets each line of the log.
 
@@ -35,10 +46,20 @@ class Child:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("MESH_")}
         flags = "--tethered", "--quiet", "--log-format=json", *["--job-from-input"] * bool(job)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "mesh", "peer", *arguments, *flags],
+            [
+                sys.executable,
+                "-P",
+                "-u",
+                "-m",
+                "mesh",
+                "peer",
+                *arguments,
+                *flags,
+                *(["--", *script.arguments] if script else []),
+            ],
             stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stdout=script.output if script else subprocess.PIPE,
+            stderr=subprocess.PIPE if script else subprocess.STDOUT,
             env={**inherited, "PYTHONPATH": os.pathsep.join(search)},
             start_new_session=True,
             errors="replace",
@@ -93,8 +114,9 @@ class Child:
         self._process.wait()
 
     def _relay_log(self) -> None:
-        assert self._process.stdout
-        with self._process.stdout as lines:
+        log = self._process.stderr or self._process.stdout
+        assert log
+        with log as lines:
             for line in lines:
                 self._heard_s = time.monotonic()
                 message, is_fatal = parse_line(line)

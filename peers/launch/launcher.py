@@ -2,18 +2,21 @@
 
 import logging
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from mesh.errors import Evicted, MeshError
-from mesh.peers.launch.child import Child, Exit
+from mesh.peers.launch.child import Child, Exit, ScriptRun
+from mesh.peers.launch.script import REFUSED_STATUS, SCRIPT_FAILED
 from mesh.peers.logs import relay
 from mesh.peers.net.descriptors import require_descriptors
 
 _log = logging.getLogger("mesh")
 # A small or medium model gains little from more.
 _MOST_THREADS = 8
+_POLL_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Launch:
     job: bytes = b""
     #: Whether the others go on without a peer.
     covers: bool = False
+    script: ScriptRun | None = None
 
 
 class Launcher:
@@ -52,6 +56,7 @@ class Launcher:
         self.present = list(self.ranks)
         #: Whether a daemon left in good order, which it does only when told to.
         self.was_stopped = False
+        self._script_failures: set[tuple[int, str]] = set()
 
     def start(self) -> None:
         raise NotImplementedError
@@ -68,16 +73,20 @@ class Launcher:
             if not end.status:
                 self.was_stopped = True
                 continue
-            if not restart:
+            if not restart or end.status == REFUSED_STATUS:
                 raise MeshError(end.cause if end.status > 0 else f"rank {rank}: {end.cause}")
             done, most = self.restarts[rank], self._launch.max_restarts
             if Evicted.WORDS in end.cause:
                 self._give_up(rank, f"rank {rank} {Evicted.WORDS}", True)
+            elif (rank, end.cause) in self._script_failures:
+                self._give_up(rank, f"{end.cause}, as it did before its restart", self._launch.covers)
             elif done >= most:
                 cause = f"rank {rank} crashed, and {done} restarts are the limit: {end.cause}"
                 self._give_up(rank, cause, self._launch.covers)
             else:
                 self.restarts[rank] += 1
+                if end.cause.startswith(SCRIPT_FAILED):
+                    self._script_failures.add((rank, end.cause))
                 _log.warning("rank %d crashed (%s); restart %d of %d", rank, end.cause, done + 1, most)
                 self._restart(rank)
 
@@ -98,7 +107,9 @@ class Launcher:
 
     def _arguments(self, rank: int, threads: int) -> list[str]:
         place = f"--rank={rank}", f"--peers={','.join(self.endpoints)}"
-        computing = f"--device={self._launch.devices[rank]}", f"--threads={threads}"
+        computing = [f"--device={self._launch.devices[rank]}"]
+        if self._launch.threads or not self._launch.script:
+            computing.append(f"--threads={threads}")
         return [*self._launch.arguments[rank], *place, *computing]
 
 
@@ -126,14 +137,29 @@ class LocalLauncher(Launcher):
             for child in self._children.values():
                 child.kill()
 
+    def let_scripts_end(self, ranks: Sequence[int]) -> None:
+        """What follows a finished loop may take any time. Raises MeshError if it fails."""
+        for child in self._children.values():
+            child.release()
+        while True:
+            ends = [self._exit_of(rank) for rank in ranks]
+            if failure := next((end for end in ends if end and end.status), None):
+                raise MeshError(f"the run has finished, but after its loop {failure.cause}")
+            if all(ends):
+                return
+            time.sleep(_POLL_S)
+
     def _exit_of(self, rank: int) -> Exit | None:
         return self._children[rank].poll()
 
     def _restart(self, rank: int) -> None:
         threads, cores = share_cores(self._launch.devices, self._launch.threads)
         arguments = [*self._arguments(rank, threads), f"--state={self._launch.folders[rank]}"]
+        # Before its loop, a script takes a thread for each core that it may use, and must take as many as
+        # alone.
+        bound = [] if self._launch.script else cores[rank]
         self._children[rank] = child = Child(
-            arguments, self._launch.job, lambda line: relay(rank, line), cores[rank]
+            arguments, self._launch.job, lambda line: relay(rank, line), bound, self._launch.script
         )
         self.pids[rank] = child.pid
 

@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,8 +18,10 @@ from typing import Any, TypeVar
 from mesh.errors import BadValue, MeshError, Refused, Unreachable
 from mesh.limits import UNMEASURED_TIMEOUTS
 from mesh.peers.client import Client
+from mesh.peers.launch.child import ScriptRun
 from mesh.peers.launch.launcher import Launch, Launcher, LocalLauncher
 from mesh.peers.launch.progress import TrainingBar
+from mesh.peers.launch.script import OWN_OUT, is_script, require_file
 from mesh.peers.store.outdir import OutDir
 from mesh.snapshot import StepRange
 from mesh.views.spec.job import read_job, read_job_text
@@ -54,16 +56,29 @@ class RunOptions:
     #: As the daemons have them.
     covers: bool = False
     timeout_s: float = 5.0
+    #: If `job` is a script.
+    script: ScriptRun | None = None
 
 
 def run_job(options: RunOptions) -> dict[str, Any]:
     """Return what `mesh run --json` prints."""
+    try:
+        return _run_job(options)
+    except MeshError as error:
+        if options.out or not str(error).startswith(OWN_OUT):
+            raise
+        _log.info("%s; starting again with that as --out", error)
+        return _run_job(replace(options, out=Path(str(error).removeprefix(OWN_OUT))))
+
+
+def _run_job(options: RunOptions) -> dict[str, Any]:
     with open_run(options) as run:
         run.begin()
         if options.job and not options.out:
             _log.info("without --out, the weights will not be kept")
         _log.info("watch with: %s", run.monitor_command)
         statuses, results = run.collect()
+        run.let_scripts_end([status["rank"] for status in statuses])
     busiest = max(statuses, key=lambda status: status["counters"]["steps"])
     rate = busiest["counters"]["steps"] / busiest["training_s"] if busiest["training_s"] else 0.0
     # The digests are equal, so the peer that can vouch for most speaks for all.
@@ -78,8 +93,13 @@ def run_job(options: RunOptions) -> dict[str, Any]:
 
 @contextmanager
 def open_run(options: RunOptions) -> Iterator["Run"]:
-    text = read_job_text(options.job) if options.job else b""
-    job = read_job(options.job, text) if options.job else None
+    job, text = None, b""
+    if options.job and is_script(options.job):
+        require_file(options.job)
+        if options.ray:
+            raise BadValue("--ray runs job files; start a script's peers with `mesh peer` on each host")
+    elif options.job:
+        job = read_job(options.job, text := read_job_text(options.job))
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda received, _: sys.exit(128 + received))
@@ -90,9 +110,21 @@ def open_run(options: RunOptions) -> Iterator["Run"]:
         stack.callback(out.close, publish=options.out is not None)
         if options.out:
             stack.push(lambda kind, _error, _trace: _advise(out) if kind else None)
-        bar = stack.enter_context(TrainingBar(options.shows_bar))
+        bar = stack.enter_context(TrainingBar(options.shows_bar and not options.script))
         ranks = range(len(options.devices))
         job_argument = [str(options.job.absolute())] if options.job else []
+        if options.script:
+            job_argument += [
+                f"--scratch={scratch}",
+                *[f"--run-out={out.path.absolute()}"] * bool(options.out),
+            ]
+        elif (
+            job
+            and job.model.torch
+            and (shards := out.history.log.init.shards if out.history else options.shards)
+        ):
+            # A PyTorch model is tried on loading, with the shards that it will have.
+            job_argument.append(f"--run-shards={shards}")
         launch = Launch(
             options.devices,
             # PyTorch's bits depend on its threads, which must so not depend on the number of peers.
@@ -104,10 +136,12 @@ def open_run(options: RunOptions) -> Iterator["Run"]:
             scratch,
             text,
             options.covers,
+            options.script,
         )
         launcher = _launcher(launch, options.ray)
         stack.callback(launcher.close)
-        run = Run(options, job.steps if job and options.steps is None else options.steps, out, launcher, bar)
+        steps = job.steps if job and options.steps is None else options.steps
+        run = Run(options, steps, not (options.script or (job and job.epochs)), out, launcher, bar)
         try:
             yield run
         except (KeyboardInterrupt, SystemExit):
@@ -133,8 +167,16 @@ def _launcher(launch: Launch, ray_address: str | None) -> Launcher:
 
 class Run:
     def __init__(
-        self, options: RunOptions, steps: int | None, out: OutDir, launcher: Launcher, bar: TrainingBar
+        self,
+        options: RunOptions,
+        steps: int | None,
+        keeps_end: bool,
+        out: OutDir,
+        launcher: Launcher,
+        bar: TrainingBar,
     ) -> None:
+        """See `OutDir.seed`."""
+        self._keeps_end = keeps_end
         self._options, self._steps, self._out, self._launcher, self._bar = options, steps, out, launcher, bar
         self._started = False
         #: The latest status of a peer with a run. That peer is asked first.
@@ -155,7 +197,9 @@ class Run:
     def begin(self, paused: bool = False) -> None:
         """Start the daemons, and the run that they are to train or to resume."""
         options, out, launcher = self._options, self._out, self._launcher
-        first_step = out.seed(len(options.devices), self._steps, options.shards) if out.history else 0
+        first_step = (
+            out.seed(len(options.devices), self._steps, options.shards, self._keeps_end) if out.history else 0
+        )
         launcher.start()
         for rank in launcher.ranks:
             self.until(partial(self._is_up, rank), rank)
@@ -198,6 +242,11 @@ class Run:
                 if (status := self._poll(rank, True)) and status["digest"] == digest:
                     raise
 
+    def let_scripts_end(self, ranks: Sequence[int]) -> None:
+        if self._options.script and isinstance(self._launcher, LocalLauncher):
+            self._started = False
+            self._launcher.let_scripts_end(ranks)
+
     def stop(self) -> None:
         """Have the group stop at one step and compare its states, so that a resume starts from there."""
         if not self._started:
@@ -239,6 +288,8 @@ class Run:
 
     def _present(self) -> list[int]:
         self._launcher.check(restart=self._started)
+        if self._launcher.was_stopped and self._options.script and not self._started:
+            raise MeshError("the script ended without running a loop over mesh.torch.join")
         if self._launcher.was_stopped:
             raise MeshError(f"the run was stopped before its end{self._how_to_resume()}")
         return list(self._launcher.present)

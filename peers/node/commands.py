@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import numpy as np
@@ -14,7 +15,9 @@ from mesh.limits import MAX_PEERS, MAX_STEP, Rank, Shards, Step
 from mesh.log import Entry
 from mesh.ops import UNKNOWN_OP_RESULT, Op
 from mesh.peers.net.keys import Role
-from mesh.schema import Range, plain
+from mesh.peers.store import initial
+from mesh.program import Stepwise
+from mesh.schema import Range, plain, suggest
 from mesh.views.data.inputs import fit_shape
 
 if TYPE_CHECKING:
@@ -24,6 +27,7 @@ Word = Annotated[int, Range(0, 2**32 - 1)]
 Result = dict[str, Any] | None
 # What msgpack's 32-bit lengths leave for a file.
 _MAX_FILE_BYTES = 2**32 - 2**20
+_INITIAL_STATE_BYTES = 32 << 20
 
 
 class Needs(Enum):
@@ -51,6 +55,12 @@ class RequestContext:
             raise Refused("this peer's program cannot describe, evaluate, export or run its model")
         return serving
 
+    def require_intact(self) -> None:
+        if not self.core.is_intact:
+            raise Refused(
+                "this peer's script is held up inside a step; `mesh export DIR` reads its newest checkpoint"
+            )
+
 
 @dataclass(frozen=True)
 class Command:
@@ -70,6 +80,7 @@ class Reading(Command):
     digest: str = ""
 
     def read(self, context: RequestContext, activity: str, function: Callable[[], dict[str, Any]]) -> Result:
+        context.require_intact()
         if self.digest and context.core.take_digest().hex() != self.digest:
             training = context.core.status(context.now_s).training
             step = training.step if training else 0
@@ -113,6 +124,10 @@ class SetLr(Command):
     at_step: Step | None = None
 
     def run(self, context: RequestContext) -> Result:
+        if isinstance(context.program, Stepwise) and not context.program.initial_rate:
+            raise Refused(
+                "the first optimiser starts with no rate, so a new one cannot be taken as a multiple of it"
+            )
         entry = Entry(Op.SET_LR, self.at_step or 0, request=context.request, rate_bits=self.rate_bits)
         context.core.submit(entry, context.now_s, pinned=self.at_step is not None)
         return None
@@ -196,17 +211,51 @@ class Statistics(Reading):
         return self.read(context, "taking statistics", context.serving.statistics)
 
 
+@dataclass(frozen=True)
 class Export(Reading):
-    def run(self, context: RequestContext) -> Result:
-        def files() -> dict[str, bytes]:
-            from mesh.views.spec.saved import model_files
+    #: The name of kept weights; by default, the present ones.
+    weights: str = ""
 
-            weights = context.serving.weights()
+    def run(self, context: RequestContext) -> Result:
+        def files() -> dict[str, Any]:
+            from mesh.views.spec.saved import model_files
+            from mesh.views.spec.workload import Keeping
+
+            serving = context.serving
+            kept = list(serving.kept) if isinstance(serving, Keeping) else []
+            if self.weights and self.weights not in kept:
+                raise Refused(
+                    f"no weights are kept as {self.weights[:64]!r}; "
+                    f"{suggest(self.weights, ['weights', *kept])}"
+                )
+            weights = (
+                serving.kept_weights(self.weights)
+                if self.weights and isinstance(serving, Keeping)
+                else serving.weights()
+            )
             if (size := sum(array.nbytes for array in weights.values())) > _MAX_FILE_BYTES:
                 raise Refused(f"the weights have {size:,} bytes, and an export carries {_MAX_FILE_BYTES:,}")
-            return model_files(context.serving.card, weights) | {"view.bin": bytes(context.program.page.data)}
+            return model_files(serving.card, weights) | {
+                "view.bin": bytes(context.program.page.data),
+                "kept": kept,
+            }
 
         return self.read(context, "exporting", files)
+
+
+@dataclass(frozen=True)
+class InitialState(Command):
+    """The control server answers this one itself, since peers ask each other while they load."""
+
+    #: None for the digest alone.
+    offset: Annotated[int, Range(0, 1 << 50)] | None = None
+
+    def read(self, folder: Path) -> dict[str, Any]:
+        if (path := initial.find([folder])) is None or self.offset is None:
+            return {"digest": initial.digest_in(path) if path else "", "data": b""}
+        with path.open("rb") as file:
+            file.seek(self.offset)
+            return {"data": file.read(_INITIAL_STATE_BYTES)}
 
 
 @dataclass(frozen=True)
@@ -216,6 +265,7 @@ class Predict(Command):
     inputs: bytes
 
     def run(self, context: RequestContext) -> Result:
+        context.require_intact()
         features = context.serving.card.features
         shape = features.shape
         if len(self.inputs) != self.rows * math.prod(shape) * 4:
@@ -245,4 +295,5 @@ COMMANDS: dict[str, type[Command]] = {
     "statistics": Statistics,
     "export": Export,
     "predict": Predict,
+    "initial_state": InitialState,
 }

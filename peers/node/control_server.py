@@ -1,6 +1,7 @@
 """Answer whatever arrives at a peer's address, within a bounded share of the time while it trains."""
 
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mesh import wire
@@ -14,7 +15,7 @@ from mesh.peers.net.handshake import Handshake
 from mesh.peers.net.keys import Role
 from mesh.peers.net.link import LARGE_FRAME_BYTES, Call, Link
 from mesh.peers.node.budget import Budget
-from mesh.peers.node.commands import COMMANDS, Command, Needs, RequestContext, Status
+from mesh.peers.node.commands import COMMANDS, Command, InitialState, Needs, RequestContext, Status
 from mesh.peers.node.status import Reporter
 from mesh.schema import parse, suggest
 
@@ -34,8 +35,10 @@ _QUICKLY_HASHED_BYTES = 64 << 20
 class ControlServer:
     """For the thread that holds the peer's lock."""
 
-    def __init__(self, link: Link, handshake: Handshake, reporter: Reporter, peers: int) -> None:
-        self._peers = peers
+    def __init__(
+        self, link: Link, handshake: Handshake, reporter: Reporter, peers: int, folder: Path
+    ) -> None:
+        self._peers, self._folder = peers, folder
         self._link, self._handshake, self._reporter = link, handshake, reporter
         self._served: tuple[Lockstep, Workload] | None = None
         self._queue: dict[str, Command] = {}
@@ -111,7 +114,11 @@ class ControlServer:
         assert self._served
         if command.needs is Needs.NOTHING:
             return True
-        if not is_main or self._served[0].phase is Phase.STARTING:
+        core = self._served[0]
+        if not is_main or core.phase is Phase.STARTING:
+            return False
+        # Inside a script's step, it waits for the step's end, unless that may never come.
+        if not core.is_intact and core.phase in (*_TRAINING, Phase.COPYING):
             return False
         return command.needs is Needs.STATE or self._may_spend(self._readings, time.monotonic())
 
@@ -134,10 +141,11 @@ class ControlServer:
             training and training.state_bytes <= _QUICKLY_HASHED_BYTES
         )
         has_digest, phase = bool(training and training.digest), status.phase
-        if is_main and is_worth_it and training and self._may_spend(self._digests, now_s):
+        if is_main and is_worth_it and training and core.is_intact and self._may_spend(self._digests, now_s):
             has_digest = bool(core.take_digest()) and core.phase is not Phase.STARTING
             self._spend(self._digests, now_s)
-        may_wait = is_worth_it and not status.is_stuck
+        is_held_up = not core.is_intact and phase not in _TRAINING
+        may_wait = is_worth_it and not (status.is_stuck or is_held_up)
         for (route, request), (command, deadline_s) in list(self._statuses.items()):
             if has_digest or not (may_wait and (now_s < deadline_s or phase in _STILL)):
                 del self._statuses[route, request]
@@ -185,6 +193,10 @@ class ControlServer:
             return self._answered[request.id]
         # The client asks again until the whole of a large reply is in. On this connection, it will be.
         if self._sent.get(request.id) == call.route:
+            return None
+        if isinstance(command, InitialState):
+            self._pending[request.id] = call.route
+            self.reply(Reply(request.id, command.read(self._folder)), remember=False)
             return None
         is_new = request.id not in self._pending
         if is_new:

@@ -33,13 +33,13 @@ def run_daemon(options: PeerOptions, load: Callable[[], "Workload"], is_tethered
         tether.start()
     with suppress(KeyboardInterrupt), Peer(options, load) as peer:
         _on_signals(terminate)
-        tether.is_working = lambda: _is_working(peer.status)
+        tether.is_working = lambda: is_working(peer.status)
         tune_for_training()
         while is_running and not peer.poll(_POLL_S).has_stopped:
             pass
 
 
-def _is_working(status: Status) -> bool | None:
+def is_working(status: Status) -> bool | None:
     """An old status means that the peer hangs with its lock held."""
     is_recent = time.monotonic() - status.taken_s < _RECENT_S
     return not status.is_stuck if status.activity and is_recent else None

@@ -42,34 +42,23 @@ class EventLoop:
         #: As of the latest tick. Any thread may read it.
         self.status: Status = core.status(time.monotonic())
 
-    def run(self, seconds: float, steps: range | None) -> None:
-        """Take turns for so long, and at least one; or until the core needs a step outside `steps`."""
+    def run(self, seconds: float) -> None:
+        """Take turns for so long, and at least one."""
         core, link, deliver, clock = self._core, self._link, self._transport.deliver, time.monotonic
-        now_s, was_inside = clock(), False
-        end_s = now_s + seconds
-        if steps is not None:
-            # Only the tick that a long call may have left due.
-            self._work(now_s, range(0))
+        end_s = (now_s := clock()) + seconds
         while not self.status.has_stopped:
             if now_s >= self._look_due_s:
                 self._look(0.0)
                 now_s = clock()
                 self._look_due_s = now_s + _LOOK_INTERVAL_S
-            if steps is not None:
-                step = core.due_step
-                if was_inside if step is None else step not in steps:
-                    break
-                was_inside = step is not None
-            if not self._work(now_s, steps):
+            if not self._work(now_s):
                 # A small round is over before a sleeper would wake.
                 if (awaited := core.awaited) is None or (rank := link.spin(awaited, now_s)) is None:
-                    self._idle(min(self._tick_interval_s, seconds), steps)
+                    self._idle(min(self._tick_interval_s, seconds))
                 elif deliver(core, rank, *link.receive(rank)):
                     self.tick()
             if (now_s := clock()) >= end_s:
                 break
-        if steps is not None:
-            self.publish()
 
     def tick(self) -> None:
         now_s = time.monotonic()
@@ -100,9 +89,9 @@ class EventLoop:
             self._flush_due_s = now_s + _FLUSH_INTERVAL_S
             self._loss_writer.flush()
 
-    def _work(self, now_s: float, steps: range | None) -> bool:
+    def _work(self, now_s: float) -> bool:
         core, held = self._core, self._transport.held
-        moved = core.work(now_s, steps)
+        moved = core.work(now_s)
         if output := core.drain():
             self._carry_out(output)
         if held:
@@ -112,13 +101,10 @@ class EventLoop:
                 self.tick()
         return moved
 
-    def _idle(self, wait_s: float, steps: range | None) -> None:
+    def _idle(self, wait_s: float) -> None:
         if self._core.awaited is None:
             self.tick()
-        is_callers_turn = (
-            steps is not None and (step := self._core.due_step) is not None and step not in steps
-        )
-        if not (is_callers_turn or self._work(time.monotonic(), steps)):
+        if not self._work(time.monotonic()):
             self._look(wait_s)
 
     def _look(self, wait_s: float) -> None:

@@ -1,6 +1,7 @@
 """One peer, whose loop its caller drives. It touches nothing that belongs to the whole process."""
 
 import logging
+import os
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -8,11 +9,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from mesh import wire
 from mesh.core import Lockstep, Settings, Status
-from mesh.errors import Evicted, MeshError
+from mesh.errors import BadValue, Evicted, MeshError
 from mesh.limits import MAX_SHARDS
 from mesh.messages import Phase
 from mesh.peers.net.handshake import Handshake
@@ -20,6 +21,7 @@ from mesh.peers.net.keys import Keys
 from mesh.peers.net.link import Link
 from mesh.peers.net.shared_memory import SharedPages
 from mesh.peers.net.transport import Transport
+from mesh.peers.node.commands import Init, RequestContext
 from mesh.peers.node.control_server import ControlServer
 from mesh.peers.node.control_thread import ControlThread
 from mesh.peers.node.loop import EventLoop
@@ -50,6 +52,8 @@ class PeerOptions:
     metrics: tuple[str, int] | None = None
     #: The folder that the job's paths start from.
     job_folder: str = ""
+    #: For a script, how to run it again.
+    script: dict[str, Any] | None = None
 
 
 class Peer:
@@ -68,7 +72,9 @@ class Peer:
             stack.callback(self._folder.close)
             self._handshake = Handshake(link, self._rank, options.endpoints)
             self._reporter = Reporter(self._rank, options.endpoints, self._folder, self._handshake)
-            self._server = server = ControlServer(link, self._handshake, self._reporter, settings.peers)
+            self._server = server = ControlServer(
+                link, self._handshake, self._reporter, settings.peers, options.state
+            )
             stack.push(lambda _kind, error, _trace: server.close(str(error or "") or "it was told to stop"))
             self._control_thread = ControlThread(lambda: server.serve(is_main=False), settings.timeout_s)
             stack.callback(self._control_thread.close)
@@ -84,17 +90,33 @@ class Peer:
         """A recent one, which any thread may read."""
         return self._loop.status
 
-    def poll(self, seconds: float, steps: range | None = None) -> Status:
-        """Train and serve for about so long, and return a recent status.
+    @property
+    def leads(self) -> bool:
+        """See `Lockstep.leads`."""
+        return self._core.leads
 
-        With `steps`, compute only those, and return the present status once they are left or another is due.
-        """
+    def init(self) -> None:
+        """OP_INIT for a peer without partners, with the program's own length and shards."""
+        program = self._reporter.program
+        assert program
+        self._core.acquire()
+        try:
+            Init().run(RequestContext(self._core, program, 1, os.urandom(16).hex(), time.monotonic()))
+        finally:
+            self._core.release(_BETWEEN_POLLS)
+        deadline_s = time.monotonic() + 2 * self._settings.timeout_s
+        while not (status := self.poll(0)).run:
+            if time.monotonic() > deadline_s:
+                raise MeshError(f"the run could not begin: {'; '.join(status.troubles)}")
+
+    def poll(self, seconds: float) -> Status:
+        """Train and serve for about so long, and return a recent status."""
         if self._is_broken:
             raise MeshError("an exception has interrupted this peer's step; open it again to resume")
         self._is_broken = True
         self._core.acquire()
         try:
-            self._loop.run(seconds, steps)
+            self._loop.run(seconds)
         finally:
             self._core.release(_BETWEEN_POLLS)
         self._is_broken = False
@@ -127,7 +149,11 @@ class Peer:
         from mesh.peers.fused.factory import open_fused_steps
 
         settings, link, handshake, folder = self._settings, self._link, self._handshake, self._folder
-        job, backend, lock = plain(program.job), program.backend, self._control_thread.lock
+        job, backend, lock = (
+            self._options.script or plain(program.job),
+            program.backend,
+            self._control_thread.lock,
+        )
         folder.claim(
             RunIdentity(self._rank, settings.peers, program.fingerprint, job, self._options.job_folder)
         )
@@ -146,6 +172,8 @@ class Peer:
             {rank: remote.endpoint for rank, remote in handshake.remotes.items()}, handshake.boot, slot_bytes
         )
         group = {"the number of peers": str(settings.peers), "--link": "shm" if handshake.shared else "zmq"}
+        if program.length is not None:
+            group["the run's length"] = str(program.length)
         handshake.fingerprint = group | program.fingerprint
         _log.info("listening on %s, with %s", link.address, backend.description)
         self._loop = loop = EventLoop(
@@ -159,6 +187,11 @@ class Peer:
             self._control_thread,
         )
         loop.publish()
+        if (training := loop.status.training) and training.end is not None and training.step > training.end:
+            raise BadValue(
+                f"the stored run is already at step {training.step}, past this run's end at step "
+                f"{training.end}"
+            )
         if loop.status.training:
             self._loss_writer.note(
                 loop.status.run, loop.status.training.step, "started from its state folder"

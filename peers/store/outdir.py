@@ -14,8 +14,8 @@ from pathlib import Path
 from mesh.core import HardState, new_identity
 from mesh.errors import BadValue, StorageError
 from mesh.log import ControlLog
-from mesh.peers.files import lock_folder, sync_folder
-from mesh.peers.store import checkpoints
+from mesh.peers.files import lock_folder, sync_folder, write_atomically
+from mesh.peers.store import checkpoints, initial
 from mesh.peers.store.history import History, read_history
 from mesh.peers.store.ledger import LEDGER_NAME, Ledger
 from mesh.peers.store.loss_log import LossLog
@@ -61,14 +61,17 @@ class OutDir:
     def state(self, rank: int) -> Path:
         return self._generation / str(rank)
 
-    def seed(self, peers: int, steps: int | None, shards: int | None) -> int:
-        """Give each new peer the stored run, to end after `steps`. Return the step that they start at."""
+    def seed(self, peers: int, steps: int | None, shards: int | None, keeps_end: bool = True) -> int:
+        """Give each new peer the stored run, to end after `steps`. Return the step that they start at.
+
+        Without `steps`, it `keeps_end`, or else ends where the loaded program says.
+        """
         history = self.history
         assert history is not None
         init = history.log.init
         if shards not in (None, init.shards):
             raise BadValue(f"{self.path} holds a run of {init.shards} shards, which are part of its result")
-        end = init.end if steps is None else init.step + steps
+        end = init.step + steps if steps is not None else init.end if keeps_end else None
         base, own = history.starting_points()
         start = max([init.step, *(snapshot.step for snapshot in (base, own) if snapshot)])
         if end is not None and start > end:
@@ -95,6 +98,8 @@ class OutDir:
                     ledger.write(HardState(roster[rank]), 0, log.entries, run_identity)
                     ledger.add_digests(log.run, [replace(record, tag=log.tag) for record in digests])
                 loss_log.write(folder, log.run)
+                if first := initial.find(history.folders):
+                    write_atomically(folder / first.name, first.read_bytes())
                 for snapshot in (own, base):
                     if snapshot and (snapshot.is_base or rank == 0):
                         checkpoints.write(folder, log.run, replace(snapshot, tag=log.tag))

@@ -5,60 +5,75 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
 
 from mesh.core import Settings
 from mesh.peers import Client, MeshError, Refused
-from mesh.peers.node.embedded import steps
+from mesh.peers.node import embedded
 from mesh.peers.node.peer import Peer, PeerOptions
+from mesh.tree import children
 from mesh.views.caller import CallerProgram
-from mesh.views.programs import load_program
 from tests.support.daemons import free_endpoint
-from tests.support.jobs import noise, undisturbed
+from tests.support.jobs import noise
 
 SHARDS, STEPS, TIMEOUT_S = 5, 60, 2.0
 RATES = {20: 0.125}
 
 
-class Line:
-    """Least squares. The loss follows the three gradients."""
+class Line(CallerProgram):
+    """Least squares."""
 
-    width, initial_rate = 4, 0.03125
+    job = serving = fused_loop = default_shards = default_steps = None
 
-    def __init__(self):
-        self.fingerprint = {"model": "a line"}
-
-    def reset(self, _shards):
-        self.weights = np.zeros(3, np.float32)
+    def __init__(self, backend=None):
+        super().__init__(5, 0.03125, None)
+        self.backend, self.fingerprint, self.weights = backend, {"model": "a line"}, np.zeros(3, np.float32)
 
     def gradients(self, step, shard):
+        """The loss follows the three."""
         x = noise(step * SHARDS + shard, 3)
         error = (x * self.weights).sum() - x.sum()
         return np.append(error * x, error * error)
 
-    def update(self, _step, rate, total):
-        if not np.isfinite(total).all():
-            return None
-        self.weights = self.weights - rate * total[:3]
-        return total[3]
+    def _reset_state(self, shards, first_step):
+        self.weights = np.zeros(3, np.float32)
 
-    def save(self):
-        return self.weights.tobytes()
+    def _save_state(self):
+        return [self.weights.tobytes()]
 
-    def load(self, state):
+    def _load_state(self, state):
         self.weights = np.frombuffer(state, np.float32).copy()
 
 
+class Sum:
+    def __init__(self, line, width=4):
+        self.line, self.width, self.total = line, width, np.empty(width, np.float32)
+
+    def compute(self, node, out):
+        if node[1] - node[0] == 1:
+            out[:] = np.resize(self.line.gradients(self.line.step, node[0]), self.width)
+            return
+        (left, right), other = children(node), np.empty_like(out)
+        self.compute(left, out), self.compute(right, other)
+        out += other
+
+    def finish(self, total):
+        total(self.total) if total else self.compute((0, SHARDS), self.total)
+        return np.isfinite(self.total).all() and not vars(self.line).pop("fails_once", False)
+
+
 def plain_loop():
-    line, rate, losses = Line(), Line.initial_rate, []
-    line.reset(SHARDS)
+    line, losses = Line(), []
+    rate = line.initial_rate
     for step in range(STEPS):
         a, b, c, d, e = (line.gradients(step, shard) for shard in range(SHARDS))
-        rate = RATES.get(step, rate)
-        losses.append(float(line.update(step, np.float32(rate), ((a + b) + (c + d)) + e)))
-    return line.save(), losses
+        rate, total = RATES.get(step, rate), ((a + b) + (c + d)) + e
+        line.weights = line.weights - np.float32(rate) * total[:3]
+        losses.append(float(total[3]))
+    return line.weights.tobytes(), losses
 
 
 @pytest.fixture
@@ -66,20 +81,24 @@ def train(tmp_path, cpu):
     """Runs a group's loops, and gives each one's weights, the steps that it was asked for, and its status."""
 
     def loop(rank, endpoints, body):
-        line, seen = Line(), []
-        program = CallerProgram(line, cpu)
-        settings = Settings(rank, len(endpoints), TIMEOUT_S, audit_s=3600)
-        with Peer(PeerOptions(settings, endpoints, tmp_path / str(rank)), lambda: program) as peer:
-            for step in steps(peer, program):
-                assert step.number < STEPS
+        line, seen, statuses = Line(cpu), [], []
+        options = PeerOptions(
+            Settings(rank, len(endpoints), TIMEOUT_S, audit_s=3600), endpoints, tmp_path / str(rank)
+        )
 
-                def gradients(shard, out, number=step.number):
-                    out[:] = line.gradients(number, shard)
+        def drive():
+            with Peer(options, lambda: line) as peer:
+                assert embedded.train(peer)
+            statuses.append(peer.status)
 
-                if (loss := step.backward(gradients)) is not None:
-                    seen.append((step.number, loss))
-                    body(rank, step.number, line)
-        return line.save(), seen, peer.status
+        with closing(embedded.steps(line, drive)) as steps:
+            for number in steps:
+                assert number < STEPS
+                line.all_reduce(round_ := Sum(line))
+                line.weights = line.weights - np.float32(line.page.lr) * round_.total[:3]
+                seen.append((number, float(round_.total[3])))
+                body(rank, number, line)
+        return line.weights.tobytes(), seen, statuses[0]
 
     def run(peers, body=lambda *_: None, is_new=True, outcome=lambda loop: loop.result()):
         endpoints = [free_endpoint() for _ in range(peers)]
@@ -127,9 +146,10 @@ def test_a_loop_is_taken_back_to_replay_a_corrupt_stretch(train):
         assert status.training.unaudited is None
 
 
-def test_an_exception_reaches_the_caller_and_the_run_resumes(train):
-    def fail(_rank, step, _line):
+def test_an_exception_reaches_the_caller_and_the_state_that_it_left_is_not_saved(train):
+    def fail(_rank, step, line):
         if step == 30:
+            line.weights = line.weights + 1
             raise ZeroDivisionError
 
     with pytest.raises(ZeroDivisionError):
@@ -156,34 +176,19 @@ def test_a_peer_whose_own_update_fails_once_is_repaired(train):
 
     def fail_next_update(rank, step, line):
         if (rank, step) == (1, 30) and armed and armed.pop():
-            line.update = lambda *_: vars(line).pop("update") and None
+            line.fails_once = True
 
     assert [ours for ours, *_ in train(2, fail_next_update)] == [plain_loop()[0]] * 2
 
 
-@pytest.fixture
-def lone(tmp_path, cpu):
-    line, options = Line(), PeerOptions(Settings(0, 1), [free_endpoint()], tmp_path)
-    program = CallerProgram(line, cpu)
-    with Peer(options, lambda: program) as peer:
-        Client(options.endpoints[0]).init(steps=STEPS, shards=SHARDS)
-        yield peer, steps(peer, program), line
-    assert not list(tmp_path.glob("*step[1-9]*.ckpt"))
+@pytest.mark.parametrize("width", [4, 1])
+def test_peers_that_make_other_rounds_are_told_so(train, width):
+    def stray(rank, step, line):
+        if step == 10 + rank:
+            line.all_reduce(Sum(line, width))
 
-
-def test_a_state_that_an_exception_left_half_changed_is_neither_used_nor_saved(lone):
-    peer, due, line = lone
-    next(due).backward(lambda _, out: out.fill(1))
-    line.update = lambda *_: 1 / 0
-    with pytest.raises(ZeroDivisionError):
-        next(due).backward(lambda _, out: out.fill(1))
-    with pytest.raises(MeshError, match="an exception has interrupted"):
-        peer.poll(0)
-
-
-def test_a_loop_that_skips_a_step_is_told_so(lone):
-    with pytest.raises(MeshError, match="without calling backward for step 0"):
-        list(lone[1])
+    for outcome in train(2, stray, outcome=lambda loop: loop.exception()):
+        assert "do not make the same calls" in str(outcome)
 
 
 def test_a_step_that_is_not_finite_ends_the_loop_by_name(train):
@@ -192,14 +197,3 @@ def test_a_step_that_is_not_finite_ends_the_loop_by_name(train):
 
     with pytest.raises(MeshError, match="diverged at step 4"):
         train(1, poison)
-
-
-def test_a_poll_computes_only_the_steps_that_it_is_given(tmp_path):
-    options = PeerOptions(Settings(0, 1), [free_endpoint()], tmp_path)
-    with Peer(options, lambda: load_program(None, "cpu")) as peer:
-        client = Client(options.endpoints[0])
-        client.init(shards=2)
-        assert peer.poll(60, range(0)).due_step == 0
-        assert peer.poll(60, range(1000)).training.step == peer.poll(60, range(5)).training.step == 1000
-    with Peer(options, lambda: load_program(None, "cpu")) as peer:
-        assert peer.status.training.digest.hex() == undisturbed(None, 1000, 2)

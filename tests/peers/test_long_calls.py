@@ -60,7 +60,7 @@ def test_a_step_a_loss_and_a_digest_that_are_shown_together_belong_together(make
         for status in (status for status in seen if status["step"] == step and "run" in status):
             assert status["counters"]["steps"] == step
             assert status["digest"] in (None, replica.snapshot().digest.hex())
-            assert status["loss"] == (replica.loss and pytest.approx(replica.loss, rel=1e-7))
+            assert status["loss"] == pytest.approx(next(iter(replica.losses(1)), None), rel=1e-7)
 
 
 def test_a_stuck_peer_is_named_and_covered_and_exits_with_its_launcher(make_group, job):
@@ -100,7 +100,7 @@ def test_a_large_model_with_a_short_timeout_reports_its_last_step(tmp_path):
     assert job.read_text().count("4240") == 2
     result, alone = run(job, "--steps", 3, "--timeout", 1, "--out", tmp_path / "out"), train_alone(job, 3)
     assert (result["step"], result["digest"]) == (3, alone.snapshot().digest.hex())
-    assert result["loss"] == pytest.approx(alone.loss, rel=1e-7) and result["unaudited"] is None
+    assert result["loss"] == pytest.approx(alone.losses(1)[0], rel=1e-7) and result["unaudited"] is None
 
 
 def test_a_budget_grants_its_share_and_saves_up_little():

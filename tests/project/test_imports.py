@@ -32,13 +32,15 @@ ONLY_IMPORTERS = {
     "views.cubic": ("views/programs.py",),
 }
 
+#: It only gives public names to what the top layer defines.
+FACADE = ROOT / "mesh/torch.py"
 #: The text of each source file, by its path. os.walk does not follow the symbolic links in mesh/.
 SOURCE = {
     Path(folder, name).relative_to(ROOT).as_posix(): Path(folder, name).read_text()
     for layer in LAYERS
     for folder, _, names in os.walk(ROOT / layer)
     for name in names
-    if name.endswith((".py", ".cu", ".cuh"))
+    if name.endswith((".py", ".cu", ".cuh")) and Path(folder, name) != FACADE
 }
 
 
@@ -231,6 +233,12 @@ def test_the_rules_name_files_that_exist():
     for kept, importers in ONLY_IMPORTERS.items():
         assert any(f"{name}.".startswith(f"{kept}.") for _, name in (*tree.written, *tree.ours)), kept
         assert all(any(path.startswith(start) for path in SOURCE) for start in importers), kept
+
+
+def test_the_facade_only_names_things_and_nothing_uses_it():
+    kinds = {type(node) for node in ast.parse(FACADE.read_text()).body}
+    assert kinds == {ast.Expr, ast.ImportFrom, ast.Assign}
+    assert not [path for path, name in Tree(SOURCE).written if name.startswith("mesh.torch")]
 
 
 def loads_numba(code):

@@ -9,6 +9,7 @@ from collections import Counter
 from mesh.messages import Phase
 from mesh.ops import Op
 from tests.support.cluster import SLICED, TIMEOUT_S, Cluster
+from tests.support.toy import LoopToy, Toy
 
 CHAOS_S = 5.0
 
@@ -24,6 +25,7 @@ class Chaos:
             width,
             seed % 128 == 0,
             rng.choice((1, 1, 0.01)),
+            LoopToy if seed % 5 == 3 else Toy,
             cover=rng.random() < 0.6,
             shares_memory=seed % 4 == 1,
         )
@@ -284,7 +286,11 @@ class Chaos:
         assert self.is_corrupt or not any(m.auditor.alarm.epoch for m in machines), "a false alarm"
 
     def has_reached(self, machine, goal):
-        return furthest([machine]) >= min(goal, machine.log.end) or machine.phase is Phase.HALTED
+        return (
+            furthest([machine])
+            >= min(goal, machine.log.end if machine.phase is Phase.STARTING else machine.replica.end)
+            or machine.phase is Phase.HALTED
+        )
 
     def require_unaided_progress(self):
         """Before any further op, which could hide a stuck round, but for an eviction that status asks for."""

@@ -114,11 +114,12 @@ class Node:
 class Cluster:
     """After every event it checks the invariants of docs/protocol.md."""
 
-    def __init__(self, seed, peers, width=1, through_wire=False, recomputing=1, **settings):
+    def __init__(self, seed, peers, width=1, through_wire=False, recomputing=1, toy=Toy, **settings):
         self.rng = random.Random(seed)
         self.now = 0.0
         self.settings = Settings(0, peers, TIMEOUT_S, **{"checkpoint_s": 0.7, "audit_s": 0.5, **settings})
         self.width, self.through_wire = width, through_wire
+        self.toy, self.whole_step = toy, toy(width).whole_step
         self.loss = self.duplication = self.straggling = 0.0
         self.step_s, self.latency_s, self.tick_s = 0.04, 0.01, TICK_S
         self.cuts = set()
@@ -152,8 +153,9 @@ class Cluster:
     def start(self, node):
         node.boot, node.known_boots, node.working, node.stalled_until = next(self._order), {}, False, 0.0
         settings = replace(self.settings, rank=node.rank)
-        program, rng, node.machine = Toy(self.width), random.Random(node.boot), None
-        fused = Words(node.rank, program, self._board) if settings.shares_memory and self.width == 1 else None
+        program, rng, node.machine = self.toy(self.width), random.Random(node.boot), None
+        fuses = settings.shares_memory and self.width == 1 and self.toy is Toy
+        fused = Words(node.rank, program, self._board) if fuses else None
         node.machine = OpenLockstep(settings, program, node.store, node, rng, self.now, fused, node)
         node.machine.transfer.chunk_bytes = 400
         node.machine.transfer.allowed_timeouts *= self.recomputing
@@ -200,6 +202,8 @@ class Cluster:
 
     def state_is_right(self, node):
         replica = node.machine.replica
+        if replica.is_in_step:
+            return True
         return not replica.run or replica.program.state == self.invariants.oracle(replica.run, replica.step)
 
     def _request(self, node, request, send):

@@ -6,7 +6,7 @@ import sys
 import textwrap
 
 from mesh.ops import Op, rate_from_bits
-from tests.support.toy import Toy, whole_step
+from tests.support.toy import Toy
 
 
 def plant(monkeypatch, owner, method, right, wrong):
@@ -60,7 +60,9 @@ class Invariants:
             def write(self, hard_state, kept, entries):
                 for promise in set(hard_state.promises) - set(storage.hard_state.promises):
                     if promise.entry.op is Op.SET_LR and machine.replica.run == machine.log.run:
-                        begun = machine.replica.step + (machine.rounds._own is not None)
+                        begun = machine.replica.step + (
+                            machine.rounds._own is not None or machine.replica.is_in_step
+                        )
                         assert begun <= promise.entry.step, "a peer promised a step that it had begun"
                 try:
                     store.write(hard_state, kept, entries)
@@ -89,7 +91,7 @@ class Invariants:
         for t in range(init.step + len(states) - 1, step):
             in_force = [bits for first, bits in rates if first <= t]
             rate = rate_from_bits(in_force[-1]) if in_force else Toy.initial_rate
-            states.append(whole_step(states[-1], t, init.shards, rate))
+            states.append(self._cluster.whole_step(states[-1], t, init.shards, rate))
         return states[step - init.step]
 
     def check(self, node):

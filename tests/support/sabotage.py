@@ -123,7 +123,7 @@ def flip_weight(at_step, times=1, harm=lambda byte: byte ^ 8):
     def advance(self, done, asked):
         honest(self, done, asked)
         if self.step >= at_step and armed and armed.pop():
-            state = bytearray(self.program.save())
+            state = bytearray(b"".join(self.program.save()))
             state[6] = harm(state[6])
             self.program.load(memoryview(state))
         return done

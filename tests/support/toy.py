@@ -1,13 +1,16 @@
 """A tiny program and an in-memory store, for driving the real state machine without kernels or disks."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
+from greenlet import getcurrent
 
 from mesh.core import HardState
 from mesh.errors import StorageError
 from mesh.page import LOSS_RING, ViewPage
 from mesh.tree import additions
+from mesh.views.caller import CallerProgram
 
 MODULUS = 1 << 23
 
@@ -42,6 +45,8 @@ def whole_step(state, step, shards, rate):
 class Toy:
     initial_rate = 0.5
     burst = 3
+    length = None
+    whole_step = staticmethod(whole_step)
 
     def __init__(self, width=1):
         self.page, self.width = ViewPage(), width
@@ -86,10 +91,64 @@ class Toy:
         self.page.losses[step % LOSS_RING] = state % 1000
 
     def save(self):
-        return self.state.to_bytes(8, "little")
+        return [self.state.to_bytes(8, "little")]
 
     def load(self, state):
         self.state = int.from_bytes(state, "little")
+
+
+class ToyRound:
+    def __init__(self, state, step, shards, width):
+        self.state, self.step, self.shards, self.width = state, step, shards, width
+
+    def compute(self, node, out):
+        out[:] = sum(shard_sum(self.state, self.step, shard) % 1000 for shard in range(*node))
+
+    def finish(self, total):
+        out = np.empty(self.width, np.float32)
+        total(out) if total else self.compute((0, self.shards), out)
+        self.total = int(out.sum(dtype=np.int64))
+        return True
+
+
+class LoopToy(CallerProgram):
+    """A caller's loop. A step has up to three rounds of unlike widths, and changes the state before each."""
+
+    def __init__(self, width=1):
+        super().__init__(width, Toy.initial_rate, None)
+        self.widths, self.state = (1, width, width, 3), 0
+        self.hand_to(self._loop)
+        self.is_regular = False
+
+    def _reset_state(self, shards, first_step):
+        self.state, self.shards = 0, shards
+
+    def _save_state(self):
+        return [bytes(self.state % 300), self.state.to_bytes(8, "little")]
+
+    def _load_state(self, state):
+        self.state = int.from_bytes(state[-8:], "little")
+
+    def _resume(self, order, is_alone):
+        self._caller.parent = getcurrent()
+        super()._resume(order, is_alone)
+
+    def _loop(self):
+        while True:
+            self._body(self, self.step, self.shards, self.page.lr, self.all_reduce)
+            self.loss = self.state % 1000
+            self.has_ended = self.shards % 3 == 0 and self.step % 64 == 40
+            self.next_step()
+
+    def _body(self, holder, step, shards, rate, all_reduce):
+        holder.state = next_state(holder.state, 0, rate)
+        for index in range(hash((step, 1)) % 4):
+            all_reduce(round_ := ToyRound(holder.state, step, shards, self.widths[hash((step, index)) % 4]))
+            holder.state = next_state(holder.state, round_.total, rate)
+
+    def whole_step(self, state, step, shards, rate):
+        self._body(holder := SimpleNamespace(state=state), step, shards, rate, lambda r: r.finish(None))
+        return holder.state
 
 
 class MemoryStore:

@@ -6,7 +6,6 @@ import json
 import runpy
 import shutil
 import textwrap
-import types
 
 import numpy as np
 import pytest
@@ -129,7 +128,7 @@ def test_tied_unused_frozen_and_constant_tensors_on_text(tmp_path, device):
     same = {name for name in first if first[name].tobytes() == last[name].tobytes()}
     assert same == {"mask", "large", "unused.weight", "unused.bias", "frozen.weight", "frozen.bias"}
     assert (last["head.weight"] == last["tokens.weight"]).all() and last["seen"] == 8
-    assert after.width == 256 * 8 + 256 + 6 + 432 + 1 + 1
+    assert after.width == 256 * 8 + 256 + 6 + 432 + 1 + 2
     assert after.serving.evaluate()["test_loss"] < before.serving.evaluate()["test_loss"]
     assert loaded(tmp_path / "model.py", last).large == 2**40 + 1
 
@@ -144,7 +143,7 @@ def test_images_come_channels_first_and_shards_draw_their_own_noise(tmp_path):
     def build(): return Model(2, 3, 3)
     """
     program = train_alone(torch_job(tmp_path, source, x=noise(1, 128, 5, 4, 2), shards=4), 0).program
-    draws = program.source._user.module.forward.__globals__["draws"]
+    draws = program.source._loaded.user.module.forward.__globals__["draws"]
     draws.clear()
     assert program.run_alone(0, 1) == program.run_alone(1, 1) == 1 and len(set(draws)) == 8
 
@@ -159,7 +158,7 @@ def test_shards_are_even_and_added_by_the_fixed_tree(tmp_path, device):
             return super().forward(x)
     """
     program = load_program(torch_job(tmp_path, source, shards=7), device)
-    rows = program.source._user.module.forward.__globals__["rows"]
+    rows = program.source._loaded.user.module.forward.__globals__["rows"]
     whole, expected, *parts = np.empty((9, program.width), np.float32)
     rows.clear()
     program.compute(0, (0, 7), whole)
@@ -233,7 +232,7 @@ def test_peers_compare_the_source_the_threads_and_the_build(tmp_path, make_group
             "the evaluation failed",
         ),
         ("build = nn.ReLU", {}, "no parameter that requires a gradient"),
-        (PLAIN, {"loss": "mse"}, r"gives shape \(7, 3\), but the targets have \(7, 1\)"),
+        (PLAIN, {"loss": "mse"}, r"gives shape \(6, 3\), but the targets have \(6, 1\)"),
         (PLAIN + "\ndef loss(a, b): return a", {"loss": "model.py:loss"}, "must return one number"),
         (PLAIN + "\ndef data(): return iter([])", {"data": {"train": "model.py:data"}}, "map-style"),
         (PLAIN + "\ndef data(): return [1]", {"data": {"train": "model.py:data"}}, "must be a pair"),
@@ -257,21 +256,21 @@ def test_a_model_that_cannot_work_is_refused_with_the_cause(tmp_path, source, ke
         load_program(torch_job(tmp_path, source, **keys), "cpu")
 
 
-def test_predicting_with_edited_source_warns(tmp_path, cpu, caplog):
-    from mesh.views.pytorch.saved import SavedModule
+def test_predicting_with_edited_source_warns(tmp_path, caplog):
+    from mesh.views.pytorch.job.saved import SavedModule
 
     program = load_program(torch_job(tmp_path), "cpu")
     card, weights = program.serving.card, program.serving.weights()
     for source in (PLAIN, PLAIN.replace("Tanh", "Sigmoid")):
         torch_job(tmp_path, source)
-        saved = SavedModule(card.model, card.features, weights, cpu, Origin(tmp_path, program.fingerprint))
+        saved = SavedModule(card.model, card.features, weights, "cpu", Origin(tmp_path, program.fingerprint))
         assert saved.predict(noise(1, 2, 7)).shape == (2, 3)
         assert ("model.py has changed" in caplog.text) == (source != PLAIN)
 
 
 def test_a_buffer_that_moves_only_later_is_not_silently_lost(tmp_path):
     replica = train_alone(torch_job(tmp_path, PLAIN.replace("Tanh()", "BatchNorm1d(16).eval()")), 1)
-    replica.program.source._user.module[1].running_mean += 1
+    replica.program.source._loaded.user.module[1].running_mean += 1
     with pytest.raises(BadValue, match=r"1\.running_mean changed in training"):
         replica.snapshot()
 
@@ -323,16 +322,16 @@ def test_rows_outside_a_subset_do_not_count(tmp_path):
 
 
 def test_edited_text_is_noticed():
-    from mesh.views.pytorch.examples import FromDataset
+    from mesh.views.pytorch.datasets import DataSet
 
-    assert len({FromDataset([({"text": word}, 0)], "data.train").content_digest() for word in "aba"}) == 2
+    assert len({DataSet([({"text": word}, 0)], None, "data.train").content_digest() for word in "aba"}) == 2
 
 
 @pytest.mark.parametrize(("width", "count", "checked"), [(1, 20_000, 16_384), (1 << 18, 1000, 127)])
 def test_a_large_data_set_is_sampled_with_one_warning(caplog, width, count, checked):
-    from mesh.views.pytorch.examples import FromDataset
+    from mesh.views.pytorch.datasets import DataSet
 
-    FromDataset([(torch.zeros(width), 0)] * count, "data.train").content_digest()
+    DataSet([(torch.zeros(width), 0)] * count, None, "data.train").content_digest()
     (warning,) = caplog.messages
     assert f"only {checked} of the {count} examples of data.train are checked" in warning
 
@@ -393,12 +392,12 @@ def test_tf32_is_left_to_pytorch_and_to_the_models_file(tmp_path, device, monkey
 
 
 @pytest.mark.parametrize("variable", ["NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"])
-def test_gpu_peers_compare_the_variables_that_override_tf32(cpu, monkeypatch, variable):
+def test_gpu_peers_compare_the_variables_that_override_tf32(monkeypatch, variable):
     from mesh.views.pytorch.runtime import Runtime
 
     monkeypatch.delenv(variable, raising=False)
-    runtime = Runtime(cpu, 1)
-    runtime.backend = types.SimpleNamespace(name="cuda", description="a GPU")
+    runtime = Runtime(torch.device("cpu"), 1)
+    runtime.name, runtime.description = "cuda", "a GPU"
     stored = runtime.fingerprint
     monkeypatch.setenv(variable, "1")
     assert f"{variable}=1" in difference_from_stored(runtime.fingerprint, stored)

@@ -43,6 +43,20 @@ def read_numpy(path: Path, name: str) -> Array:
             return np.asarray(loaded[name])
 
 
+def read_named_arrays(path: Path) -> dict[str, Array]:
+    """All of an .npz file, in its order and in the types that PyTorch's modules take."""
+    if path.suffix.lower() != ".npz":
+        raise BadValue(
+            f"this model takes several inputs, so {path} must be an .npz file, or FILE.py:NAME of a data set"
+        )
+    with reading(path), np.load(path, allow_pickle=False) as loaded:
+        arrays = dict(loaded)
+    types = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32}
+    if odd := next((name for name, array in arrays.items() if array.dtype.kind not in types), None):
+        raise BadValue(f"{odd} in {path} must hold real numbers, not {arrays[odd].dtype}")
+    return {name: array.astype(types[array.dtype.kind]) for name, array in arrays.items()}
+
+
 def read_idx(path: Path) -> Array:
     """Images come back as N, H, W, 1."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open

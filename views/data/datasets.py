@@ -35,6 +35,8 @@ class Data:
     features: Features
     train: Examples | Stream
     test: Examples | Stream | None
+    #: One example's targets, as the file has them.
+    target_shape: tuple[int, ...] = ()
 
     def digest(self) -> str:
         """Of what training sees, in its order, and not of how the files spell it."""
@@ -64,7 +66,7 @@ def load_data(spec: DataSpec, folder: Path, is_classifier: bool, takes_ids: bool
         features = replace(features, classes=_classes(y, path))
     vocabulary = spec.vocabulary or (int(np.clip(x.max(), 0, 2**24 - 1)) + 1 if takes_ids else 0)
     features = replace(_with_scaling(features, x, spec), vocabulary=vocabulary)
-    train, test = _examples(x, y, features, path), None
+    train, test, target_shape = _examples(x, y, features, path), None, y.shape[1:]
     if spec.test:
         path = folder / Path(spec.test).expanduser()
         x, y, _ = _read(path, spec.test_labels, spec, folder, is_classifier, features)
@@ -74,10 +76,10 @@ def load_data(spec: DataSpec, folder: Path, is_classifier: bool, takes_ids: bool
                 f"{path} has {test.y.shape[1]} targets an example; the training set has {train.y.shape[1]}"
             )
     if spec.standardize_targets:
-        return _with_standard_targets(features, train, test)
+        return replace(_with_standard_targets(features, train, test), target_shape=target_shape)
     if not is_classifier and (most := max(train.y.max(), -train.y.min())) > _LARGE_TARGET:
         _log.warning("targets reach %g, and so train slowly; consider data.standardize_targets = true", most)
-    return Data(features, train, test)
+    return Data(features, train, test, target_shape)
 
 
 def _load_streams(spec: DataSpec, folder: Path, context: int) -> Data:

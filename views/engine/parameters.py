@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from mesh.kernels.common.counter import derive_key, uniform
 from mesh.kernels.core.backend import Array, Backend
 from mesh.kernels.core.tensor import Shape, Tensor
 from mesh.program import Floats
+from mesh.schema import suggest
 from mesh.views.engine.layout import Layout
 
 _log = logging.getLogger("mesh")
@@ -47,18 +48,23 @@ class Parameter:
 class Parameters(Layout):
     """The buffer holds the trained ones, then the tracked statistics, then the rest. The first two travel."""
 
-    def __init__(self, parameters: Iterable[Parameter], frozen: Collection[str] = ()) -> None:
+    def __init__(
+        self, parameters: Iterable[Parameter], frozen: Collection[str] = (), undecayed: Collection[str] = ()
+    ) -> None:
+        """Trained ones that are exempt from weight decay come after the others."""
         self.all = tuple(parameters)
         super().__init__(parameter.name for parameter in self.all)
         moving = [p for p in self.all if p.changes and p.name not in frozen]
         self.trained = {p.name for p in moving if not p.is_statistic}
         self.tracked = {p.name for p in moving if p.is_statistic}
         self.trained_size = sum(p.size for p in moving if not p.is_statistic)
+        self.decayed_size = sum(p.size for p in moving if not (p.is_statistic or p.name in undecayed))
         self.tracked_size = sum(p.size for p in moving if p.is_statistic)
         self._offsets: dict[str, int] = {}
         self.size = 0
         for parameter in sorted(
-            self.all, key=lambda p: (p.name not in self.trained, p.name not in self.tracked)
+            self.all,
+            key=lambda p: (p.name not in self.trained, p.name not in self.tracked, p.name in undecayed),
         ):
             self._offsets[parameter.name] = self.size
             self.size += parameter.size
@@ -124,3 +130,19 @@ class Parameters(Layout):
     def _view(self, flat: Floats, parameter: Parameter) -> Floats:
         offset = self._offsets[parameter.name]
         return self.as_exported(parameter.name, flat[offset : offset + parameter.size])
+
+
+def names_under(entries: Iterable[str], names: Sequence[str], key: str) -> set[str]:
+    """Each entry of the job's `key` is the name of a parameter, a layer or a repeat."""
+    found = set()
+    for entry in entries:
+        if not (matches := [name for name in names if f"{name}.".startswith(f"{entry}.")]):
+            raise BadValue(f"{key}: unknown parameter or layer {entry[:60]!r}; {suggest(entry, names)}")
+        found.update(matches)
+    return found
+
+
+def undecayed_names(entries: Collection[str], axes: Mapping[str, int]) -> set[str]:
+    """`axes` has each parameter's number of them. The entry "vectors" stands for all with fewer than two."""
+    named = names_under((entry for entry in entries if entry != "vectors"), list(axes), "optimizer.no_decay")
+    return named | {name for name, count in axes.items() if count < 2 and "vectors" in entries}

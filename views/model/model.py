@@ -8,8 +8,7 @@ import numpy as np
 from mesh.errors import BadValue
 from mesh.kernels.basic.batches import gather
 from mesh.kernels.core.tensor import Tensor
-from mesh.schema import suggest
-from mesh.views.engine.parameters import Parameter, Parameters
+from mesh.views.engine.parameters import Parameter, Parameters, names_under, undecayed_names
 from mesh.views.engine.tape import Tape, Value
 from mesh.views.layers.base import Site
 from mesh.views.model.blueprint import INPUT, expand
@@ -18,7 +17,7 @@ from mesh.views.spec.job import ModelSpec
 
 
 class Model:
-    def __init__(self, spec: ModelSpec, features: Features) -> None:
+    def __init__(self, spec: ModelSpec, features: Features, no_decay: Sequence[str] = ()) -> None:
         self.features, self.placed = features, expand(spec.layers)
         self.layers = [placed.layer for placed in self.placed]
         if features.vocabulary and self.placed[0].type != "embedding":
@@ -37,7 +36,9 @@ class Model:
         self.output_shape, self.outputs = shape, math.prod(shape)
         #: The floats in all layers' outputs, for one example.
         self.activations = sum(map(math.prod, shapes.values()))
-        self.parameters = Parameters(declared, frozen_names(spec.freeze, [p.name for p in declared]))
+        axes = {parameter.name: len(parameter.shape) for parameter in declared}
+        frozen = names_under(spec.freeze, list(axes), "model.freeze")
+        self.parameters = Parameters(declared, frozen, undecayed_names(no_decay, axes))
 
     def gather(self, tape: Tape, data: Tensor) -> Tensor:
         """The scaled examples of `data` that the batch's cursor names."""
@@ -58,16 +59,3 @@ class Model:
         for layer in self.layers:
             value = tape.outputs[layer.name] = layer.forward(tape, value)
         return value
-
-
-def frozen_names(wanted: Sequence[str], names: Sequence[str]) -> set[str]:
-    """Each entry is the name of a parameter, a layer or a repeat."""
-    frozen = set()
-    for entry in wanted:
-        matches = [name for name in names if f"{name}.".startswith(f"{entry}.")]
-        if not matches:
-            raise BadValue(
-                f"model.freeze: unknown parameter or layer {entry[:60]!r}; {suggest(entry, names)}"
-            )
-        frozen.update(matches)
-    return frozen

@@ -1,6 +1,8 @@
 """Train a user's torch.nn.Module in lockstep. Nothing outside this package imports PyTorch.
 
-Imports: views.training, kernels.cuda.
+The modules here serve both `loop`, which is a user's own loop, and `job`, which is a job file's model.
+
+Imports: views.training, views.caller, kernels.cuda.
 """
 
 import importlib.util
@@ -8,4 +10,4 @@ import importlib.util
 from mesh.errors import BadValue
 
 if importlib.util.find_spec("torch") is None:
-    raise BadValue("model.torch needs PyTorch: install the [torch] extra of lockstep-mesh")
+    raise BadValue("this needs PyTorch: install the [torch] extra of lockstep-mesh")

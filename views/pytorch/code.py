@@ -21,6 +21,13 @@ class Code:
         self._folder, self._imported_before = folder, set(sys.modules)
         self._modules: dict[Path, ModuleType] = {}
 
+    @classmethod
+    def of_script(cls, path: Path) -> "Code":
+        """For one that is running, and has imported its neighbours already."""
+        code = cls(path.parent)
+        code._imported_before, code._modules = set(), {path.resolve(): sys.modules["__main__"]}
+        return code
+
     def function(self, reference: str) -> Callable[..., Any]:
         file, _, name = reference.rpartition(":")
         module = self._module((self._folder / Path(file).expanduser()).resolve())

@@ -1,65 +1,128 @@
-"""Make PyTorch repeatable on a backend's device, and say what its bits still depend on."""
+"""Make PyTorch repeatable on a device, and say what its bits still depend on."""
 
 import os
 import platform
 import random
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, cast
+from typing import Any
 
 import numpy as np
 import torch
 
 from mesh.kernels import DeviceError
-from mesh.kernels.core.backend import Backend
-from mesh.kernels.core.tensor import Tensor
+from mesh.views.pytorch.compiling import compile_repeatably
 from mesh.views.spec.fingerprint import runtime_part
-
-if TYPE_CHECKING:
-    from mesh.kernels.cuda.backend import CudaBackend
 
 _TF32_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
 
+# cuBLAS reads this once, and a script may multiply on the GPU before it joins.
+os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+
+
+def choose_device(name: str) -> torch.device:
+    """`name` is cpu, cuda or auto."""
+    if name == "cuda" and not torch.cuda.is_available():
+        raise DeviceError(f"--device cuda: PyTorch {torch.__version__} cannot use the GPU")
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
 
 class Runtime:
-    """Precision stays PyTorch's own, with TF32 in cuDNN: the bits of stored runs depend on it."""
+    """Its settings hold until `close`.
 
-    def __init__(self, backend: Backend, threads: int) -> None:
-        self.backend, self._threads, self.device = backend, threads, torch.device(backend.name)
-        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-        torch.set_num_threads(threads)
-        torch.use_deterministic_algorithms(True)
-        torch.utils.deterministic.fill_uninitialized_memory = False
+    Precision stays PyTorch's own, with TF32 in cuDNN: the bits of stored runs depend on it.
+    """
+
+    def __init__(self, device: torch.device, threads: int, description: str = "") -> None:
+        self.device, self.name, self.threads = device, device.type, threads
         self._generators = [torch.default_generator]
-        if backend.name == "cuda":
-            if not torch.cuda.is_available():
-                raise DeviceError(f"--device cuda: PyTorch {torch.__version__} cannot use the GPU")
-            # One stream for PyTorch's launches and ours keeps them in order.
-            torch.cuda.set_stream(torch.cuda.ExternalStream(int(cast("CudaBackend", backend).stream)))
-            self._generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+        if self.name == "cuda":
+            torch.cuda.init()
+            index = torch.cuda.current_device() if device.index is None else device.index
+            self._generators.append(torch.cuda.default_generators[index])
+            description = description or torch.cuda.get_device_name(device)
+        self.description = description or _processor()
+        self._undo = undo = ExitStack()
+        warns_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        undo.callback(
+            torch.use_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=warns_only,
+        )
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.use_deterministic_algorithms(True)
+        torch.set_num_threads(threads)
+        # cuDNN would time its algorithms, and peers could find different winners.
+        for owner, name in (
+            (torch.utils.deterministic, "fill_uninitialized_memory"),
+            (torch.backends.cudnn, "benchmark"),
+        ):
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, False)
+        compile_repeatably(self.name, undo)
+
+    def close(self) -> None:
+        self._undo.close()
 
     @property
     def fingerprint(self) -> dict[str, str]:
         build = f"{torch.__version__} ({torch.version.git_version[:10]})"
-        if self.backend.name != "cuda":
-            return runtime_part(build, _processor(), self._threads, None)
+        if self.name != "cuda":
+            return runtime_part(build, _processor(), self.threads, None)
         overrides = [f"{name}={os.environ[name]}" for name in _TF32_VARIABLES if name in os.environ]
-        return runtime_part(build, self.backend.description, self._threads, overrides)
+        return runtime_part(build, self.description, self.threads, overrides)
 
     def seed(self, key: int) -> None:
         """Seed every generator that a model or a data set is likely to draw from."""
-        for generator in self._generators:
-            generator.manual_seed(key)
-        random.seed(key)
-        np.random.seed(key % 2**32)
+        seed_host(key)
+        self.seed_device(key)
 
-    def view(self, vector: Tensor) -> torch.Tensor:
-        """A backend's vector of floats, as PyTorch's. The caller keeps it alive."""
-        interface = {"shape": vector.shape, "typestr": "<f4", "data": (vector.address, False), "version": 3}
-        if self.backend.name == "cuda":
-            return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self.device)
-        return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface)))
+    def seed_device(self, key: int) -> None:
+        for generator in self._generators[1:]:
+            generator.manual_seed(key)
+
+    def staging(self, size: int) -> memoryview:
+        """Host memory that the device reaches quickest."""
+        return memoryview(torch.empty(size, dtype=torch.uint8, pin_memory=self.name == "cuda").numpy())
+
+
+def seed_host(key: int) -> None:
+    torch.default_generator.manual_seed(key)
+    random.seed(key)
+    np.random.seed(key % 2**32)
+
+
+def host_generators() -> tuple[Any, ...]:
+    return torch.get_rng_state().numpy(), random.getstate(), np.random.get_state()
+
+
+def set_host_generators(states: tuple[Any, ...]) -> None:
+    torch.set_rng_state(torch.from_numpy(states[0]))
+    random.setstate(states[1])
+    np.random.set_state(states[2])
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    states = host_generators()
+    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        try:
+            yield
+        finally:
+            set_host_generators(states)
+
+
+@contextmanager
+def threads_set_to(count: int) -> Iterator[None]:
+    if (before := torch.get_num_threads()) != count:
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        if before != count:
+            torch.set_num_threads(before)
 
 
 def _processor() -> str:

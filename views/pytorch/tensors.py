@@ -1,84 +1,94 @@
-"""Sort a module's tensors into those that train, buffers that training moves, and constants."""
+"""A model's buffers and plain attributes, which a forward pass may write; and models that cannot be peers."""
 
-import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
+from torch import nn
 
 from mesh.errors import BadValue
-from mesh.program import Floats
-from mesh.views.engine.parameters import Parameter, Parameters
-from mesh.views.pytorch.examples import raw_bytes
+from mesh.views.pytorch.nested import checksum
+
+#: Each module of the model, under the start of its tensors' names.
+Modules = Mapping[str, nn.Module]
 
 
-class ModuleTensors:
-    """The first two kinds are the training state, as float32. A tied tensor is there once."""
+def modules_of(models: Modules) -> dict[str, nn.Module]:
+    """Raises BadValue for those that cannot work."""
+    found: dict[int, tuple[str, nn.Module]] = {}
+    for prefix, model in models.items():
+        for name, module in model.named_modules():
+            found.setdefault(id(module), (plain_name(f"{prefix}{name}." if name else prefix), module))
+    for prefix, module in found.values():
+        where = prefix[:-1] or "the model"
+        if isinstance(module, nn.SyncBatchNorm):
+            raise BadValue(
+                f"{where} is a SyncBatchNorm, but shards are computed apart. Use BatchNorm, which "
+                "sees one shard"
+            )
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise BadValue(f"{where} is a {type(module).__name__}; give the module inside it")
+        if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+            raise BadValue(f"{where} has lazy parameters; run it once when you build it")
+    # A compiled module has the name of the one inside it, which comes later and so wins.
+    return dict(found.values())
 
-    def __init__(self, module: torch.nn.Module, try_training: Callable[[], object]) -> None:
-        self._module = module
-        if any(map(torch.nn.parameter.is_lazy, module.parameters())):
-            raise BadValue("the model has lazy parameters; run it once in the function that builds it")
-        trained = {name: p for name, p in module.named_parameters() if p.requires_grad and p.numel()}
-        if not trained:
-            raise BadValue("the model has no parameter that requires a gradient")
-        if odd := next((name for name, p in trained.items() if p.dtype != torch.float32), None):
-            raise BadValue(f"{odd} is {trained[odd].dtype}; parameters that train must be float32")
-        before = {name: tensor.detach().clone() for name, tensor in self._everything().items()}
-        #: Of every tensor's initial value.
-        self.digest = _digest(before.values())
-        try_training()
-        after = self._everything()
-        if odd := next((n for n, t in after.items() if n not in before or t.shape != before[n].shape), None):
-            raise BadValue(f"{odd} appears or changes its shape in training; the state must keep one layout")
-        moved = [n for n in after if n not in trained and raw_bytes(after[n]) != raw_bytes(before[n])]
-        # A batch norm's statistics move, even if the trial happened to leave one as it was.
-        counters = [name for name in moved if name.endswith("num_batches_tracked")]
-        kin = {
-            name.replace("num_batches_tracked", f"running_{s}") for name in counters for s in ("mean", "var")
-        }
-        self._moving = [name for name in after if name in moved or name in kin]
-        self._constants = {name: before[name] for name in after if name not in (*trained, *self._moving)}
-        self.trained = list(trained.values())
-        self.layout = Parameters(
-            Parameter(name, tuple(before[name].shape), is_statistic=name not in trained)
-            for name in (*trained, *self._moving)
-        )
-        self.initial: Floats = (
-            torch.cat([before[p.name].flatten().float() for p in self.layout.all]).cpu().numpy()
-        )
-        paths = [name.rpartition(".") for name in self._moving]
-        self._homes = [(module.get_submodule(owner), name) for owner, _, name in paths]
 
-    @property
-    def moving(self) -> list[torch.Tensor]:
-        """Looked up anew, because a module may replace a buffer rather than write to it."""
-        return [getattr(owner, name) for owner, name in self._homes]
+def plain_name(name: str) -> str:
+    """Without what `torch.compile` puts in."""
+    return name.replace("_orig_mod.", "")
 
-    def split(self, flat: torch.Tensor) -> list[torch.Tensor]:
-        """The start of a flat vector, as a view for each tensor of the state."""
-        pieces = flat[: self.layout.size].split([p.size for p in self.layout.all])
-        return [piece.view(p.shape) for piece, p in zip(pieces, self.layout.all, strict=True)]
 
-    def assign(self, views: list[torch.Tensor]) -> None:
-        with torch.no_grad():
-            torch._foreach_copy_(self.trained, views[: len(self.trained)])
-            for tensor, view in zip(self.moving, views[len(self.trained) :], strict=True):
-                tensor.copy_(view if tensor.is_floating_point() else view.round())
+class Buffers:
+    """Buffers as they are now. A module may replace one, so each goes by its owner and its name."""
 
-    def check_constants(self) -> None:
-        now = self._everything()
-        for name, tensor in self._constants.items():
-            if not (torch.equal(now[name], tensor) or raw_bytes(now[name]) == raw_bytes(tensor)):
+    def __init__(self, homes: Mapping[str, tuple[nn.Module, str]]) -> None:
+        self._homes = homes
+        self.tensors = [getattr(*home) for home in homes.values()]
+        self.values = [tensor.detach().clone() for tensor in self.tensors]
+
+    def now(self) -> list[torch.Tensor]:
+        tensors = [getattr(*home) for home in self._homes.values()]
+        for name, tensor, before in zip(self._homes, tensors, self.values, strict=True):
+            if tensor is None or tensor.shape != before.shape:
                 raise BadValue(
-                    f"{name} changed in training, but not in the first step, so it is not part of the state"
+                    f"{name} changes its shape in the forward pass; the state must keep one layout"
                 )
+        return tensors
 
-    def _everything(self) -> dict[str, torch.Tensor]:
-        return dict(self._module.named_parameters()) | dict(self._module.named_buffers())
+    def restore(self) -> None:
+        for (owner, name), tensor in zip(self._homes.values(), self.tensors, strict=True):
+            if getattr(owner, name) is not tensor:
+                setattr(owner, name, tensor)
+        copy_all(self.tensors, self.values)
 
 
-def _digest(tensors: Iterable[torch.Tensor]) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(raw_bytes(tensor))
-    return digest.hexdigest()[:24]
+def buffer_homes(modules: Modules, persistent: bool = True) -> dict[str, tuple[nn.Module, str]]:
+    """Those that `state_dict` has, or else the others."""
+    return {
+        prefix + name: (module, name)
+        for prefix, module in modules.items()
+        for name, tensor in module._buffers.items()
+        if tensor is not None and (name in module._non_persistent_buffers_set) != persistent
+    }
+
+
+def attributes(modules: Modules, buffers: Iterable[str]) -> dict[str, Any]:
+    """The numbers, texts and tensors' checksums that the modules hold beside parameters and `buffers`."""
+    found = {
+        prefix + name: value
+        for prefix, module in modules.items()
+        for name, value in (vars(module) | module._buffers).items()
+    }
+    for name in buffers:
+        found.pop(name, None)
+    plain = {name: repr(value) for name, value in found.items() if isinstance(value, int | float | str)}
+    return plain | {
+        name: int(checksum(value)) for name, value in found.items() if isinstance(value, torch.Tensor)
+    }
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        with torch.no_grad():
+            torch._foreach_copy_(targets, sources)

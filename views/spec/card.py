@@ -2,16 +2,26 @@
 
 from dataclasses import dataclass
 
+from mesh.kernels import NUMERICS_VERSION
+from mesh.schema import added
 from mesh.views.spec.features import Features
 from mesh.views.spec.job import ModelSpec
 
-CARD_VERSION = 1
+CARD_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Card:
     version: int
     numerics: int
-    #: None for the cubic.
+    #: None for the cubic, and for a script's model.
     model: ModelSpec | None
     features: Features
+    #: The name of the script that trained it, if one did.
+    script: str = added("")
+
+
+def card_of(model: ModelSpec | None, features: Features, script: str = "") -> Card:
+    """It has the earliest version that can say it."""
+    is_later = bool(script) or (model is not None and (model.loss == "model" or not model.check))
+    return Card(CARD_VERSION if is_later else 1, NUMERICS_VERSION, model, features, script)

@@ -1,6 +1,7 @@
 """What a model's inputs and outputs mean. It is stored with the weights."""
 
 import unicodedata
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -43,6 +44,14 @@ class Features:
         deviation, mean = (np.array(v, np.float32) for v in (self.target_deviation, self.target_mean))
         restored: Floats = outputs * deviation + mean
         return restored
+
+
+def flat_outputs(outputs: Mapping[str, Floats], features: Features) -> Floats:
+    """One row an example: a classifier's logits, or else all of a model's outputs side by side."""
+    chosen = (
+        [outputs.get("logits", next(iter(outputs.values())))] if features.is_classifier else outputs.values()
+    )
+    return np.concatenate([output.reshape(len(output), -1) for output in chosen], axis=1)
 
 
 def name_key(name: str) -> str:

@@ -10,8 +10,14 @@ from mesh.schema import changed_fields
 from mesh.views.spec.job import Job
 
 THREADS_KEY = "--threads"
+DEVICE_KEY = "the device kind"
 EXAMPLES_KEY = "the content of data.train"
 TF32_KEY = "the environment's TF32 setting"
+#: Only a job that the first release trained wrongly has this one, and its value says how.
+CORRECTED_KEY = "what is corrected"
+SCRIPT_KIND = "a PyTorch script"
+#: These start the keys of a script's files, which peers must share, but which may be edited before a resume.
+SCRIPT_FILE = "the script's file "
 
 #: Stored runs of an earlier release lack these. Each only checks more, so such a run may go on.
 LATER_KEYS = (EXAMPLES_KEY, TF32_KEY)
@@ -36,21 +42,30 @@ def network_fingerprint(
 
 
 def pytorch_fingerprint(
-    job: Job, runtime: Mapping[str, str], sources: Mapping[str, str], data: str, weights: str, content: str
+    job: Job,
+    runtime: Mapping[str, str],
+    sources: Mapping[str, str],
+    data: str,
+    weights: str,
+    content: str,
+    corrections: Collection[str],
 ) -> dict[str, str]:
-    """All after `runtime` are digests. Only a data set from a function has one of its `content`."""
+    """`sources` to `content` are digests. Only a data set from a function has the last."""
     model = {"model.torch": job.model.torch} | _source_part(sources)
     model |= {"data": data, "the initial weights": weights}
     if content:
         model[EXAMPLES_KEY] = content
     if job.model.freeze:
         model["model.freeze"] = str(sorted(job.model.freeze))
-    return fingerprint_of("a PyTorch model", _job_part(job), runtime, model)
+    if job.data.collate:
+        model["data.collate"] = job.data.collate
+    corrected = {CORRECTED_KEY: ", and ".join(sorted(set(corrections)))} if corrections else {}
+    return fingerprint_of("a PyTorch model", corrected, _job_part(job), runtime, model)
 
 
 def runtime_part(build: str, device_kind: str, threads: int, tf32: Sequence[str] | None) -> dict[str, str]:
     """What PyTorch's bits depend on. Only a GPU has `tf32`: the environment's overrides."""
-    part = {"the PyTorch build": build, "the device kind": device_kind, THREADS_KEY: str(threads)}
+    part = {"the PyTorch build": build, DEVICE_KEY: device_kind, THREADS_KEY: str(threads)}
     return part if tf32 is None else part | {TF32_KEY: " ".join(tf32) or "none"}
 
 
@@ -67,6 +82,8 @@ def _job_part(job: Job) -> dict[str, str]:
     """What decides the bits, by the name that it has in a job file. OP_INIT carries the rest."""
     part = {"seed": job.seed, "batch": job.batch, "model.loss": job.model.loss}
     part |= {f"optimizer.{key}": value for key, value in changed_fields(job.optimizer).items()}
+    if job.drop_last:
+        part["drop_last"] = True
     if job.decay_steps:
         part["optimizer.decay_steps"] = job.decay_steps
     return {key: str(value) for key, value in part.items()}

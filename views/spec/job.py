@@ -2,17 +2,19 @@
 
 import re
 import tomllib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from mesh.errors import BadValue
 from mesh.limits import Shards, Step
-from mesh.schema import Range, changed_fields, choose, parse
+from mesh.schema import Range, added, changed_fields, choose, parse
 from mesh.views.spec.features import Vocabulary
 
 MAX_JOB_BYTES = 1 << 20
-_DEFAULT_SHARDS = 4
+MAX_WORKERS = 64
+DEFAULT_SHARDS = 4
+_DECAYING = ("cosine", "linear")
 _LOSSES = ("cross_entropy", "mse", "mae", "bce", "bce_with_logits")
 
 Fraction = Annotated[float, Range(0, 0.999999)]
@@ -21,6 +23,17 @@ Fraction = Annotated[float, Range(0, 0.999999)]
 def names_function(text: str) -> bool:
     """Whether a value has the form FILE.py:NAME."""
     return re.fullmatch(r".+\.py:\w+", text) is not None
+
+
+def epoch_steps(examples: int, batch: int, drops_last: bool) -> int:
+    if drops_last and examples < batch:
+        raise BadValue(f"drop_last leaves nothing: an epoch has {examples} examples, and a batch {batch}")
+    return examples // batch if drops_last else -(-examples // batch)
+
+
+def _require_function(key: str, value: str, example: str) -> None:
+    if value and not names_function(value):
+        raise BadValue(f'{key} must name a function, as in "{example}"; not {value[:60]!r}')
 
 
 @dataclass(frozen=True)
@@ -43,8 +56,14 @@ class DataSpec:
     vocabulary: Vocabulary = 0
     #: The share at a stream's end that is the test set, if no file is.
     holdout: Annotated[float, Range(0, 0.9)] = 0.1
+    #: For a PyTorch data set, the function that makes a batch of a list of examples.
+    collate: str = added("")
+    workers: Annotated[int, Range(0, MAX_WORKERS)] = added(0)
 
     def __post_init__(self) -> None:
+        _require_function("data.collate", self.collate, "data.py:pad")
+        if (self.collate or self.workers) and not names_function(self.train):
+            raise BadValue("data.collate and data.workers are for a data set from a function")
         if not self.context and self.holdout != DataSpec.holdout:
             raise BadValue(
                 "data.holdout is for text, which needs data.context; else name a file in data.test"
@@ -52,7 +71,7 @@ class DataSpec:
         if self.test and names_function(self.test) != names_function(self.train):
             raise BadValue("data.train and data.test must both be files, or both be functions")
         if names_function(self.train) and (
-            extra := changed_fields(self).keys() - {"train", "test", "classes"}
+            extra := changed_fields(self).keys() - {"train", "test", "classes", "collate", "workers"}
         ):
             raise BadValue(f"data.{min(extra)} is for files; a data set's examples are taken as they are")
 
@@ -66,18 +85,19 @@ class ModelSpec:
     weights: str = ""
     #: In place of layers, the function that builds a torch.nn.Module.
     torch: str = ""
+    #: Whether to check on loading that a PyTorch model's loss adds up over shards.
+    check: bool = added(True)
 
     def __post_init__(self) -> None:
         if bool(self.layers) == bool(self.torch):
             raise BadValue("a job needs either model.layers or model.torch")
-        if self.torch and not names_function(self.torch):
-            raise BadValue(
-                f'model.torch must name a function, as in "model.py:build"; not {self.torch[:60]!r}'
-            )
+        _require_function("model.torch", self.torch, "model.py:build")
         if not names_function(self.loss):
-            object.__setattr__(self, "loss", choose(self.loss, _LOSSES, "model.loss"))
-        elif not self.torch:
-            raise BadValue("a loss of your own needs model.torch")
+            object.__setattr__(self, "loss", choose(self.loss, (*_LOSSES, "model"), "model.loss"))
+        if not self.torch and (self.loss not in _LOSSES or not self.check):
+            raise BadValue(
+                "a loss of your own needs model.torch" if self.check else "model.check needs model.torch"
+            )
 
 
 @dataclass(frozen=True)
@@ -92,18 +112,29 @@ class OptimizerSpec:
     #: The largest global norm of the gradients; 0 for any.
     clip: Annotated[float, Range(0, 3e38)] = 0.0
     warmup: Step = 0
-    schedule: Literal["constant", "cosine", "step"] = "constant"
-    #: Where the cosine ends, or the length of each stair.
+    schedule: Literal["constant", "cosine", "linear", "step"] = "constant"
+    #: Where the cosine or the line ends, or the length of each stair.
     decay_steps: Step = 0
     floor: Annotated[float, Range(0, 1)] = 0.0
     gamma: Annotated[float, Range(0, 1)] = 0.1
+    #: Parameters without weight decay, named as in model.freeze. "vectors" stands for biases and gains.
+    no_decay: tuple[str, ...] = added(())
+    #: In place of all these but `clip`, a function that takes the module and makes a PyTorch optimiser.
+    torch: str = added("")
 
     def __post_init__(self) -> None:
+        _require_function("optimizer.torch", self.torch, "model.py:optimizer")
+        if self.torch and (extra := changed_fields(self).keys() - {"torch", "clip"}):
+            raise BadValue(f"optimizer.{min(extra)} is for the built-in optimisers; set it in {self.torch}")
         if self.momentum and self.type != "sgd":
             raise BadValue("optimizer.momentum is for sgd; adam has `betas`")
         if self.type == "sgd" and (self.betas, self.eps) != (OptimizerSpec.betas, OptimizerSpec.eps):
             raise BadValue("optimizer.betas and optimizer.eps are not for sgd")
-        for key, schedules in (("floor", "cosine"), ("gamma", "step"), ("decay_steps", "cosine or step")):
+        for key, schedules in (
+            ("floor", "cosine or linear"),
+            ("gamma", "step"),
+            ("decay_steps", "cosine, linear or step"),
+        ):
             if getattr(self, key) != getattr(OptimizerSpec, key) and self.schedule not in schedules:
                 raise BadValue(f"optimizer.{key} needs optimizer.schedule to be {schedules}")
         if self.schedule == "step" and not self.decay_steps:
@@ -120,11 +151,20 @@ class Job:
     seed: int = 0
     steps: Step | None = None
     batch: Annotated[int, Range(1, 1 << 24)] = 256
-    shards: Shards = _DEFAULT_SHARDS
+    shards: Shards = DEFAULT_SHARDS
+    #: In place of steps.
+    epochs: Annotated[int, Range(1, 1 << 30)] | None = added(None)
+    drop_last: bool = added(False)
 
     def __post_init__(self) -> None:
-        if self.optimizer.schedule == "cosine" and not (self.optimizer.decay_steps or self.steps):
-            raise BadValue("the schedule cosine needs `steps`, or optimizer.decay_steps")
+        if self.epochs and self.steps is not None:
+            raise BadValue("give `steps` or `epochs`, and not both")
+        if (schedule := self.optimizer.schedule) in _DECAYING and not (
+            self.optimizer.decay_steps or self.steps or self.epochs
+        ):
+            raise BadValue(f"the schedule {schedule} needs `steps`, `epochs` or optimizer.decay_steps")
+        if self.optimizer.torch and not self.model.torch:
+            raise BadValue("optimizer.torch needs model.torch")
         if self.data.context and self.model.loss in _LOSSES[1:]:
             raise BadValue("data.context makes a language model, whose loss is cross_entropy")
         if self.data.classes and self.model.loss in _LOSSES[1:]:
@@ -142,13 +182,18 @@ class Job:
 
     @property
     def decay_steps(self) -> int:
-        """A cosine schedule's are by default the job's steps."""
-        return self.optimizer.decay_steps or (self.steps or 0) * (self.optimizer.schedule == "cosine")
+        """A cosine or linear schedule's are by default the job's steps."""
+        return self.optimizer.decay_steps or (self.steps or 0) * (self.optimizer.schedule in _DECAYING)
+
+    def in_steps(self, examples: int) -> "Job":
+        """The same job, with `epochs` over so many examples turned into `steps`."""
+        steps = epoch_steps(examples, self.batch, self.drop_last)
+        return replace(self, steps=self.epochs * steps, epochs=None) if self.epochs else self
 
     def caution(self, steps: int | None) -> str:
         """A warning, if a run of so many steps, or of no end, would outlast its schedule."""
         spec, length = self.optimizer, self.optimizer.decay_steps or self.steps or 0
-        if spec.schedule == "cosine" and not spec.floor:
+        if spec.schedule in _DECAYING and not spec.floor:
             end = max(length, spec.warmup + 1)
         elif spec.schedule == "step" and not spec.gamma:
             end = max(length, spec.warmup)

@@ -23,14 +23,19 @@ class Origin(NamedTuple):
 
     job_folder: Path
     fingerprint: Mapping[str, str]
+    collate: str = ""
 
 
 def model_files(card: Card, weights: dict[str, Floats]) -> dict[str, bytes]:
-    """The weights' file has no metadata, so that equal weights give equal bytes."""
     return {
         "model.json": json.dumps(plain(card), indent=2).encode() + b"\n",
-        WEIGHTS_FILE: safetensors.numpy.save(weights),
+        WEIGHTS_FILE: weights_file(weights),
     }
+
+
+def weights_file(weights: dict[str, Floats]) -> bytes:
+    """It has no metadata, so that equal weights give equal bytes."""
+    return safetensors.numpy.save(weights)
 
 
 def read_card(folder: Path) -> Card:
@@ -53,6 +58,9 @@ def read_card(folder: Path) -> Card:
 
 
 def read_weights(path: Path) -> dict[str, Array]:
+    # Importing this teaches NumPy bfloat16.
+    import ml_dtypes  # noqa: F401
+
     try:
         return safetensors.numpy.load_file(path)
     except (OSError, TypeError, safetensors.SafetensorError) as error:

@@ -1,7 +1,7 @@
 """What a peer needs from a program, beyond its rounds."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from mesh.kernels.core.backend import Backend
 from mesh.program import Floats, Program
@@ -26,6 +26,25 @@ class Serving(Protocol):
 
     def statistics(self) -> dict[str, dict[str, float]]:
         """Each parameter's min, max, mean, std and norm."""
+
+
+@runtime_checkable
+class Keeping(Protocol):
+    """A Serving whose state also holds the weights of some earlier steps, by name."""
+
+    @property
+    def kept(self) -> Sequence[str]: ...
+
+    def kept_weights(self, name: str) -> dict[str, Floats]: ...
+
+
+class Hardware(Protocol):
+    """As much of a Backend as a peer needs."""
+
+    name: str
+    description: str
+
+    def staging(self, size: int) -> memoryview: ...
 
 
 class NativeStep(NamedTuple):
@@ -57,6 +76,9 @@ class FusedLoop(Protocol):
     @property
     def shards(self) -> int: ...
 
+    @property
+    def backend(self) -> Backend: ...
+
     def native_step(self) -> NativeStep | None:
         """None off the CPU. It holds for as long as the program lives."""
 
@@ -69,7 +91,7 @@ class FusedLoop(Protocol):
 
 class Workload(Program, Protocol):
     @property
-    def backend(self) -> Backend: ...
+    def backend(self) -> Hardware: ...
 
     @property
     def job(self) -> Job | None: ...

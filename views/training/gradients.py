@@ -20,11 +20,13 @@ class Workspace:
     """The device memory that a gradient source and the updater share.
 
     A gradient vector has the gradients, the running statistics and the loss, each summed over examples.
+    If it `is_weighted`, examples count unequally, and the sum of their weights follows.
     """
 
-    def __init__(self, backend: Backend, parameters: Parameters) -> None:
+    def __init__(self, backend: Backend, parameters: Parameters, is_weighted: bool = False) -> None:
         self.backend, self.parameters, self.arena = backend, parameters, Arena(backend)
-        self.width = width = parameters.trained_size + parameters.tracked_size + 1
+        self.is_weighted = is_weighted
+        self.width = width = parameters.trained_size + parameters.tracked_size + 1 + is_weighted
         # All of these are made on first use.
         self.vector = cache(lambda _number: backend.zeros((width,)))
         self.host_buffer = cache(lambda _number: backend.host_buffer(width))

@@ -58,7 +58,9 @@ class LayerGradients:
         layers = [{"type": placed.type, **changed_fields(placed.layer)} for placed in self._model.placed]
         frozen = set(parameters.names or ()) - parameters.trained - parameters.tracked
         weights = self._initial(0) if self._job.model.weights else None
-        return network_fingerprint(self._job, layers, frozen, weights, self._data.digest())
+        return network_fingerprint(
+            self._job.in_steps(self.epoch_examples), layers, frozen, weights, self._data.digest()
+        )
 
     def compute(self, step: int, node: Span, state: Tensor, out: Floats, ready: Ready | None) -> None:
         buffer, end = self.workspace.host_buffer(0), self.workspace.width

@@ -3,7 +3,7 @@
 from functools import cache
 
 from mesh.errors import BadValue
-from mesh.kernels import NUMERICS_VERSION, OutOfMemory
+from mesh.kernels import OutOfMemory
 from mesh.kernels.core.backend import Backend, download
 from mesh.program import Floats
 from mesh.views.data.datasets import Data
@@ -11,7 +11,7 @@ from mesh.views.inference.forward import Inference
 from mesh.views.model.model import Model
 from mesh.views.model.objective import Objective
 from mesh.views.model.resident import place
-from mesh.views.spec.card import CARD_VERSION, Card
+from mesh.views.spec.card import card_of
 from mesh.views.spec.job import Job
 from mesh.views.training.layer_gradients import LayerGradients
 from mesh.views.training.trainer import Trainer
@@ -19,14 +19,14 @@ from mesh.views.training.updater import Updater
 
 
 def network_program(job: Job, data: Data, backend: Backend, pretrained: dict[str, Floats]) -> Trainer:
-    model = Model(job.model, data.features)
+    model = Model(job.model, data.features, job.optimizer.no_decay)
     if not model.parameters.trained:
         raise BadValue("model.layers has nothing to train; add a dense layer, or freeze less")
     objective = Objective(job.model.loss, model)
     objective.check(data)
     source = LayerGradients(job, objective, data, backend, pretrained)
     try:
-        updater = Updater(job, source.workspace, source.terms)
+        updater = Updater(job.in_steps(source.epoch_examples), source.workspace, source.terms)
         return Trainer(job, source, updater, LayerServing(job, objective, data, backend, updater))
     except OutOfMemory as error:
         raise OutOfMemory(
@@ -40,7 +40,7 @@ class LayerServing:
     def __init__(
         self, job: Job, objective: Objective, data: Data, backend: Backend, updater: Updater
     ) -> None:
-        self.card, model = Card(CARD_VERSION, NUMERICS_VERSION, job.model, data.features), objective.model
+        self.card, model = card_of(job.model, data.features), objective.model
         self._objective, self._backend, self._updater = objective, backend, updater
         self._parameters, self._inference = model.parameters, Inference(model, backend)
         self._test = cache(lambda: data.test and place(backend, data.test, model, each_once=True))

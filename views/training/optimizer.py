@@ -31,8 +31,10 @@ class Optimizer:
             return (done + 1) / spec.warmup
         if spec.schedule == "step":
             return _power(spec.gamma, done // self._decay_steps)
-        if spec.schedule == "cosine":
+        if spec.schedule in ("cosine", "linear"):
             progress = min(1.0, (done - spec.warmup) / max(1, self._decay_steps - spec.warmup))
+            if spec.schedule == "linear":
+                return spec.floor + (1 - spec.floor) * (1 - progress)
             return spec.floor + (1 - spec.floor) * (1 + cos_pi(progress)) / 2
         return 1.0
 
@@ -55,6 +57,8 @@ class Optimizer:
     ) -> None:
         """`gradients` has the tree's total, or its two halves."""
         spec, parameters, squares = self._spec, self._parameters, None
+        width = parameters.trained_size + parameters.tracked_size + 1
+        gradients = [vector if vector.size == width else vector.narrow(0, 0, width) for vector in gradients]
         left, right = gradients if len(gradients) == 2 else (gradients[0], None)
         if spec.clip:
             if right:
@@ -63,11 +67,11 @@ class Optimizer:
             trained = left.narrow(0, 0, parameters.trained_size)
             plan.add(*reduce_whole(Reduce.SQUARED, trained, squares, plan.buffer))
         first, second = spec.betas if self._rule is Rule.ADAM else (spec.momentum, 0.0)
-        sizes = parameters.size, parameters.trained_size, parameters.tracked_size, journal.size - 1
+        sizes = parameters.size, parameters.trained_size, parameters.tracked_size, parameters.decayed_size
         decay = 0.0 if spec.type == "adamw" else self._decay
         constants = spec.clip, decay, first, 1 - first, second, 1 - second, spec.eps
         tensors = old, new, left, right, squares, scalars, journal
-        plan.add(update(self._rule, right is not None, *tensors, *sizes, *constants))
+        plan.add(update(self._rule, right is not None, *tensors, *sizes, journal.size - 1, *constants))
 
 
 def _power(base: float, exponent: int) -> float:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from mesh.kernels.common.counter import derive_key, draw_once
 from mesh.tree import share
 from mesh.views.engine.parameters import NOISE_STREAM, SHUFFLE_STREAM
+from mesh.views.spec.job import epoch_steps
 
 _key = lru_cache(maxsize=4)(derive_key)
 
@@ -30,17 +31,28 @@ class BatchSchedule(NamedTuple):
     epoch_examples: int
     shards: int
     first_step: int
+    drops_last: bool = False
+
+    @property
+    def epoch_steps(self) -> int:
+        return epoch_steps(self.epoch_examples, self.batch, self.drops_last)
 
     @property
     def rows(self) -> int:
         """The most examples in a shard."""
         return -(-self.batch // self.shards)
 
+    def epoch(self, step: int) -> int:
+        return (step - self.first_step) // self.epoch_steps
+
+    def shuffle_key(self, epoch: int) -> int:
+        return _key(self.seed, SHUFFLE_STREAM, epoch)
+
     def at(self, step: int) -> Cursor:
-        seed, batch, examples, _, first_step = self
-        epoch, index = divmod(step - first_step, -(-examples // batch))
+        seed, batch, examples, _, first_step, _ = self
+        epoch, index = divmod(step - first_step, self.epoch_steps)
         start, noise = index * batch, draw_once(_key(seed, NOISE_STREAM), step - first_step)
-        return Cursor(_key(seed, SHUFFLE_STREAM, epoch), start, min(batch, examples - start), noise >> 1)
+        return Cursor(self.shuffle_key(epoch), start, min(batch, examples - start), noise >> 1)
 
     def filled_in_order(self, step: int, first_shard: int) -> Cursor:
         """For layers: what is left for the shards from one on, which take `rows` each. It may be below 0."""
@@ -53,3 +65,8 @@ class BatchSchedule(NamedTuple):
         filled = -(-examples // self.rows)
         first, end = share(examples, filled, shard) if shard < filled else (0, 0)
         return Cursor(key, start + first, end - first, draw_once(noise, shard))
+
+    def without_data(self, step: int, shard: int) -> Cursor:
+        """For a loss that draws its own examples: every shard counts as one."""
+        key, _, _, noise = self.at(step)
+        return Cursor(key, shard, 1, draw_once(noise, shard))

@@ -3,8 +3,11 @@
 import time
 from collections.abc import Sequence
 
+import numpy as np
+
+from mesh.kernels.core.backend import download
 from mesh.page import LOSS_RING, ViewPage
-from mesh.program import Floats, Ready, reduce_on_host
+from mesh.program import Floats, Piece, Ready, reduce_on_host
 from mesh.tree import Span
 from mesh.views.spec.job import Job
 from mesh.views.spec.workload import Serving
@@ -24,11 +27,15 @@ class Trainer:
     fused_loop = None
 
     def __init__(self, job: Job, source: GradientSource, updater: Updater, serving: Serving | None) -> None:
-        self.job, self.source, self._updater, self.serving = job, source, updater, serving
+        self.job = job.in_steps(source.epoch_examples)
+        self.source, self._updater, self.serving = source, updater, serving
         self.backend, self.width, self.page = source.workspace.backend, source.workspace.width, ViewPage()
         self.initial_rate, self.burst = job.optimizer.lr, 1
-        self.default_shards, self.default_steps = job.shards, job.steps
-        self.schedule = BatchSchedule(job.seed, job.batch, source.epoch_examples, job.shards, 0)
+        self.default_shards, self.default_steps = job.shards, self.job.steps
+        self.length = self.job.steps if job.epochs else None
+        self.schedule = BatchSchedule(
+            job.seed, job.batch, source.epoch_examples, job.shards, 0, job.drop_last
+        )
         self._graph = StepGraph(source, updater)
         self.reset(job.shards, 0)
         source.prepare(updater.state)
@@ -46,14 +53,20 @@ class Trainer:
         self.source.compute(step, node, self._updater.state, out, ready)
 
     def apply(self, step: int, nodes: tuple[Span, ...], parts: Sequence[Floats]) -> bool:
-        self._update(step, 0, self.source.workspace.reduce(nodes, parts))
+        weight = None
+        if self.source.workspace.is_weighted:
+            self.reduce(nodes, [part[-1:] for part in parts], weight := np.empty(1, np.float32))
+        self._update(step, 0, self.source.workspace.reduce(nodes, parts), weight)
         return self._commit(step, 1) == 1
 
     def run_alone(self, step: int, count: int) -> int:
         started_s = time.monotonic()
         if not self._graph.run(self.schedule, step, count, self.page.lr):
             for slot in range(count):
-                self._update(step + slot, slot, (self.source.total(step + slot, self._updater.state),))
+                total, weight = self.source.total(step + slot, self._updater.state), None
+                if self.source.workspace.is_weighted:
+                    weight = download(self.backend, total.narrow(0, self.width - 1, 1))
+                self._update(step + slot, slot, (total,), weight)
         done = self._commit(step, count)
         burst_s = (time.monotonic() - started_s) / count * self.burst
         if burst_s > 2 * _BURST_S:
@@ -62,16 +75,17 @@ class Trainer:
             self.burst = min(2 * self.burst, self.source.queue_depth)
         return done
 
-    def save(self) -> memoryview:
+    def save(self) -> list[Piece]:
         self.source.check()
-        return self._updater.save()
+        return [self._updater.save()]
 
     def load(self, state: memoryview) -> None:
         self._updater.load(state)
 
-    def _update(self, step: int, slot: int, gradients: Vectors) -> None:
+    def _update(self, step: int, slot: int, gradients: Vectors, weight: Floats | None) -> None:
         done, examples = step - self.schedule.first_step, self.schedule.at(step).examples
-        self._updater.apply(gradients, self._updater.scalars(self.page.lr, done, slot, examples))
+        count = None if weight is None else float(weight[0])
+        self._updater.apply(gradients, self._updater.scalars(self.page.lr, done, slot, examples, count))
 
     def _commit(self, step: int, count: int) -> int:
         losses = self._updater.commit(count)

@@ -50,10 +50,13 @@ class Updater:
         for copy in (self.state, self._other):
             self._backend.write(copy, np.frombuffer(state, np.float32))
 
-    def scalars(self, rate: float, done: int, slot: int, examples: int) -> tuple[float, ...]:
+    def scalars(
+        self, rate: float, done: int, slot: int, examples: int, weight: float | None = None
+    ) -> tuple[float, ...]:
         """What the kernel is told for the update after `done` others."""
         rate, inv_root, shrink = self._optimizer.scalars(rate, done)
-        return rate, 1 / (examples * self._terms), inv_root, slot, shrink, 1 / examples
+        count = examples * self._terms if weight is None else weight
+        return rate, count and 1 / count, inv_root, slot, shrink, 1 / examples
 
     def apply(self, gradients: Vectors, scalars: tuple[float, ...]) -> None:
         """`gradients` has the tree's total, or its two halves."""

@@ -1,0 +1,106 @@
+"""The gradient source of the built-in optimisers: PyTorch computes each shard, and our kernels add them."""
+
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from mesh.kernels.core.backend import Backend
+from mesh.kernels.core.tensor import Tensor
+from mesh.program import Floats, Ready
+from mesh.tree import Span
+from mesh.views.engine.plan import Plan
+from mesh.views.pytorch.job.loaded import LoadedJob
+from mesh.views.pytorch.job.tensors import ModuleTensors
+from mesh.views.pytorch.losses import ShardLoss
+from mesh.views.pytorch.tensors import copy_all
+from mesh.views.training.gradients import Workspace
+from mesh.views.training.schedule import BatchSchedule
+
+
+class TorchGradients:
+    """Each shard starts from the state, with its own seed."""
+
+    terms = queue_depth = 1
+
+    def __init__(self, loaded: LoadedJob, backend: Backend) -> None:
+        self._loaded, self._feed, self.epoch_examples = loaded, loaded.feed, loaded.data.train.count
+        first = np.arange(min(self.epoch_examples, self._feed.schedule.rows))
+
+        def try_training() -> None:
+            with loaded.code.running("a trial step"):
+                self._backward(self._feed.fetch(first, 0), len(first))
+
+        self._tensors = tensors = ModuleTensors(loaded.user, loaded.job.optimizer.no_decay, try_training)
+        self.workspace = Workspace(backend, tensors.layout, is_weighted=True)
+        self._views = cache(lambda vector: (flat := _view(vector, backend), tensors.split(flat)))
+
+    def reset(self, schedule: BatchSchedule) -> Floats:
+        had_one_shard = self._feed.schedule.shards == 1
+        self._feed.reset(schedule.shards, schedule.first_step)
+        if had_one_shard and schedule.shards > 1:
+            self._loaded.require_additive()
+        return self._tensors.initial
+
+    def prepare(self, state: Tensor) -> None:
+        """The job was tried when it was loaded."""
+
+    def fingerprint(self) -> dict[str, str]:
+        return self._loaded.fingerprint(self._tensors.digest)
+
+    def compute(self, step: int, node: Span, state: Tensor, out: Floats, ready: Ready | None) -> None:
+        self.workspace.backend.read(self._reduce(step, node, state), out)
+
+    def total(self, step: int, state: Tensor) -> Tensor:
+        return self._reduce(step, (0, self._feed.schedule.shards), state)
+
+    def plan_total(self, plan: Plan, cursor: Tensor, state: Tensor) -> None:
+        """PyTorch launches its own kernels."""
+
+    def check(self) -> None:
+        self._tensors.check_constants()
+
+    def assign(self, state: Tensor, with_weights: bool = True) -> None:
+        """Copy the state's statistics, and its weights, into the module."""
+        self._tensors.assign(self._views(state)[1], with_weights)
+
+    def _reduce(self, step: int, node: Span, state: Tensor) -> Tensor:
+        out: Tensor = self.workspace.vector(0)
+        with self._loaded.code.running(f"step {step}"):
+            for (shard, _), target, addends in self.workspace.passes(
+                node, lambda shards: shards == 1, out, 1
+            ):
+                self.assign(state, with_weights=shard == node[0])
+                self._shard(step, shard, target)
+                for addend in reversed(addends):
+                    # The CPU adds quickest onto its first operand, and the operands' order changes no bits.
+                    self.workspace.addition(target, addend, target)()
+        return out
+
+    def _shard(self, step: int, shard: int, out: Tensor) -> None:
+        (flat, views), (batch, examples) = self._views(out), self._feed.take(step, shard)
+        if not examples:
+            flat.zero_()
+            return
+        total, count = self._backward(batch, examples)
+        gradients = [
+            p.grad.to_dense() if count and p.grad is not None else torch.zeros_like(p)
+            for p in self._tensors.trained
+        ]
+        copy_all(views, gradients + [tensor.detach().float() * examples for tensor in self._tensors.moving])
+        flat[-2:] = torch.tensor([total, count])
+
+    def _backward(self, batch: object, examples: int) -> tuple[float, float]:
+        for parameter in self._loaded.parameters.values():
+            parameter.grad = None
+        loss = ShardLoss.of(self._loaded.loss(batch), examples)
+        return loss.backward()
+
+
+def _view(vector: Tensor, backend: Backend) -> torch.Tensor:
+    """A backend's vector of floats, as PyTorch's. The caller keeps it alive."""
+    interface = {"shape": vector.shape, "typestr": "<f4", "data": (vector.address, False), "version": 3}
+    if backend.name == "cuda":
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+    return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface)))

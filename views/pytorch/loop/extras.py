@@ -1,0 +1,120 @@
+"""Save and load what a loop keeps beside its models: optimisers, and the objects of `state=`."""
+
+import copy
+import gc
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from mesh.errors import BadValue
+
+
+def is_stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def stateful_objects(value: Any, depth: int = 0) -> Iterator[Any]:
+    if is_stateful(value):
+        yield value
+    elif isinstance(value, Mapping | list | tuple) and depth < 8:
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from stateful_objects(item, depth + 1)
+
+
+def save_extra(value: Any) -> Any:
+    """Optimisers are left out, since they are saved with the others."""
+    if is_stateful(value):
+        return None if isinstance(value, Optimizer) else value.state_dict()
+    if next(stateful_objects(value), None) is None:
+        return value
+    if isinstance(value, Mapping):
+        return {key: save_extra(item) for key, item in value.items()}
+    return tuple(map(save_extra, value)) if isinstance(value, tuple) else list(map(save_extra, value))
+
+
+def load_extra(value: Any, saved: Any) -> Any:
+    """In place wherever that can be done, since the script may have other names for the parts."""
+    if is_stateful(value):
+        if not isinstance(value, Optimizer):
+            value.load_state_dict(saved)
+        return value
+    if isinstance(value, MutableMapping) and isinstance(saved, Mapping):
+        if lost := next((key for key in value if key not in saved and is_stateful(value[key])), None):
+            raise BadValue(f"the stored state has no {lost!r}; put each object into `state` before join")
+        items = [(key, load_extra(value.get(key), item)) for key, item in saved.items()]
+        value.clear()
+        for key, item in items:
+            value[key] = item
+        return value
+    if isinstance(value, list | tuple) and isinstance(saved, list | tuple):
+        parts = [
+            load_extra(value[place] if place < len(value) else None, item) for place, item in enumerate(saved)
+        ]
+        if isinstance(value, tuple):
+            return type(saved)(parts)
+        value[:] = parts
+        return value
+    tensors = [(t.shape, t.dtype, t.device) for t in (value, saved) if isinstance(t, torch.Tensor)]
+    if len(tensors) == 2 and tensors[0] == tensors[1]:
+        value.detach().copy_(saved)
+        return value
+    return saved
+
+
+def save_optimizer(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
+    """`names` has each parameter's, by its id. A script may add groups as it goes, so they are named."""
+    groups = [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
+    if any(None in group for group in groups):
+        raise BadValue("an optimiser has gained a parameter that did not exist at join; make it before")
+    return {"groups": groups, "state": optimizer.state_dict()}
+
+
+def load_optimizer(
+    optimizer: Optimizer, saved: Mapping[str, Any], parameters: Mapping[str, nn.Parameter]
+) -> None:
+    groups = [[parameters[name] for name in names] for names in saved["groups"]]
+    del optimizer.param_groups[len(groups) :]
+    optimizer.param_groups += [{} for _ in groups[len(optimizer.param_groups) :]]
+    for group, members in zip(optimizer.param_groups, groups, strict=True):
+        group["params"] = members
+    state, before = saved["state"], list(optimizer.param_groups)
+    optimizer.load_state_dict(copy.copy(state))
+    # PyTorch makes new groups, which a script that holds one would miss, and casts moments to their
+    # weights' type.
+    for place, (old, new) in enumerate(zip(before, optimizer.param_groups, strict=True)):
+        if old is not new:
+            old.clear()
+            old.update(new)
+            optimizer.param_groups[place] = old
+    flat = [parameter for members in groups for parameter in members]
+    for index, moments in state.get("state", {}).items():
+        if isinstance(index, int) and flat[index] in optimizer.state:
+            optimizer.state[flat[index]].update(moments)
+
+
+def require_schedulers(optimizers: Sequence[Optimizer], extras: Any) -> None:
+    """A scheduler that is not saved would start again after a crash, on one peer or on all."""
+    saved = list(stateful_objects(extras))
+    for scheduler in saved:
+        saved += getattr(scheduler, "_schedulers", ())
+
+    def strays() -> list[str]:
+        return [
+            type(found).__name__
+            for found in gc.get_objects()
+            if issubclass(type(found), LRScheduler)
+            and any(getattr(found, "optimizer", None) is optimizer for optimizer in optimizers)
+            and not any(found is known for known in saved)
+        ]
+
+    if not strays():
+        return
+    gc.collect()
+    if names := strays():
+        raise BadValue(
+            f'a {names[0]} drives the optimiser, but would be lost in a crash; pass state={{"schedule": it}}'
+        )

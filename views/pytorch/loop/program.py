@@ -1,0 +1,143 @@
+"""The program of a PyTorch loop."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
+
+import numpy as np
+from xxhash import xxh3_64
+
+from mesh.errors import BadValue, MeshError
+from mesh.limits import MAX_SHARDS
+from mesh.program import Piece
+from mesh.views.caller import CallerProgram
+from mesh.views.pytorch.datasets import Collate
+from mesh.views.pytorch.feed import Feed
+from mesh.views.pytorch.loop.backward import Layout
+from mesh.views.pytorch.loop.gather import MOST_FLOATS
+from mesh.views.pytorch.loop.rates import initial_rate, rates_scaled
+from mesh.views.pytorch.loop.state import LoopState
+from mesh.views.pytorch.loop.step import Step
+from mesh.views.pytorch.losses import Loss
+from mesh.views.pytorch.nested import to_device
+from mesh.views.pytorch.runtime import Runtime
+from mesh.views.pytorch.tensors import buffer_homes
+from mesh.views.pytorch.trial import Trial
+from mesh.views.spec.job import Job
+from mesh.views.spec.workload import Serving
+
+_log = logging.getLogger("mesh")
+
+
+class LoopProgram(CallerProgram):
+    """Whoever makes it sets `fingerprint`, `serving` and `initial`."""
+
+    fused_loop = None
+    job: Job | None = None
+    default_steps: int | None = None
+    serving: Serving | None = None
+    collate: Collate | None = None
+    checks, passes_nonfinite = True, False
+    skip_advice = "pass check=False"
+
+    def __init__(self, state: LoopState, feed: Feed, runtime: Runtime, length: int | None) -> None:
+        buffers = [getattr(*home) for home in buffer_homes(state.modules).values()]
+        widest = sum(tensor.numel() + 1 for tensor in (*state.parameters.values(), *buffers)) + 2 * MAX_SHARDS
+        super().__init__(max(widest, MOST_FLOATS), initial_rate(state.optimizers), length)
+        self.state, self.feed, self.backend, self.default_shards = state, feed, runtime, feed.schedule.shards
+        self.fingerprint: dict[str, str] = {}
+        #: Gives the state from which a run starts.
+        self.initial: Callable[[], Piece] = bytes
+        #: Told the name of weights that the leader has just kept.
+        self.on_keep: Callable[[str], None] = lambda _name: None
+        self.layout = lru_cache(maxsize=8)(
+            lambda names: Layout({name: state.parameters[name] for name in names})
+        )
+        #: The step whose methods may be called now.
+        self.turn: Step | None = None
+        # The losses that this process has tried, and the ids of the tensors that they gave gradients.
+        self._tried: set[object] = set()
+        self._leaves: set[int] = set()
+
+    @contextmanager
+    def stepping(self, number: int, leads: Callable[[], bool]) -> Iterator[Step]:
+        self.turn = step = Step(self, number, leads)
+        yield step
+        if self.turn is not step:
+            raise MeshError(
+                f"the loop went on after an exception in step {number}; run the script again to resume"
+            )
+        self.turn = None
+        if number == self.feed.schedule.first_step:
+            self.state.check_constants()
+
+    def note_tried(self, loss: Loss, names: tuple[str, ...] | None = None) -> bool:
+        """Return whether that is news. It changes the tensors of `names`; by default, all that train."""
+        names = names or tuple(name for name, p in self.state.parameters.items() if p.requires_grad)
+        known = len(self._tried)
+        self._tried.add((getattr(loss, "__code__", type(loss)), names, self.feed.schedule.shards))
+        return len(self._tried) > known
+
+    def try_loss(self, loss: Loss, names: tuple[str, ...], step: int, is_new: bool) -> None:
+        """Each process tries each loss once. One that is not new to the run can no longer end it."""
+        if not self.note_tried(loss, names):
+            return
+        state = self.state
+        tensors = state.modules, state.parameters, buffer_homes(state.modules)
+        trial = Trial(
+            lambda batch: loss(to_device(batch, state.device)),
+            *tensors,
+            self.feed,
+            self.backend,
+            self.skip_advice,
+        )
+        try:
+            trial.require_repeatable(step, self.checks)
+            if self.checks:
+                trial.require_additive(step)
+        except BadValue as error:
+            if is_new:
+                raise
+            _log.warning("at step %d, %s", step, error)
+        self._leaves |= trial.leaves
+
+    def optimizers_hooked(self) -> AbstractContextManager[None]:
+        def factor() -> float:
+            return self.page.lr / float(np.float32(self.initial_rate)) if self.initial_rate else 1.0
+
+        def trains(tensor: object) -> bool:
+            return self.turn is not None and (
+                id(tensor) in self._leaves or self.state.name_of(tensor) is not None
+            )
+
+        return rates_scaled(self.state.optimizers, factor, trains)
+
+    def statistics(self) -> dict[str, dict[str, float]]:
+        figures = {}
+        for name, parameter in self.state.parameters.items():
+            if (values := parameter.detach().double()).numel():
+                numbers = values.min(), values.max(), values.mean(), values.std(correction=0), values.norm()
+                figures[name] = dict(
+                    zip(("min", "max", "mean", "std", "norm"), map(float, numbers), strict=True)
+                )
+        return figures
+
+    def _reset_state(self, shards: int, first_step: int) -> None:
+        self.feed.reset(shards, first_step)
+        self.page.set_batch(self.feed.schedule.batch)
+        self._load_state(memoryview(self.initial()))
+
+    def _save_state(self) -> list[Piece]:
+        return self.state.save()
+
+    def _load_state(self, state: memoryview) -> None:
+        self.state.load(state)
+        again = xxh3_64()
+        for piece in self.state.save():
+            again.update(piece)
+        if again.digest() != xxh3_64(state).digest():
+            raise BadValue(
+                "the state changes when it is loaded and saved again, so a crash would change the run. "
+                "An optimiser or an object of `state` has a load_state_dict that does not undo its state_dict"
+            )
