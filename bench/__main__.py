@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from bench import service
-from bench.works import Row, Trial, dismiss_rivals, ours, output_of, ranks
+from bench.works import ROOT, SCRATCH, TEXT, Row, Trial, dismiss_rivals, ours, output_of, ranks
 from mesh.kernels import DeviceError
 from mesh.kernels.devices import open_backend
 
@@ -35,6 +35,24 @@ def mpi() -> dict[str, float]:
     return dict(json.loads(output_of(mpiexec, "-n", 2, sys.executable, "-m", "bench.bare", "mpi")))
 
 
+def mlp_loop(shards: int) -> Trial:
+    return ours(ROOT / "bench/mlp_loop.py", 2000, "--shards", shards), ranks(
+        "bench.rival", 2, "mlp", "cpu", 2
+    )
+
+
+def lora(shards: int, steps: int = 60) -> Trial:
+    (text := Path(SCRATCH.name, "lora.txt")).write_bytes(TEXT)
+    return ours(ROOT / "examples/lora.py", steps, "--shards", shards, "--", text), ranks(
+        "bench.lora", 2, text, steps
+    )
+
+
+def gpt2(shards: int, steps: int) -> Trial:
+    figures = json.loads(output_of(sys.executable, "-m", "bench.gpt2", shards, steps))
+    return figures.pop("join"), figures
+
+
 #: Figures are steps a second, unless the name gives another unit.
 ROWS: dict[str, Row] = {
     "cpu cubic pair / DDP": versus("cubic", 60_000, "", 2),
@@ -51,6 +69,10 @@ ROWS: dict[str, Row] = {
         ours("torch", 1000, "--shards", 2),
         ranks("bench.rival", 2, "mlp", "cpu", 2),
     ),
+    "cpu loop mlp pair / DDP": partial(mlp_loop, 4),
+    "cpu loop mlp pair, 2 shards / DDP": partial(mlp_loop, 2),
+    "cpu loop lora pair / DDP": partial(lora, 4),
+    "cpu loop lora pair, 2 shards / DDP": partial(lora, 2),
     "cpu gpt one peer / one process": versus("gpt", 60, "--peers 1", 1),
     **{f"cpu product {size} GFLOP/s": kernel("product", "cpu", *size) for size in SIZES},
     "cpu start-up s / torchrun": partial(service.start_up, 0),
@@ -60,6 +82,9 @@ ROWS: dict[str, Row] = {
     "gpu mlp one peer": versus("mlp", 60_000, "--peers 1 --device cuda", 1, "cuda"),
     "gpu cnn one peer": versus("cnn", 20_000, "--peers 1 --device cuda", 1, "cuda"),
     "gpu gpt one peer": versus("gpt", 5000, "--peers 1 --device cuda", 1, "cuda"),
+    # Long enough to hold one checkpoint, of which this state has one in 150 s.
+    "gpu loop gpt2, 1 shard, tokens/s": partial(gpt2, 1, 3600),
+    "gpu loop gpt2, 4 shards, tokens/s": partial(gpt2, 4, 950),
     "gpu mlp pair / DDP": versus("mlp", 2000, "--device cuda", 2, "cuda"),
     "gpu mlp pair shm": lambda: (ours("mlp", 2000, "--device", "cuda", "--link", "shm"), {}),
     **{f"gpu product {size} GFLOP/s": kernel("product", "cuda", *size) for size in SIZES},

@@ -95,3 +95,19 @@ def make_group(tmp_path):
     yield make
     for group in groups:
         group.close()
+
+
+@pytest.fixture
+def make_fleet(tmp_path):
+    """As `make_group`, for peers that need PyTorch."""
+    from tests.support.fleet import Fleet
+
+    fleets = []
+
+    def make(*arguments, **options):
+        fleets.append(Fleet(tmp_path / f"fleet{len(fleets)}", *arguments, **options))
+        return fleets[-1]
+
+    yield make
+    for fleet in fleets:
+        fleet.close()
