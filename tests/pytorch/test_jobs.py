@@ -27,12 +27,6 @@ EXAMPLE = EXAMPLES / "residual.toml"
 PLAIN = "def build(): return nn.Sequential(nn.Linear(7, 16), nn.Tanh(), nn.Linear(16, 3))"
 
 
-@pytest.fixture(autouse=True)
-def restore_pytorch():
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 def torch_job(folder, source=PLAIN, loss="cross_entropy", model=(), **keys):
     job = write_job(folder, model={"torch": "model.py:build", "loss": loss, **dict(model)}, **keys)
     (folder / "model.py").write_text("import torch\nfrom torch import nn\n" + textwrap.dedent(source))

@@ -5,6 +5,7 @@ to eager code after eight, and times rival kernels. Each of those may round in a
 """
 
 import logging
+import sys
 from collections import Counter
 from contextlib import AbstractContextManager, ExitStack
 from types import CodeType
@@ -12,7 +13,6 @@ from types import CodeType
 import torch
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.convert_frame import register_bytecode_hook
-from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 
 from mesh.errors import BadValue
@@ -27,9 +27,7 @@ def compile_repeatably(device: str, undo: ExitStack) -> None:
     graphs: Counter[CodeType] = Counter()
 
     def inspect(code: CodeType, _compiled: CodeType) -> None:
-        if any(
-            symbol.name.startswith("s") for symbol in TracingContext.get().fake_mode.shape_env.var_to_range
-        ):
+        if _is_dynamic():
             raise BadValue(
                 f"{code.co_name} is compiled for dynamic shapes, with kernels that suit whichever shape a "
                 "peer meets first. Remove dynamic=True and mark_dynamic, and pad to a few lengths"
@@ -46,6 +44,15 @@ def compile_repeatably(device: str, undo: ExitStack) -> None:
         dynamo_config.patch(automatic_dynamic_shapes=False, fail_on_cache_limit_hit=True, **limits)
     )
     undo.enter_context(register_bytecode_hook(inspect))
+
+
+def _is_dynamic() -> bool:
+    """For the hook. Only its caller has the graph, and so knows of `mark_dynamic`."""
+    traced = getattr(sys._getframe(2).f_locals.get("tracer_output"), "output_graph", None)
+    symbols = traced.shape_env.var_to_range if traced else ()
+    return not dynamo_config.assume_static_by_default or any(
+        symbol.name.startswith("s") for symbol in symbols
+    )
 
 
 def uncompiled() -> AbstractContextManager[None]:
