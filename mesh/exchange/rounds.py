@@ -96,6 +96,13 @@ class Rounds:
         ahead = gradients.step - replica.serial
         if not (0 <= ahead <= 1 and gradients.epoch == self._auditor.alarm.epoch):
             return
+        if (
+            replica.stepwise
+            and replica.step >= replica.end
+            and gradients.tag == log.tag
+            and gradients.payload
+        ):
+            raise MeshError(OUT_OF_STEP.format(step=replica.step - 1))
         if replica.stepwise and (ahead or not self._own):
             self._early[rank, gradients.step, gradients.span, gradients.piece] = rank, gradients
         elif gradients.tag == log.tag or log.supports(gradients.tag, replica.step + ahead):

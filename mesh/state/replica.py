@@ -9,7 +9,7 @@ import numpy as np
 from mesh.limits import NEVER
 from mesh.log import ControlLog
 from mesh.page import LOSS_RING
-from mesh.program import Floats, Program, Ready, Stepwise
+from mesh.program import DIVERGED, Floats, Program, Ready, Stepwise
 from mesh.snapshot import STEP_BYTES, Snapshot
 from mesh.state.activity import Activity
 from mesh.tree import Span, tiling
@@ -148,10 +148,7 @@ class Replica:
         if self.step >= self._rate_until:
             self.follow_log()
         if done < asked:
-            self.fault = (
-                f"training diverged at step {self.step}: the loss, a gradient or the update is not finite, "
-                "so the step was not applied. Start again with a lower rate, or scale the data"
-            )
+            self.fault = DIVERGED.format(step=self.step)
         return done
 
     def _capture(self) -> Snapshot:

@@ -101,7 +101,7 @@ class Loop:
                 drive: Callable[[], None] = partial(report, reader, partial(read_run, program, reader))
             else:
                 drive = (session := Session(place, program, script, self._out)).drive
-            stack.enter_context(program.optimizers_hooked())
+            stack.enter_context(program.hooks.installed())
             numbers = stack.enter_context(closing(due_steps(program, drive)))
             has_left = False
             for number in numbers:
@@ -112,6 +112,10 @@ class Loop:
                         yield step
                     except GeneratorExit:
                         if program.turn is not step or not was_left_by_break():
+                            _log.warning(
+                                "the loop was left in step %d, and not by break, so the run has not ended",
+                                number,
+                            )
                             raise
                         step.stop()
                         has_left = True

@@ -15,6 +15,7 @@ from typing import Any
 
 from mesh.core import Settings
 from mesh.errors import BadValue
+from mesh.messages import Phase
 from mesh.peers.launch.replay import write_kept, write_model
 from mesh.peers.launch.script import OWN_OUT, PeerOrders, Script
 from mesh.peers.net.addresses import split_host_port
@@ -138,7 +139,13 @@ class Session:
             settle_initial(self._program, options, self._is_wanted)
             return self._program
 
+        self._program.may_defer = options.settings.peers == 1
         self._peer = Peer(options, load)
+        if (status := self._peer.status).phase is Phase.FINISHED and status.training and not self._place.rank:
+            _log.warning(
+                "the stored run has already ended, at step %d, so the loop takes no step",
+                status.training.step,
+            )
         return self._peer
 
     def _warn_of_edits(self, folder: Path) -> None:

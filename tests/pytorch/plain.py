@@ -1,4 +1,4 @@
-"""Run a loop over `join` in this process, and the same steps in plain PyTorch, in float64 and on whole batches."""
+"""Run a loop over `join` in this process, and the same steps on whole batches in plain float64."""
 
 import copy
 

@@ -1,4 +1,4 @@
-"""`join` gives plain PyTorch's whole-batch result, keeps all of the state, and refuses by name what it cannot do."""
+"""`join` gives plain PyTorch's whole-batch result, keeps the state, and refuses what it cannot do."""
 
 import collections
 import copy
@@ -138,7 +138,11 @@ def test_a_scaler_skips_a_step_that_overflows_and_without_one_the_run_halts(devi
         step.backward(loss)
         scaler.step(optimizer)
         scaler.update()
-    assert scaler.get_scale() < 2**18 and model.bias.isfinite().all() and not torch.equal(model.bias, first)
+    assert (
+        2**16 <= scaler.get_scale() < 2**19
+        and model.bias.isfinite().all()
+        and not torch.equal(model.bias, first)
+    )
 
 
 class Watcher(nn.Linear):
@@ -154,7 +158,7 @@ class Watcher(nn.Linear):
         self.calls = self.calls + 1
         if self.calls > 2**40 + 1:
             self.mean.lerp_(x.mean(0).to(self.mean), 0.5)
-        return super().forward(x - self.mean.clone() * 0)
+        return super().forward(x)
 
 
 def test_buffers_are_kept_as_one_batch_would_leave_them():
@@ -377,7 +381,9 @@ REFUSALS = {
     "1 is a SyncBatchNorm": lambda c: c.model.append(nn.SyncBatchNorm(3)),
     "is a DataParallel": lambda c: c.model.append(nn.DataParallel(nn.ReLU())),
     "lazy parameters": lambda c: c.model.append(nn.LazyLinear(3)),
-    "is torch.float64": lambda c: setattr(c, "loss", lambda b, m=c.model.double(): m(b[0].double()).mean()),
+    "is torch.float64": lambda c: (
+        setattr(c, "loss", lambda b: c.model(b[0].double()).mean()) or c.model.double()
+    ),
     "not a stream: after a crash": lambda c: setattr(c, "dataset", Stream()),
     "is a DataLoader": lambda c: setattr(c, "dataset", torch.utils.data.DataLoader(PAIRS)),
     "a StepLR drives the optimiser": lambda c: setattr(c, "held", lr_scheduler.StepLR(c.optimizer, 1)),
@@ -440,6 +446,148 @@ def test_what_cannot_be_done_rightly_is_refused_by_name(words):
         for step in join(case.model, case.optimizer, case.dataset, **case.settings):
             step.backward(case.loss)
             case.after(step)
+
+
+class Centred(nn.Linear):
+    def __init__(self, is_cache):
+        super().__init__(4, 3)
+        self.centre, self.is_cache = None, is_cache
+
+    def forward(self, x):
+        if self.centre is None:
+            self.centre = torch.ones(4) if self.is_cache else x.mean(0)
+        return super().forward(x - self.centre)
+
+
+def test_a_cache_is_allowed_and_an_attribute_from_the_first_batch_is_not():
+    cached, centred = Centred(True), Centred(False)
+    assert joined(cached, SGD(cached.parameters(), 0.1), PAIRS, classify(cached))
+    with pytest.raises(BadValue, match="centre is set by the first batch"):
+        joined(centred, SGD(centred.parameters(), 0.1), PAIRS, classify(centred))
+
+
+def test_a_loss_is_tried_whenever_it_first_comes_and_may_not_write_to_the_state():
+    model, state = nn.Linear(4, 3), {"seen": 0}
+    with pytest.raises(BadValue, match="does not add up"):
+        for step in join(model, None, PAIRS, batch=16, steps=3):
+            step.backward(classify(model) if step.number < 2 else lambda b: model(b[0]).square().sum())
+    with pytest.raises(BadValue, match="labels that are not padding"):
+        for step in join(model, None, steps=1):
+            step.backward(lambda _: functional.cross_entropy(model(X), padded((X, Y))))
+    with pytest.raises(BadValue, match=r"the loss changes state\['seen'\]"):
+        for step in join(model, None, PAIRS, batch=16, steps=1, state=state):
+            step.backward(lambda batch: state.update(seen=state["seen"] + 1) or classify(model)(batch))
+
+
+def test_a_data_set_that_the_loop_changes_is_refused_with_workers():
+    class Shifted(list):
+        shift = 0
+
+        def __getitem__(self, index):
+            return X[index] + self.shift, Y[index]
+
+    model, rows = nn.Linear(4, 3), Shifted(range(16))
+    with pytest.raises(BadValue, match="a worker's batch differs"):
+        for step in join(model, None, rows, batch=4, epochs=2, workers=1):
+            rows.shift = step.epoch
+            step.backward(classify(model))
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+        self.inner = SGD(self.param_groups, momentum=0.9)
+
+    def step(self):
+        self.inner.step()
+
+
+def test_a_resume_keeps_containers_a_samplers_epoch_an_inner_optimiser_and_a_loose_tensor(tmp_path):
+    def train(out, steps):
+        torch.manual_seed(0)
+        model, norm = nn.Linear(4, 3), nn.BatchNorm1d(3)
+        model = nn.Sequential(collections.OrderedDict(first=model, norm=norm, again=nn.Sequential(norm)))
+        recent, seen, hardness = collections.deque(maxlen=3), set(), np.ones(16)
+        heat, optimizer = torch.ones((), requires_grad=True), Wrapper(model.parameters())
+
+        def sampler(_epoch, generator):
+            return torch.multinomial(torch.tensor(hardness), 16, True, generator=generator)
+
+        state = {"all": [recent, seen, hardness, heat]}
+        for step in join(
+            model, optimizer, PAIRS, batch=8, shards=2, steps=steps, sampler=sampler, state=state, out=out
+        ):
+            recent.append(step.backward(lambda b: functional.cross_entropy(model(b[0]) * heat, b[1])))
+            optimizer.step()
+            heat.data -= 0.1 * heat.grad
+            seen.add(step.number)
+            hardness[step.number] += 9
+            if step.number == 1:
+                step.keep("early")
+        kept = load_file(out / "early.safetensors")
+        assert kept["norm.num_batches_tracked"] == kept["again.0.num_batches_tracked"] == 4
+        return (out / "weights.safetensors").read_bytes(), list(recent), seen, hardness.tolist(), heat.item()
+
+    assert train(tmp_path / "cut", 5) != train(tmp_path / "cut", 8) == train(tmp_path / "whole", 8)
+
+
+def test_random_tensors_outside_the_state_are_compared(tmp_path):
+    def train(seed):
+        model = nn.Linear(4, 3)
+        model.register_buffer(
+            "features", torch.randn(4, generator=torch.Generator().manual_seed(seed)), persistent=False
+        )
+        joined(model, SGD(model.parameters(), 0.1), PAIRS, classify(model), out=tmp_path)
+
+    train(1)
+    with pytest.raises(MeshError, match="the tensors outside state_dict differs"):
+        train(2)
+
+
+def test_a_sparse_optimiser_sees_the_rows_whose_gradient_is_zero():
+    table = nn.Embedding(9, 2, sparse=True)
+    for step in join(table, None, torch.tensor([1, 4, 7, 7]), batch=4, steps=1):
+        step.backward(lambda ids: (-table(ids).sum(1) * (ids != 4)).mean())
+        assert table.weight.grad.indices().tolist() == [[1, 4, 7]]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_gradients_that_are_not_finite_change_no_weight(device, fused):
+    model = nn.Linear(4, 3).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+    with pytest.raises(MeshError, match="diverged at step 2"):
+        for step in join(model, optimizer, PAIRS, batch=16, steps=5):
+            if step.number == 2:
+                before = model.weight.clone()
+                model.bias.register_hook(lambda gradient: gradient * torch.inf)
+            step.backward(classify(model))
+            optimizer.step()
+    assert torch.equal(model.weight, before)
+
+
+@pytest.mark.gpu
+def test_compiled_masked_attention_is_pytorchs_within_rounding():
+    model = nn.Linear(64, 192).cuda()
+    x, lengths = torch.randn(4, 200, 64).cuda(), torch.tensor([200, 3, 150, 77]).cuda()
+    places = torch.arange(200).cuda()
+    mask = ((places[:, None] >= places) & (places < lengths[:, None, None]))[:, None]
+
+    def loss(model, x):
+        q, k, v = model(x).view(4, 200, 3, 2, 32).permute(2, 0, 3, 1, 4)
+        return functional.scaled_dot_product_attention(q, k, v, mask).float().square().mean()
+
+    twin, graphs = copy.deepcopy(model).double(), []
+    loss(twin, x.double()).backward()
+    compiled = torch.compile(
+        loss,
+        backend=lambda g, inputs: (
+            graphs.append(g.code) or torch._dynamo.lookup_backend("inductor")(g, inputs)
+        ),
+    )
+    for step in join(model, None, shards=1, steps=1):
+        step.backward(torch.autocast("cuda", torch.bfloat16)(lambda _: compiled(model, x)))
+        assert (model.weight.grad - twin.weight.grad).norm() < 0.02 * twin.weight.grad.norm()
+    assert len(graphs) == 1 and "flex_attention" in graphs[0]
 
 
 def test_the_check_may_be_skipped_and_a_caught_exception_still_ends_the_loop():

@@ -1,4 +1,4 @@
-"""Real `mesh` commands and peers, forked from a process that has already imported PyTorch and Transformers."""
+"""Real `mesh` commands and peers, forked from a process that has imported PyTorch and Transformers."""
 
 import contextlib
 import multiprocessing

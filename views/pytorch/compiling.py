@@ -14,6 +14,7 @@ import torch
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.convert_frame import register_bytecode_hook
 from torch._inductor import config as inductor_config
+from torch.nn import functional
 
 from mesh.errors import BadValue
 
@@ -44,6 +45,13 @@ def compile_repeatably(device: str, undo: ExitStack) -> None:
         dynamo_config.patch(automatic_dynamic_shapes=False, fail_on_cache_limit_hit=True, **limits)
     )
     undo.enter_context(register_bytecode_hook(inspect))
+    if device == "cuda":
+        from mesh.views.pytorch.attention import attention
+
+        undo.callback(
+            setattr, functional, "scaled_dot_product_attention", functional.scaled_dot_product_attention
+        )
+        functional.scaled_dot_product_attention = attention
 
 
 def _is_dynamic() -> bool:

@@ -93,6 +93,10 @@ class DataSet:
         return self.spread(max(affordable, SAMPLED_EXAMPLES))
 
 
+def digest_of(batch: Any) -> bytes:
+    return hashlib.sha256(b"".join(_pieces(batch))).digest()
+
+
 def _held_tensors(dataset: Any) -> tuple[Sequence[torch.Tensor], Array] | None:
     """The tensors of a data set that is no more than rows of them, and those rows. A subclass may be more."""
     if type(dataset) is TensorDataset and all(t.layout == torch.strided for t in dataset.tensors):

@@ -1,10 +1,7 @@
 """Give each shard its batch and its random numbers, from the seed, the step and the shard alone."""
 
-import ctypes
-import multiprocessing
-import signal
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future
 from functools import lru_cache
 from typing import Any
 
@@ -14,14 +11,14 @@ import torch
 from mesh.errors import BadValue
 from mesh.kernels.common.counter import shuffled_range
 from mesh.kernels.core.backend import Array
-from mesh.views.pytorch.datasets import Source
+from mesh.views.pytorch.datasets import Source, digest_of
 from mesh.views.pytorch.runtime import (
     Runtime,
-    host_generators,
     seed_host,
     set_host_generators,
     threads_set_to,
 )
+from mesh.views.pytorch.workers import Fetched, Workers
 from mesh.views.training.schedule import BatchSchedule, Cursor
 
 #: Takes the epoch and a seeded generator, and returns that epoch's indices.
@@ -29,9 +26,7 @@ Sampler = Callable[[int, torch.Generator], Iterable[int]]
 
 _SHUFFLED_AT_ONCE = 1 << 14
 _STEPS_AHEAD = 2
-_PR_SET_PDEATHSIG = 1
 _shuffled_range = lru_cache(maxsize=4)(shuffled_range)
-_workers_source: Source
 
 
 class Feed:
@@ -42,34 +37,34 @@ class Feed:
         source: Source | None,
         schedule: BatchSchedule,
         runtime: Runtime,
-        workers: int = 0,
+        workers: Workers | None = None,
         sampler: Sampler | None = None,
     ) -> None:
         """With a sampler, the schedule's `epoch_examples` becomes the length of its first epoch."""
         self.source, self.schedule, self._runtime, self._sampler = source, schedule, runtime, sampler
-        self.order = lru_cache(maxsize=2)(self._sample)
+        self._workers, self._compared_epoch = workers, -1
+        self._ahead: dict[tuple[int, int], tuple[Array, Future[Fetched]]] = {}
+        #: The present epoch's indices, if a sampler gave them. They are part of the state, as it may read
+        #: that.
+        self.order: Array | None = None
         if sampler:
-            self.schedule = schedule._replace(epoch_examples=len(self.order(0)))
-            if not np.array_equal(self.order(0), self._sample(0)):
+            self.order = self._sample(0)
+            self.schedule = schedule._replace(epoch_examples=len(self.order))
+            if not np.array_equal(self.order, self._sample(0)):
                 raise BadValue(
                     "the sampler gives other indices the second time; draw from the generator that it gets"
                 )
-            self.indices(self.schedule.at(self.schedule.epoch_steps), 1)
-        self._ahead: dict[tuple[int, int], Future[tuple[Any, tuple[Any, ...]]]] = {}
-        self._pool = None
-        if workers and source:
-            self._pool = ProcessPoolExecutor(
-                workers, multiprocessing.get_context("fork"), _begin_work, (source,)
-            )
-            self._pool.submit(int).result()
+            self._require_length(self._sample(1), 1)
 
     def reset(self, shards: int, first_step: int) -> None:
         self.schedule = self.schedule._replace(shards=shards, first_step=first_step)
         self._ahead.clear()
 
-    def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
+    def begin(self, step: int) -> None:
+        """Call before each step."""
+        epoch, place = divmod(step - self.schedule.first_step, self.schedule.epoch_steps)
+        if self._sampler and not place:
+            self.order = self._require_length(self._sample(epoch), epoch)
 
     def take(self, step: int, shard: int) -> tuple[Any, int]:
         """The batch and its examples, if it has any. The generators go on from where fetching left them."""
@@ -77,14 +72,20 @@ class Feed:
         if self.source is None or not cursor.examples:
             self._runtime.seed(cursor.noise_key)
             return shard, cursor.examples
-        ready = self._ahead.pop((step, shard), None)
-        if self._pool:
-            self._load_ahead(self._pool, step, shard)
-        if ready is None:
-            return self.fetch(
-                self.indices(cursor, self.schedule.epoch(step)), cursor.noise_key
-            ), cursor.examples
-        batch, generators = ready.result()
+        indices, ready = self.indices(cursor), self._ahead.pop((step, shard), None)
+        if self._workers:
+            self._load_ahead(self._workers, step, shard)
+        if ready is None or not np.array_equal(ready[0], indices):
+            return self.fetch(indices, cursor.noise_key), cursor.examples
+        batch, generators = ready[1].result()
+        if (epoch := self.schedule.epoch(step)) != self._compared_epoch:
+            self._compared_epoch = epoch
+            if digest_of(batch) != digest_of(self.fetch(indices, cursor.noise_key)):
+                raise BadValue(
+                    "a worker's batch differs from the one made here. Workers keep the data set and "
+                    "the collate "
+                    "function as they were at the start, so do without them if the loop changes those"
+                )
         set_host_generators(generators)
         self._runtime.seed_device(cursor.noise_key)
         return batch, cursor.examples
@@ -104,15 +105,11 @@ class Feed:
         with threads_set_to(1):
             return source.fetch(indices)
 
-    def indices(self, cursor: Cursor, epoch: int) -> Array:
+    def indices(self, cursor: Cursor) -> Array:
         key, first, end = cursor.shuffle_key, cursor.start, cursor.start + cursor.examples
         size, count = _SHUFFLED_AT_ONCE, self.schedule.epoch_examples
-        if self._sampler:
-            if len(order := self.order(epoch)) != count:
-                raise BadValue(
-                    f"the sampler gives {count} indices for epoch 0, and {len(order)} for epoch {epoch}"
-                )
-            return order[first:end]
+        if self.order is not None:
+            return self.order[first:end]
         return np.concatenate(
             [
                 _shuffled_range(key, at, min(at + size, count), count)[max(first - at, 0) : end - at]
@@ -131,25 +128,23 @@ class Feed:
             raise BadValue(f"the sampler gives an index outside the data set's {self.source.count} examples")
         return order.astype(np.int64)
 
-    def _load_ahead(self, pool: ProcessPoolExecutor, step: int, shard: int) -> None:
+    def _require_length(self, order: Array, epoch: int) -> Array:
+        if len(order) != (count := self.schedule.epoch_examples):
+            raise BadValue(
+                f"the sampler gives {count} indices for epoch 0, and {len(order)} for epoch {epoch}"
+            )
+        return order
+
+    def _load_ahead(self, workers: Workers, step: int, shard: int) -> None:
         """A peer's shards seldom change from one step to the next."""
         for key in [key for key in self._ahead if not 0 <= key[0] - step <= _STEPS_AHEAD]:
-            self._ahead.pop(key).cancel()
+            self._ahead.pop(key)[1].cancel()
         for later in range(step + 1, step + 1 + _STEPS_AHEAD):
-            if (later, shard) not in self._ahead and (cursor := self.cursor(later, shard)).examples:
-                indices = self.indices(cursor, self.schedule.epoch(later))
-                self._ahead[later, shard] = pool.submit(_work, indices, cursor.noise_key)
-
-
-def _begin_work(source: Source) -> None:
-    global _workers_source
-    _workers_source = source
-    # A worker that outlived a killed peer would hold on to its port and its folder.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    torch.set_num_threads(1)
-
-
-def _work(indices: Array, key: int) -> tuple[Any, tuple[Any, ...]]:
-    seed_host(key)
-    return _workers_source.fetch(indices), host_generators()
+            is_known = not self._sampler or self.schedule.epoch(later) == self.schedule.epoch(step)
+            if (
+                is_known
+                and (later, shard) not in self._ahead
+                and (cursor := self.cursor(later, shard)).examples
+            ):
+                indices = self.indices(cursor)
+                self._ahead[later, shard] = indices, workers.fetch(indices, cursor.noise_key)

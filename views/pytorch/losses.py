@@ -48,8 +48,11 @@ class ShardLoss:
         total = total.reshape(())
         return cls(total * examples if is_mean else total, count, metrics, is_mean)
 
-    def backward(self) -> tuple[float, float]:
-        """Return the sum and the count. With a count of 0, the gradients may be NaN and must be dropped."""
+    def backward(self, shrink: float = 1.0) -> tuple[float, float]:
+        """Return the sum and the count. With a count of 0, the gradients may be NaN and must be dropped.
+
+        They are those of the sum times `shrink`.
+        """
         total = self.total.detach().float()
         both = (
             torch.stack([total, self.count.to(total).reshape(())])
@@ -61,7 +64,7 @@ class ShardLoss:
         if total.is_cuda:
             arrived = torch.cuda.current_stream(total.device).record_event()
         if self.total.requires_grad:
-            self.total.backward()
+            (self.total if shrink == 1 else self.total * shrink).backward()
         if arrived:
             arrived.synchronize()
         value, count = [*both.tolist(), self.count][:2]
@@ -157,6 +160,8 @@ class ModelLoss:
 
     def _observe(self, batch: Any, labels: torch.Tensor) -> _Counting | None:
         """See how many labels the cross-entropy gets. Without padding, every batch gives one answer."""
+        if isinstance(batch, Mapping) and isinstance(mask := batch.get("attention_mask"), torch.Tensor):
+            batch = {**batch, "attention_mask": torch.ones_like(mask)}
         with (
             generators_kept(),
             evaluating(self._model),

@@ -1,6 +1,6 @@
 """A model's buffers and plain attributes, which a forward pass may write; and models that cannot be peers."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -79,6 +79,7 @@ def attributes(modules: Modules, buffers: Iterable[str]) -> dict[str, Any]:
         prefix + name: value
         for prefix, module in modules.items()
         for name, value in (vars(module) | module._buffers).items()
+        if name != "training"
     }
     for name in buffers:
         found.pop(name, None)
@@ -86,6 +87,17 @@ def attributes(modules: Modules, buffers: Iterable[str]) -> dict[str, Any]:
     return plain | {
         name: int(checksum(value)) for name, value in found.items() if isinstance(value, torch.Tensor)
     }
+
+
+def loose_tensors(modules: Modules) -> Iterator[torch.Tensor]:
+    """Those that `state_dict` leaves out, but for the ones that a hook derives from parameters."""
+    yield from (getattr(*home) for home in buffer_homes(modules, persistent=False).values())
+    for module in modules.values():
+        for name, value in vars(module).items():
+            if isinstance(value, torch.Tensor) and not (
+                value.requires_grad or hasattr(module, f"{name}_orig")
+            ):
+                yield value
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

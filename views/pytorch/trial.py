@@ -20,7 +20,7 @@ from mesh.views.pytorch.tensors import Buffers, Modules, attributes
 _log = logging.getLogger("mesh")
 _GROUPS, _MOST_EXAMPLES = 4, 8
 _NORM_STATISTICS = "running_mean", "running_var", "num_batches_tracked"
-_DRAWS = {torch.rand, torch.rand_like, torch.randn, torch.randn_like, torch.normal}
+_DRAWS = {torch.randn, torch.randn_like, torch.normal}
 # By how much a whole may differ from its parts, for a loss and for gradients. Errors of weighting are larger.
 _TOLERANCES = {"float32": (1e-4, 2e-3), "tf32": (2e-3, 2e-2), "half": (2e-2, 0.12)}
 
@@ -35,7 +35,7 @@ class _Result(NamedTuple):
 
 
 class _Still(CrossEntropies):
-    """Holds the usual random draws at one value, and notes how precise the arithmetic is."""
+    """Holds noise and shuffles still, and notes how precise the arithmetic is."""
 
     precision = "float32"
 
@@ -72,33 +72,41 @@ class Trial:
         self._loss, self._modules, self._parameters, self._homes = loss, modules, parameters, buffers
         self._feed, self._runtime, self._skip, self._buffers = feed, runtime, skip, Buffers(buffers)
         self._weights = {name: checksum(parameter) for name, parameter in parameters.items()}
-        #: The ids of all tensors that the loss gives a gradient.
+        self._fresh = [
+            (held, dict(held)) for module in modules.values() for held in (vars(module), module._buffers)
+        ]
+        self._attributes = attributes(modules, buffers)
+        #: The ids of all tensors that the loss gives a gradient, and the names of the buffers that it writes.
         self.leaves: set[int] = set()
+        self.moved: set[str] = set()
 
     def require_repeatable(self, step: int, with_attributes: bool) -> None:
-        results, seen = [], []
-        for _ in range(2):
-            result = self._run(*self._feed.take(step, 0))
-            for name, parameter in self._parameters.items():
-                if checksum(parameter) != self._weights[name]:
-                    raise BadValue(
-                        f"the forward pass writes to the parameter {name}, and each shard would write "
-                        "its own. "
-                        "Set it before training"
-                    )
-            results.append([None if g is None else int(checksum(g)) for g in result.gradients])
-            seen.append(attributes(self._modules, self._homes) if with_attributes else {})
-        if odd := next((name for name, value in seen[1].items() if seen[0].get(name) != value), None):
+        first, after_one = self._run_first_shard(step), attributes(self._modules, self._homes)
+        second, after_two = self._run_first_shard(step), attributes(self._modules, self._homes)
+        if with_attributes and (odd := _first_change(after_one, after_two)):
             raise BadValue(
-                f"{odd} changes with each forward pass, but is not part of the state, so peers and "
-                "resumed runs "
-                f"would disagree on it. Make it a buffer; or if it has no effect on training, {self._skip}"
+                f"{odd} changes with each forward pass, but is not part of the state, so peers and resumed "
+                "runs would disagree on it. Make it a buffer; or if it has no effect on training, "
+                f"{self._skip}"
             )
-        if results[0] != results[1]:
+        if first != second:
             raise BadValue(
                 "the same step gives other gradients the second time. The model or the data set keeps state "
                 "outside parameters and buffers, or draws from a generator of its own"
             )
+        if odd := _first_change(self._attributes, after_one):
+            # It may be a cache. If so, it does not matter which batch filled it.
+            for held, fresh in self._fresh:
+                for name in [name for name in held if name not in fresh]:
+                    if isinstance(held[name], torch.Tensor | int | float):
+                        del held[name]
+                held.update({name: value for name, value in fresh.items() if name != "training"})
+            self._run(*self._other_batch(step))
+            if self._run_first_shard(step) != first:
+                raise BadValue(
+                    f"{odd} is set by the first batch that a process sees, but is not part of the state. "
+                    "Set it before training"
+                )
 
     def require_additive(self, step: int) -> None:
         """Compare a few examples as one batch with the same examples as two uneven parts."""
@@ -108,6 +116,9 @@ class Trial:
         )
         try:
             with uncompiled():
+                if self._feed.source is None and self._feed.schedule.shards > 1:
+                    with CrossEntropies() as seen:
+                        _require_plain_mean(self._run(*self._feed.take(step, 0)), seen, allows_padding=False)
                 if groups and self._homes:
                     self._check_buffers(groups[0])
                 if groups and any(norm.running_mean is None for norm in norms):
@@ -121,11 +132,30 @@ class Trial:
         if obstacle:
             _log.warning("it could not be checked that the loss adds up over shards: %s", obstacle)
 
+    def _run_first_shard(self, step: int) -> list[int | None]:
+        """Return the gradients' checksums."""
+        result = self._run(*self._feed.take(step, 0))
+        for name, parameter in self._parameters.items():
+            if name not in self._homes and checksum(parameter) != self._weights[name]:
+                raise BadValue(
+                    f"the forward pass writes to the parameter {name}, and each shard would write its own. "
+                    "Set it before training"
+                )
+        pairs = zip(self._homes, result.buffers, self._buffers.values, strict=True)
+        self.moved.update(name for name, *pair in pairs if not have_equal_bits(*pair))
+        return [None if gradient is None else int(checksum(gradient)) for gradient in result.gradients]
+
+    def _other_batch(self, step: int) -> tuple[Any, int]:
+        if (source := self._feed.source) is None:
+            return self._feed.take(step + 1, 0)
+        indices = self._feed.indices(self._feed.cursor(step, 0))
+        return self._feed.fetch((indices + 1) % source.count, 1), len(indices)
+
     def _groups(self, step: int) -> list[Array]:
         if self._feed.source is None:
             return []
         schedule = self._feed.schedule
-        indices = self._feed.indices(schedule.at(step), schedule.epoch(step))
+        indices = self._feed.indices(schedule.at(step))
         size = max(2, min(schedule.rows, _MOST_EXAMPLES))
         groups = [indices[start : start + size] for start in range(0, size * _GROUPS, size)]
         return [group for group in groups if len(group) > 1]
@@ -148,9 +178,8 @@ class Trial:
             before = self._buffers.values[place].double().nan_to_num(0, 0, 0)
             change = whole.buffers[place].double() - before
             mean = sum((p.buffers[place].double() - before) * p.examples for p in parts) / len(indices)
-            if (change - mean).nan_to_num(0).norm() > 0.02 * change.nan_to_num(
-                0, 0, 0
-            ).norm() + 1e-5 * before.norm():
+            error, size = (values.nan_to_num(0, 0, 0).norm() for values in (change - mean, change))
+            if error > 0.02 * size + 1e-5 * before.norm():
                 raise BadValue(
                     f"the forward pass writes to {name}, and the mean of what shards write is not what one "
                     f"batch would. Use shards = 1; or to take that mean, {self._skip}"
@@ -164,12 +193,7 @@ class Trial:
     def _compare(self, indices: Array, still: _Still) -> bool:
         count, cut = len(indices), max(1, len(indices) // 3)
         whole = self._run(self._feed.fetch(indices, 1), count, 1)
-        if whole.is_mean and any(call["weight"] is not None for call in still.calls):
-            raise BadValue(
-                "the loss is a mean with class weights, which divides by the sum of the weights, and "
-                "so does not "
-                'add up over shards. Return (sum, count): reduction="sum", and weight[labels].sum()'
-            )
+        _require_plain_mean(whole, still, allows_padding=True)
         tolerances = _TOLERANCES[still.precision]
         if not (fault := _difference(whole, self._fetched(indices, cut), tolerances)):
             return True
@@ -181,10 +205,9 @@ class Trial:
         if _difference(whole, [again], tolerances):
             return False
         raise BadValue(
-            f"the loss does not add up over shards: for {count} examples as one batch and in two "
-            f"parts, {fault}. "
-            "If it is a sum, or a mean over tokens or weights, return (sum, count). If it compares examples "
-            f"with each other, use shards = 1; or to have each shard on its own, {self._skip}"
+            f"the loss does not add up over shards: for {count} examples as one batch and in two parts, "
+            f"{fault}. If it is a sum, or a mean over tokens or weights, return (sum, count). If it compares "
+            f"examples with each other, use shards = 1; or to have each shard on its own, {self._skip}"
         )
 
     def _fetched(self, indices: Array, cut: int) -> list[_Result]:
@@ -233,8 +256,26 @@ class Trial:
                 parameter.grad = None
 
 
+def _first_change(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+    return next((name for name, value in after.items() if before.get(name) != value), "")
+
+
+def _require_plain_mean(result: _Result, seen: CrossEntropies, allows_padding: bool) -> None:
+    """A few examples may lack the rare class that would show the fault in numbers."""
+    for call in seen.calls if result.is_mean else ():
+        if call["weight"] is not None:
+            raise BadValue(
+                "the loss is a mean with class weights, which divides by the sum of the weights, and so does "
+                'not add up over shards. Return (sum, count): reduction="sum", and weight[labels].sum()'
+            )
+        if not allows_padding and (call["target"] == call["ignore_index"]).any():
+            raise BadValue("the loss is a mean over the labels that are not padding; return (sum, count)")
+
+
 def _may_be_random(module: nn.Module) -> bool:
     """Other modules stay in training, since some compute their loss only there."""
+    if getattr(module, "gradient_checkpointing", False):
+        return False
     is_leaf = next(module.children(), None) is None
     return is_leaf or any("drop" in name or "mask" in name for name in (*vars(module), *module._modules))
 

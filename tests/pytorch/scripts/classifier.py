@@ -1,4 +1,4 @@
-"""A weighted sampler, mixup, EMA, a thaw, validation for a plateau scheduler and an early stop, and kept weights."""
+"""A weighted sampler, mixup, EMA, a thaw, validation, a plateau scheduler, an early stop, kept weights."""
 
 import sys
 

@@ -10,9 +10,9 @@ from mesh.torch import init, join, model_loss
 
 device = init().device
 torch.manual_seed(0)
-model = GPT2LMHeadModel(GPT2Config(vocab_size=5000, n_embd=256, n_layer=1, n_head=4, use_cache=False)).to(
-    device
-)
+model = GPT2LMHeadModel(
+    GPT2Config(vocab_size=5000, n_embd=256, n_layer=1, n_head=4, use_cache=False, attn_pdrop=0)
+).to(device)
 compiled, optimizer = torch.compile(model), torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
 rows = [torch.randint(5000, (int(length),)) for length in torch.randint(5, 192, (64,))]
 

@@ -32,7 +32,9 @@ class TorchGradients:
             with loaded.code.running("a trial step"):
                 self._backward(self._feed.fetch(first, 0), len(first))
 
-        self._tensors = tensors = ModuleTensors(loaded.user, loaded.job.optimizer.no_decay, try_training)
+        self._tensors = tensors = ModuleTensors(
+            loaded.user, loaded.job.optimizer.no_decay, loaded.written, try_training
+        )
         self.workspace = Workspace(backend, tensors.layout, is_weighted=True)
         self._views = cache(lambda vector: (flat := _view(vector, backend), tensors.split(flat)))
 

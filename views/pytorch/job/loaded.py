@@ -23,6 +23,7 @@ from mesh.views.pytorch.runtime import Runtime
 from mesh.views.pytorch.tensors import Buffers, buffer_homes, modules_of
 from mesh.views.pytorch.trial import Trial
 from mesh.views.pytorch.weights import adopt
+from mesh.views.pytorch.workers import Workers
 from mesh.views.spec.fingerprint import CORRECTED_KEY, pytorch_fingerprint
 from mesh.views.spec.job import Job, names_function
 from mesh.views.spec.saved import read_weights
@@ -45,22 +46,30 @@ class LoadedJob:
             raise BadValue("the model has no parameter that requires a gradient")
         if job.model.weights:
             adopt(user.models, read_weights(folder / Path(job.model.weights).expanduser()), strict=False)
+        self._workers: Workers | None = None
         self.data = data = self._open_data(job, folder)
         self.job, self.objective = job.in_steps(data.train.count), Objective(job.model.loss, user)
         schedule = BatchSchedule(job.seed, job.batch, data.train.count, job.shards, 0, job.drop_last)
-        self.feed = Feed(data.train, schedule, runtime, job.data.workers)
+        self.feed = Feed(data.train, schedule, runtime, self._workers)
         self._test_rows = schedule.rows if data.features.inputs == "compound" else INFERENCE_ROWS
+        self._homes, frozen = buffer_homes(saved := modules_of(user.models)), {}
+        if not job.optimizer.torch:
+            # The built-in optimisers also keep frozen parameters, and buffers that `state_dict` leaves out.
+            frozen = {name: user.home_of(name) for name, p in self.parameters.items() if not p.requires_grad}
+            self._homes |= buffer_homes(saved, persistent=False)
         with self.code.running("a trial step"):
-            saved = modules_of(user.models)
-            # The built-in optimisers also keep the buffers that `state_dict` leaves out.
-            self._homes = buffer_homes(saved) | ({} if job.optimizer.torch else buffer_homes(saved, False))
-            buffers = Buffers(self._homes)
+            # This comes before any forward pass, since the first may be the only one that writes.
+            trial = self._trial(frozen)
+            with suppress(*[BadValue] * (stored is not None)):
+                if not job.optimizer.torch:
+                    require_plain_parameters(self.parameters)
+                survey(self.objective, user, data, schedule.rows, job.shards)
+                trial.require_repeatable(0, job.model.check)
+            #: The frozen parameters that a forward pass writes.
+            self.written = [name for name in frozen if name in trial.moved]
+            self._homes |= {name: frozen[name] for name in self.written}
             if stored is None:
-                self._try()
-            elif self.objective.name == "cross_entropy":
-                with suppress(BadValue):
-                    survey(self.objective, user, data, schedule.rows, job.shards)
-            buffers.restore()
+                self._try_the_rest()
 
     def loss(self, batch: Any) -> Any:
         """The Loss, for a batch on the host."""
@@ -85,23 +94,17 @@ class LoadedJob:
             self.job, settings, sources, self.data.digest, weights, content, self.user.corrections
         )
 
-    def _trial(self) -> Trial:
+    def _trial(self, more: Mapping[str, tuple[nn.Module, str]] | None = None) -> Trial:
+        homes = {**self._homes, **(more or {})}
         return Trial(
-            self.loss, self.user.modules, self.parameters, self._homes, self.feed, self.runtime, SKIP_ADVICE
+            self.loss, self.user.modules, self.parameters, homes, self.feed, self.runtime, SKIP_ADVICE
         )
 
-    def _try(self) -> None:
+    def _try_the_rest(self) -> None:
         """Meet now, and not hours into a run, an epoch's short last batch and the test set's two ends."""
-        if not self.job.optimizer.torch:
-            require_plain_parameters(self.parameters)
-        # A forward pass may write a parameter only the first time, and the survey makes one.
-        trial = self._trial()
-        survey(self.objective, self.user, self.data, self.feed.schedule.rows, self.job.shards)
-        trial.require_repeatable(0, self.job.model.check)
         self.require_additive()
-        if (
-            cursor := self.feed.cursor(last := self.feed.schedule.epoch_steps - 1, 0)
-        ).examples < self.feed.cursor(0, 0).examples:
+        buffers, last = Buffers(self._homes), self.feed.schedule.epoch_steps - 1
+        if (cursor := self.feed.cursor(last, 0)).examples < self.feed.cursor(0, 0).examples:
             try:
                 with self.code.running(f"step {last}, with {cursor.examples} examples,"):
                     ShardLoss.of(self.loss(self.feed.take(last, 0)[0]), cursor.examples)
@@ -109,6 +112,7 @@ class LoadedJob:
                 raise BadValue(f"{error}. drop_last = true leaves out an epoch's short last batch") from error
         if test := self.data.test:
             self.objective.evaluate(test, 2, range(0, test.count, max(test.count - 2, 2)))
+        buffers.restore()
 
     def _open_data(self, job: Job, folder: Path) -> TorchData:
         if not names_function(job.data.train):
@@ -128,4 +132,5 @@ class LoadedJob:
         with self.code.running("loading the data set"):
             held_out = dataset(job.data.test, "data.test") if job.data.test else None
             given = dataset(job.data.train, "data.train")
+            self._workers = Workers(given, job.data.workers) if job.data.workers else None
             return TorchData(features_of(given, job.is_classifier), given, held_out, sample_digest(given))

@@ -32,7 +32,7 @@ class Objective:
         #: Terms are counted in units of the first example's. Where all have as many, a shard so weighs
         #: exactly its examples, on which the bits of stored runs depend.
         self.unit = 1
-        self.is_one_hot = self.has_classes_first = False
+        self.is_collated = self.is_one_hot = self.has_classes_first = False
         #: H, W and C, if the targets are images that must be laid out as the inputs are.
         self.image_targets: tuple[int, ...] = ()
 
@@ -80,7 +80,8 @@ class Objective:
             )
         if self.name != "cross_entropy":
             mean = _BY_ELEMENT[self.name](outputs, self._like(outputs, y).to(outputs.dtype))
-            return (mean * (count := y.numel() / self.unit), count), None, None
+            count = y.numel() / self.unit if self.is_collated else len(y)
+            return (mean * count, count), None, None
         if y.is_floating_point() and outputs.dim() == 2 and y.shape == outputs.shape:
             return functional.cross_entropy(outputs, y.to(outputs.dtype)), outputs, y.argmax(1)
         logits = outputs.movedim(1, -1) if self.has_classes_first else outputs

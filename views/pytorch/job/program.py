@@ -94,7 +94,7 @@ def _with_their_optimizer(loaded: LoadedJob, job: Job) -> LoopProgram:
         number = program.step
         while True:
             running = loaded.code.running(f"step {number}")
-            with running, program.optimizers_hooked(), program.stepping(number, lambda: False) as step:
+            with running, program.hooks.installed(), program.stepping(number, lambda: False) as step:
                 step.backward(loaded.objective)
                 if job.optimizer.clip:
                     torch.nn.utils.clip_grad_norm_(state.parameters.values(), job.optimizer.clip)

@@ -21,6 +21,7 @@ from mesh.views.pytorch.nested import named_tensors, to_device
 def survey(objective: Objective, user: UserModule, data: TorchData, rows: int, shards: int) -> None:
     """Set the objective's fields, and add to the module's corrections. A shard has `rows` examples."""
     train, is_built_in = data.train, not (user.own_loss or objective.model_loss)
+    objective.is_collated = isinstance(train, DataSet) and train.collate is not None
     first = train.fetch(np.arange(min(train.count, rows)))
     y, outputs, classes = inputs_and_targets(first)[1], None, 0
     if not isinstance(y, torch.Tensor):

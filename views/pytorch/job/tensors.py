@@ -19,9 +19,14 @@ class ModuleTensors:
     """The first two kinds are the training state, as float32. A tied tensor is there once."""
 
     def __init__(
-        self, user: UserModule, no_decay: Collection[str], try_training: Callable[[], object]
+        self,
+        user: UserModule,
+        no_decay: Collection[str],
+        written: Collection[str],
+        try_training: Callable[[], object],
     ) -> None:
-        self._user = user
+        """The frozen parameters in `written` count as buffers."""
+        self._user, self._written = user, written
         trained = {
             n: p for n, p in user.named(nn.Module.named_parameters).items() if p.requires_grad and p.numel()
         }
@@ -31,9 +36,7 @@ class ModuleTensors:
         #: Of every tensor's initial value.
         self.digest = _digest(self._everything().values())
         self._constants = {name: checksum(t) for name, t in self._everything().items() if name not in trained}
-        before = {
-            name: t.detach().clone() for name, t in (trained | user.named(nn.Module.named_buffers)).items()
-        }
+        before = {name: t.detach().clone() for name, t in (trained | self._buffers()).items()}
         moving = self._find_moving(before, trained, try_training)
         self._constants = {name: value for name, value in self._constants.items() if name not in moving}
         layout = (
@@ -78,7 +81,7 @@ class ModuleTensors:
         moved: set[str] = set()
         for _ in range(2):
             try_training()
-            after = self._user.named(nn.Module.named_buffers)
+            after = self._buffers()
             if odd := next(
                 (n for n, t in after.items() if n not in before or t.shape != before[n].shape), None
             ):
@@ -94,6 +97,10 @@ class ModuleTensors:
             name.replace("num_batches_tracked", f"running_{s}") for name in counters for s in ("mean", "var")
         }
         return [name for name in after if name in moved or name in kin]
+
+    def _buffers(self) -> dict[str, torch.Tensor]:
+        written = {name: getattr(*self._user.home_of(name)) for name in self._written}
+        return written | self._user.named(nn.Module.named_buffers)
 
     def _everything(self) -> dict[str, torch.Tensor]:
         return self._user.named(nn.Module.named_parameters) | self._user.named(nn.Module.named_buffers)

@@ -1,5 +1,6 @@
 """One `step.backward`: compute shards, add them by the fixed tree on the device, and divide last."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -39,6 +40,7 @@ class Layout:
                     f"{name} is {parameter.dtype}; gradients are added in float32, which would round it"
                 )
         self.parameters, self.size = list(parameters.values()), 0
+        self.has_float16 = any(parameter.dtype == torch.float16 for parameter in self.parameters)
         self._places = []
         for parameter in self.parameters:
             self._places.append(
@@ -62,12 +64,15 @@ class Backward:
         resting: Homes,
         shards: int,
         runtime: Runtime,
-        passes_nonfinite: bool,
+        is_finite: Callable[[torch.Tensor], bool] | None,
     ) -> None:
-        """`run_shard` clears all gradients, and gives a shard's loss and examples, if it has any."""
+        """`run_shard` clears all gradients, and gives a shard's loss and examples, if it has any.
+
+        Without `is_finite`, gradients that overflow are left to a GradScaler.
+        """
         self._run_shard, self._layout, self._shards, self._runtime = run_shard, layout, shards, runtime
         self._moving, self._resting, self._resting_names = Buffers(moving), Buffers(resting), list(resting)
-        self._passes_nonfinite = passes_nonfinite
+        self._is_finite = is_finite
         # Shards give their changes, so that what they leave alone stays exact.
         self._origin = _doubles(self._moving.values).nan_to_num(0, 0, 0) if moving else None
         self._size = layout.size + sum(tensor.numel() for tensor in self._moving.values)
@@ -119,18 +124,18 @@ class Backward:
         if self.count:
             gradients.div_(self.count)
         # A device works on these while the views are made.
-        evidence = None if self._passes_nonfinite else gradients.sum()
+        evidence = gradients.sum() if self._is_finite else None
         self._views = self._layout.views(self._flat)
-        if evidence is None or self.woken:
+        if self._is_finite is None or self.woken:
             return True
-        return bool(np.isfinite(self._tail[[_TOTAL, _COUNT]]).all() and np.isfinite(float(evidence)))
+        return bool(np.isfinite(self._tail[[_TOTAL, _COUNT]]).all() and self._is_finite(evidence))
 
     def assign(self) -> None:
         """Set the gradients and the buffers to the whole batch's."""
         uses = self._tail[_USES : self._woken_at].tolist()
         for parameter, view, use in zip(self._layout.parameters, self._views, uses, strict=True):
             gradient = view if view.dtype == parameter.dtype else view.to(parameter.dtype)
-            parameter.grad = gradient if use >= _DENSE else gradient.to_sparse(1) if use else None
+            parameter.grad = gradient if use >= _DENSE else _touched_rows(gradient) if use else None
         if self._origin is not None:
             means = self._origin + self._flat[self._layout.size :].double() / float(self._tail[_EXAMPLES])
             tensors = self._moving.tensors
@@ -173,13 +178,18 @@ class Backward:
                 flat.fill_(-0.0)
             return tail
         loss, examples = result
+        # In float16, the gradients of a sum would overflow long before those of the batch's mean.
+        is_narrow = self._layout.has_float16 or self._is_finite is None
+        growth = 2.0 ** math.frexp(float(loss.count) * self._shards)[1] / 2 if is_narrow else 1.0
         with np.errstate(over="ignore"):
-            tail[:_USES] = *loss.backward(), examples
+            tail[:_USES] = *loss.backward(1 / growth), examples
         gradients = [p.grad if tail[_COUNT] else None for p in self._layout.parameters]
         tail[_USES : self._woken_at] = [
             0 if g is None else _SPARSE if g.is_sparse else _DENSE for g in gradients
         ]
         with torch.no_grad():
+            if growth != 1:
+                gradients = [g if g is None else g.float() * growth for g in gradients]
             _place(views or self._layout.views(flat), gradients, adds)
             if self._origin is not None:
                 changes = ((_doubles(self._moving.now()) - self._origin) * examples).float()
@@ -207,13 +217,27 @@ def add_metrics(shards: Sequence[bytes], device: torch.device) -> dict[str, Any]
 
 def _place(views: list[torch.Tensor], values: Sequence[torch.Tensor | None], adds: bool) -> None:
     targets = [view for view, value in zip(views, values, strict=True) if value is not None]
-    sources = [value.to_dense() if value.is_sparse else value for value in values if value is not None]
+    sources = [_dense(value) if value.is_sparse else value for value in values if value is not None]
     if targets:
         (torch._foreach_add_ if adds else torch._foreach_copy_)(targets, sources)
     if not adds and len(targets) < len(views):
         for view, value in zip(views, values, strict=True):
             if value is None:
                 view.fill_(-0.0)
+
+
+def _dense(sparse: torch.Tensor) -> torch.Tensor:
+    """Only rows that were not looked up are -0, and sums keep that."""
+    sparse = sparse.coalesce()
+    dense = torch.full(sparse.shape, -0.0, dtype=sparse.dtype, device=sparse.device)
+    return dense.index_put_(tuple(sparse.indices()), sparse.values() + 0.0)
+
+
+def _touched_rows(dense: torch.Tensor) -> torch.Tensor:
+    rows = ((dense != 0) | ~dense.signbit()).reshape(len(dense), -1).any(1).nonzero().T
+    return torch.sparse_coo_tensor(
+        rows, dense[rows[0]], dense.shape, is_coalesced=True, check_invariants=False
+    )
 
 
 def _doubles(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

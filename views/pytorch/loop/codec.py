@@ -1,12 +1,13 @@
 """Turn `state_dict`s and results into bytes and back, without pickle. docs/formats.md has the layout."""
 
 from collections import Counter, OrderedDict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgpack
 import numpy as np
 import torch
+from xxhash import xxh3_64
 
 from mesh.errors import BadValue
 from mesh.program import Piece
@@ -23,6 +24,13 @@ def encode(value: Any, name: str) -> list[Piece]:
     pieces: list[Piece] = []
     outline = msgpack.packb(_outline(value, (name,), pieces))
     return [len(outline).to_bytes(_LENGTH_BYTES, "little"), outline, *pieces]
+
+
+def digest_of(pieces: Iterable[Piece]) -> bytes:
+    digest = xxh3_64()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.digest()
 
 
 def decode(data: Piece, device: torch.device) -> Any:

@@ -2,13 +2,17 @@
 
 import copy
 import gc
+import logging
+from collections import deque
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.swa_utils import AveragedModel
 
 from mesh.errors import BadValue
 
@@ -17,12 +21,16 @@ def is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def stateful_objects(value: Any, depth: int = 0) -> Iterator[Any]:
-    if is_stateful(value):
+def leaves_of(value: Any, depth: int = 0) -> Iterator[Any]:
+    if is_stateful(value) or not isinstance(value, Mapping | list | tuple):
         yield value
-    elif isinstance(value, Mapping | list | tuple) and depth < 8:
+    elif depth < 8:
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from stateful_objects(item, depth + 1)
+            yield from leaves_of(item, depth + 1)
+
+
+def stateful_objects(value: Any) -> Iterator[Any]:
+    return filter(is_stateful, leaves_of(value))
 
 
 def save_extra(value: Any) -> Any:
@@ -55,8 +63,16 @@ def load_extra(value: Any, saved: Any) -> Any:
             load_extra(value[place] if place < len(value) else None, item) for place, item in enumerate(saved)
         ]
         if isinstance(value, tuple):
-            return type(saved)(parts)
+            return getattr(value, "_make", type(saved))(parts)
         value[:] = parts
+        return value
+    if isinstance(value, deque | set) and type(value) is type(saved):
+        value.clear()
+        value.extend(saved) if isinstance(value, deque) else value.update(saved)
+        return value
+    arrays = [(a.shape, a.dtype) for a in (value, saved) if isinstance(a, np.ndarray)]
+    if len(arrays) == 2 and arrays[0] == arrays[1] and value.flags.writeable:
+        value[...] = saved
         return value
     tensors = [(t.shape, t.dtype, t.device) for t in (value, saved) if isinstance(t, torch.Tensor)]
     if len(tensors) == 2 and tensors[0] == tensors[1]:
@@ -96,25 +112,30 @@ def load_optimizer(
             optimizer.state[flat[index]].update(moments)
 
 
-def require_schedulers(optimizers: Sequence[Optimizer], extras: Any) -> None:
-    """A scheduler that is not saved would start again after a crash, on one peer or on all."""
+def require_saved(optimizers: Sequence[Optimizer], extras: Any, warns: bool) -> None:
+    """Look for the objects that are most often left out of `state`, and would start afresh after a crash."""
     saved = list(stateful_objects(extras))
     for scheduler in saved:
         saved += getattr(scheduler, "_schedulers", ())
+    kinds = (LRScheduler, AveragedModel, torch.amp.GradScaler) if warns else LRScheduler
 
-    def strays() -> list[str]:
-        return [
-            type(found).__name__
-            for found in gc.get_objects()
-            if issubclass(type(found), LRScheduler)
-            and any(getattr(found, "optimizer", None) is optimizer for optimizer in optimizers)
-            and not any(found is known for known in saved)
-        ]
+    def is_stray(found: Any) -> bool:
+        if isinstance(found, LRScheduler) and not any(found.optimizer is ours for ours in optimizers):
+            return False
+        return getattr(found, "_enabled", True) and not any(found is known for known in saved)
+
+    def strays() -> list[Any]:
+        return [found for found in gc.get_objects() if issubclass(type(found), kinds) and is_stray(found)]
 
     if not strays():
         return
     gc.collect()
-    if names := strays():
-        raise BadValue(
-            f'a {names[0]} drives the optimiser, but would be lost in a crash; pass state={{"schedule": it}}'
+    for found in strays():
+        if isinstance(found, LRScheduler):
+            raise BadValue(
+                f"a {type(found).__name__} drives the optimiser, but would be lost in a crash; "
+                'pass state={"schedule": it}'
+            )
+        logging.getLogger("mesh").warning(
+            "a %s is not in `state`, and would be lost in a crash", type(found).__name__
         )

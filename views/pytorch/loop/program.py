@@ -2,11 +2,10 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import lru_cache
 
 import numpy as np
-from xxhash import xxh3_64
 
 from mesh.errors import BadValue, MeshError
 from mesh.limits import MAX_SHARDS
@@ -14,9 +13,10 @@ from mesh.program import Piece
 from mesh.views.caller import CallerProgram
 from mesh.views.pytorch.datasets import Collate
 from mesh.views.pytorch.feed import Feed
+from mesh.views.pytorch.loop import codec
 from mesh.views.pytorch.loop.backward import Layout
 from mesh.views.pytorch.loop.gather import MOST_FLOATS
-from mesh.views.pytorch.loop.rates import initial_rate, rates_scaled
+from mesh.views.pytorch.loop.optimizers import OptimizerHooks, initial_rate
 from mesh.views.pytorch.loop.state import LoopState
 from mesh.views.pytorch.loop.step import Step
 from mesh.views.pytorch.losses import Loss
@@ -39,6 +39,8 @@ class LoopProgram(CallerProgram):
     serving: Serving | None = None
     collate: Collate | None = None
     checks, passes_nonfinite = True, False
+    #: Whether no other peer could repair a step that is not finite, so that it may be found a little late.
+    may_defer = False
     skip_advice = "pass check=False"
 
     def __init__(self, state: LoopState, feed: Feed, runtime: Runtime, length: int | None) -> None:
@@ -59,9 +61,17 @@ class LoopProgram(CallerProgram):
         # The losses that this process has tried, and the ids of the tensors that they gave gradients.
         self._tried: set[object] = set()
         self._leaves: set[int] = set()
+        self.hooks = OptimizerHooks(state.optimizers, self._factor, self._trains)
+        self._first_seen: int | None = None
+        self._has_warned = False
 
     @contextmanager
     def stepping(self, number: int, leads: Callable[[], bool]) -> Iterator[Step]:
+        self.feed.order = self.state.order
+        self.feed.begin(number)
+        self.state.order, updates = self.feed.order, self.hooks.steps
+        is_first = self._first_seen is None
+        self._first_seen = number if self._first_seen is None else self._first_seen
         self.turn = step = Step(self, number, leads)
         yield step
         if self.turn is not step:
@@ -69,8 +79,17 @@ class LoopProgram(CallerProgram):
                 f"the loop went on after an exception in step {number}; run the script again to resume"
             )
         self.turn = None
-        if number == self.feed.schedule.first_step:
+        if is_first:
             self.state.check_constants()
+            self.state.require_saved(warns=True)
+        is_wasted = self.loss is not None and self.hooks.steps == updates and not self.passes_nonfinite
+        if is_wasted and self.state.optimizers and not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "no optimiser stepped in step %d. Gradients do not add up across steps; raise batch "
+                "and shards",
+                number,
+            )
 
     def note_tried(self, loss: Loss, names: tuple[str, ...] | None = None) -> bool:
         """Return whether that is news. It changes the tensors of `names`; by default, all that train."""
@@ -80,7 +99,7 @@ class LoopProgram(CallerProgram):
         return len(self._tried) > known
 
     def try_loss(self, loss: Loss, names: tuple[str, ...], step: int, is_new: bool) -> None:
-        """Each process tries each loss once. One that is not new to the run can no longer end it."""
+        """Each process tries each loss once. After a resume, a sum that seems wrong only warns."""
         if not self.note_tried(loss, names):
             return
         state = self.state
@@ -92,26 +111,16 @@ class LoopProgram(CallerProgram):
             self.backend,
             self.skip_advice,
         )
-        try:
+        with state.left_alone("the loss"):
             trial.require_repeatable(step, self.checks)
+        try:
             if self.checks:
                 trial.require_additive(step)
         except BadValue as error:
-            if is_new:
+            if is_new or self._first_seen == self.feed.schedule.first_step:
                 raise
             _log.warning("at step %d, %s", step, error)
         self._leaves |= trial.leaves
-
-    def optimizers_hooked(self) -> AbstractContextManager[None]:
-        def factor() -> float:
-            return self.page.lr / float(np.float32(self.initial_rate)) if self.initial_rate else 1.0
-
-        def trains(tensor: object) -> bool:
-            return self.turn is not None and (
-                id(tensor) in self._leaves or self.state.name_of(tensor) is not None
-            )
-
-        return rates_scaled(self.state.optimizers, factor, trains)
 
     def statistics(self) -> dict[str, dict[str, float]]:
         figures = {}
@@ -123,20 +132,26 @@ class LoopProgram(CallerProgram):
                 )
         return figures
 
+    def _factor(self) -> float:
+        return self.page.lr / float(np.float32(self.initial_rate)) if self.initial_rate else 1.0
+
+    def _trains(self, tensor: object) -> bool:
+        return self.turn is not None and (
+            id(tensor) in self._leaves or self.state.name_of(tensor) is not None
+        )
+
     def _reset_state(self, shards: int, first_step: int) -> None:
         self.feed.reset(shards, first_step)
         self.page.set_batch(self.feed.schedule.batch)
         self._load_state(memoryview(self.initial()))
 
     def _save_state(self) -> list[Piece]:
+        self.hooks.settle()
         return self.state.save()
 
     def _load_state(self, state: memoryview) -> None:
         self.state.load(state)
-        again = xxh3_64()
-        for piece in self.state.save():
-            again.update(piece)
-        if again.digest() != xxh3_64(state).digest():
+        if codec.digest_of(self.state.save()) != codec.digest_of([state]):
             raise BadValue(
                 "the state changes when it is loaded and saved again, so a crash would change the run. "
                 "An optimiser or an object of `state` has a load_state_dict that does not undo its state_dict"

@@ -18,11 +18,12 @@ from mesh.schema import Range
 from mesh.views.pytorch.code import Code
 from mesh.views.pytorch.datasets import Collate, DataSet
 from mesh.views.pytorch.feed import Feed, Sampler
-from mesh.views.pytorch.loop.extras import is_stateful, require_schedulers
+from mesh.views.pytorch.loop.extras import is_stateful
 from mesh.views.pytorch.loop.program import LoopProgram
 from mesh.views.pytorch.loop.state import LoopState
 from mesh.views.pytorch.runtime import Runtime
 from mesh.views.pytorch.weights import adopt, save_pretrained
+from mesh.views.pytorch.workers import Workers
 from mesh.views.spec.card import card_of
 from mesh.views.spec.features import Features
 from mesh.views.spec.fingerprint import SCRIPT_FILE, SCRIPT_KIND, fingerprint_of
@@ -74,7 +75,7 @@ class ScriptParts:
         self.settings, self._collate, self._sampler = settings, collate, sampler
         self._source = None if dataset is None else DataSet(dataset, collate, "the data set")
         self.state = LoopState(_models(model), _optimizers(optimizer), extras)
-        require_schedulers(self.state.optimizers, extras)
+        self.state.require_saved(warns=False)
 
     @property
     def length(self) -> int | None:
@@ -94,13 +95,15 @@ class ScriptParts:
         # Without a data set, there is one epoch without end.
         examples = source.count if source else batch << 62
         schedule = BatchSchedule(settings.seed, batch, examples, settings.shards, 0, settings.drop_last)
-        stack.callback((feed := Feed(source, schedule, runtime, settings.workers, self._sampler)).close)
+        if workers := Workers(source, settings.workers) if source and settings.workers else None:
+            stack.callback(workers.close)
+        feed = Feed(source, schedule, runtime, workers, self._sampler)
         length = settings.epochs * feed.schedule.epoch_steps if settings.epochs else settings.steps
         program = LoopProgram(state, feed, runtime, length)
         program.collate, program.checks, program.passes_nonfinite = (
             self._collate,
             settings.check,
-            settings.nonfinite == "pass",
+            settings.nonfinite == "pass" or bool(state.scalers),
         )
         program.serving = ScriptServing(program, script.name if script else "an interactive session")
         data: dict[str, object] = {
@@ -111,8 +114,8 @@ class ScriptParts:
         if source:
             runtime.seed(settings.seed)
             data["the data set"] = source.content_digest()
-        if self._sampler:
-            data["the sampler's first epoch"] = hashlib.sha256(feed.order(0).data).hexdigest()[:24]
+        if feed.order is not None:
+            data["the sampler's first epoch"] = hashlib.sha256(feed.order.data).hexdigest()[:24]
         parts = (
             {key: str(value) for key, value in data.items()},
             {SCRIPT_FILE + name: digest for name, digest in files.items()},

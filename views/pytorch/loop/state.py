@@ -2,7 +2,8 @@
 
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,14 +17,16 @@ from mesh.limits import KEPT_NAME
 from mesh.program import Piece
 from mesh.views.pytorch.loop import codec
 from mesh.views.pytorch.loop.extras import (
+    leaves_of,
     load_extra,
     load_optimizer,
+    require_saved,
     save_extra,
     save_optimizer,
     stateful_objects,
 )
 from mesh.views.pytorch.nested import checksum, raw_bytes
-from mesh.views.pytorch.tensors import Modules, buffer_homes, modules_of
+from mesh.views.pytorch.tensors import Modules, buffer_homes, loose_tensors, modules_of
 from mesh.views.pytorch.weights import tensors_of, to_array
 
 STATE_VERSION = 1
@@ -38,6 +41,9 @@ class LoopState:
     def __init__(self, models: Modules, optimizers: Sequence[Optimizer], extras: Any) -> None:
         self.models, self.modules, self._extras = models, modules_of(models), extras
         others = [found for found in stateful_objects(extras) if isinstance(found, Optimizer)]
+        others += [
+            inner for outer in optimizers for inner in vars(outer).values() if isinstance(inner, Optimizer)
+        ]
         self.optimizers = list({id(optimizer): optimizer for optimizer in (*optimizers, *others)}.values())
         self._names: dict[int, str] = {}
         self.parameters: dict[str, nn.Parameter] = {}
@@ -46,6 +52,8 @@ class LoopState:
         for number, optimizer in enumerate(self.optimizers):
             members = (p for group in optimizer.param_groups for p in group["params"])
             self._add((f"parameter {place} of optimiser {number}", p) for place, p in enumerate(members))
+        loose = (leaf for leaf in leaves_of(extras) if isinstance(leaf, torch.Tensor) and leaf.requires_grad)
+        self._add((f"tensor {place} of state", leaf) for place, leaf in enumerate(loose) if leaf.is_leaf)
         if not self.parameters:
             raise BadValue("the model has no parameters")
         self.device = next(iter(self.parameters.values())).device
@@ -72,6 +80,8 @@ class LoopState:
         #: The buffers that a forward pass has written.
         self.moving: set[str] = set()
         self.kept: dict[str, dict[str, torch.Tensor]] = {}
+        #: A sampler's indices for the present epoch.
+        self.order: Array | None = None
         self._check_due_s = 0.0
 
     @property
@@ -82,6 +92,7 @@ class LoopState:
             layout.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}\0".encode())
             if name in self._constants:
                 frozen.update(raw_bytes(tensor))
+        loose = xxh3_128(b"".join(map(raw_bytes, loose_tensors(self.modules))))
         settings = [
             (type(optimizer).__name__, [_settings(group) for group in optimizer.param_groups])
             for optimizer in self.optimizers
@@ -89,8 +100,35 @@ class LoopState:
         return {
             "the model's names, shapes and types": layout.hexdigest()[:24],
             "the frozen weights": frozen.hexdigest()[:24],
+            "the tensors outside state_dict": loose.hexdigest()[:24],
             "the optimisers' settings": xxh3_128(repr(settings).encode()).hexdigest()[:24],
         }
+
+    @property
+    def scalers(self) -> list[Any]:
+        found = stateful_objects(self._extras)
+        return [each for each in found if isinstance(each, torch.amp.GradScaler) and each.is_enabled()]
+
+    def require_saved(self, warns: bool) -> None:
+        require_saved(self.optimizers, self._extras, warns)
+
+    @contextmanager
+    def left_alone(self, by: str) -> Iterator[None]:
+        """Only some peers run the block, so it must not change the objects of `state`."""
+
+        def digests() -> dict[Any, bytes]:
+            saved = save_extra(self._extras)
+            parts = saved if isinstance(saved, dict) else {"": saved}
+            return {key: codec.digest_of(codec.encode(part, "state")) for key, part in parts.items()}
+
+        before = digests()
+        yield
+        if changed := [key for key, digest in digests().items() if before.get(key) != digest]:
+            raise BadValue(
+                f"{by} changes state[{changed[0]!r}], but each peer calls it for its own shards alone. "
+                "Return the figures, as a loss does with its dict of sums; or give a module to join "
+                "as a model"
+            )
 
     def name_of(self, parameter: torch.Tensor) -> str | None:
         return self._names.get(id(parameter))
@@ -127,8 +165,9 @@ class LoopState:
     def weights(self, kept: str = "") -> dict[str, Array]:
         self.check_constants()
         values = self._pristine | self.kept[kept] if kept else {}
+        names = self._names | {id(tensor): name for name, tensor in self._buffers().items()}
         return {
-            name: to_array(values.get(self._names.get(id(tensor), name), tensor))
+            name: to_array(values.get(names.get(id(tensor), name), tensor))
             for name, tensor in tensors_of(self.models).items()
         }
 
@@ -143,6 +182,7 @@ class LoopState:
             "moving": self.moving,
             "optimizers": [save_optimizer(optimizer, self._names) for optimizer in self.optimizers],
             "state": save_extra(self._extras),
+            "order": self.order,
             "kept": self.kept,
         }
         return codec.encode(record, "the loop's ")
@@ -185,11 +225,10 @@ class LoopState:
         for optimizer, saved in zip(self.optimizers, record["optimizers"], strict=True):
             load_optimizer(optimizer, saved, self.parameters)
         load_extra(self._extras, record["state"])
-        self.moving, self.kept = record["moving"], record["kept"]
+        self.moving, self.order, self.kept = record["moving"], record["order"], record["kept"]
         # A scaler makes its scale in the first loss that it sees, and a peer may have no shard.
-        for found in stateful_objects(self._extras):
-            if isinstance(found, torch.amp.GradScaler):
-                found.scale(torch.zeros((), device=self.device))
+        for scaler in self.scalers:
+            scaler.scale(torch.zeros((), device=self.device))
 
     def _add(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> None:
         for name, parameter in parameters:

@@ -60,13 +60,13 @@ class Step:
         others = [(p, p.grad) for name, p in state.parameters.items() if name not in chosen]
 
         with self._call():
-            is_new = state.thaw(chosen) or self.number == self._feed.schedule.first_step
+            is_new = state.thaw(chosen)
             self._clear_gradients()
             program.try_loss(loss, tuple(chosen), self.number, is_new)
             moving = set(state.moving)
             while woken := (result := self._all_reduce(loss, chosen, moving)).woken:
                 moving.update(woken)
-                if not is_new:
+                if not (is_new or self.number == self._feed.schedule.first_step):
                     self._clear_gradients()
                     program.try_loss(loss, tuple(moving), self.number, True)
             state.moving = moving
@@ -115,7 +115,7 @@ class Step:
                     )
             return b"".join(codec.encode(pieces, "the results"))
 
-        with self._call():
+        with self._call(), state.left_alone("map's function"):
             shards = gather(self._program, results, feed.schedule.shards)
         return [
             codec.decode(data, state.device) for shard in shards for data in codec.decode(shard, state.device)
@@ -124,6 +124,7 @@ class Step:
     def keep(self, name: str) -> None:
         """Keep the weights as they are now, as NAME.safetensors in `out`."""
         self._require_turn()
+        self._program.hooks.settle()
         self._state.keep(name)
         if self.leader:
             self._program.on_keep(name)
@@ -188,10 +189,24 @@ class Step:
             self._clear_gradients()
             return ShardLoss.of(loss(to_device(batch, state.device)), examples), examples
 
+        def is_finite(evidence: torch.Tensor) -> bool:
+            if not (program.may_defer and evidence.is_cuda):
+                return bool(evidence.isfinite())
+            program.hooks.defer(self.number, evidence)
+            return True
+
         homes = buffer_homes(state.modules)
         moving = {name: homes.pop(name) for name in list(homes) if name in moved}
         layout, shards = program.layout(tuple(chosen)), feed.schedule.shards
-        result = Backward(run_shard, layout, moving, homes, shards, program.backend, program.passes_nonfinite)
+        result = Backward(
+            run_shard,
+            layout,
+            moving,
+            homes,
+            shards,
+            program.backend,
+            None if program.passes_nonfinite else is_finite,
+        )
         program.all_reduce(result)
         if appeared := buffer_homes(state.modules).keys() - homes.keys() - moving.keys():
             raise BadValue(f"{min(appeared)} appears in the forward pass; make it when you build the model")
