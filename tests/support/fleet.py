@@ -1,9 +1,11 @@
 """Real `mesh` commands and peers, forked from a process that has imported PyTorch and Transformers."""
 
 import contextlib
+import faulthandler
 import multiprocessing
 import os
 import runpy
+import signal
 import sys
 
 from mesh.peers import Client, Unreachable
@@ -37,6 +39,8 @@ def _main(arguments, folder, log):
     with open(log, "ab") as file:
         os.dup2(file.fileno(), 1), os.dup2(file.fileno(), 2)
     sys.stdout.reconfigure(line_buffering=True)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
     multiprocessing.current_process().daemon = False
     if arguments[0].endswith(".py"):
         _as_python("", ["", "", *arguments], {})
@@ -118,14 +122,15 @@ class Fleet:
         self[victim].resume()
         return self
 
-    def exits(self):
-        """A script's peers end by themselves."""
-        for process in self.processes.values():
-            process.join(PATIENCE_S)
-        return [process.exitcode for process in self.processes.values()]
-
     def wait(self):
-        assert self.exits() == [0] * len(self.ranks), "\n".join(map(self.log, self.ranks))
+        """A script's peers end by themselves."""
+
+        def is_over():
+            codes = [process.exitcode for process in self.processes.values()]
+            assert not any(codes), "\n".join([str(codes), *map(self.log, self.ranks)])
+            return None not in codes
+
+        eventually(is_over, PATIENCE_S)
         return self
 
     def close(self):
