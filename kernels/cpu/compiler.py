@@ -37,8 +37,14 @@ def _entry(table: I64, part: int, parts: int, scratch: F32) -> None:
 
 @cache
 def entry_of(kernel: Kernel, constants: tuple[int, ...]) -> Any:
-    names = {"_body": inline(kernel.function), "_unpack": _unpacker(kernel, constants)}
+    names = {"_body": _body_of(kernel), "_unpack": _unpacker(kernel, constants)}
     return c_function(_entry, ENTRY, f"{kernel.name}{constants}", names)
+
+
+@cache
+def _body_of(kernel: Kernel) -> Any:
+    """A kernel's variants share it: their constants are folded in only once it is inlined."""
+    return inline(kernel.function)
 
 
 @cache
@@ -58,8 +64,8 @@ def c_function(
     # These are the steps of `numba.cfunc`, which has no argument for another cache.
     options = {"error_model": "numpy", "_nrt": False}
     compiled = CFunc(copy, (signature.args, signature.return_type), locals={}, options=options)
-    compiled._cache = open_cache(copy)
-    compiled.compile()
+    with open_cache(copy) as compiled._cache:
+        compiled.compile()
     return compiled
 
 

@@ -1,8 +1,10 @@
 """The cache of compiled CPU kernels: damage and failed writes cost time, and nothing else."""
 
+import fcntl
 import resource
 import struct
 import tempfile
+from types import SimpleNamespace
 
 import numba
 import pytest
@@ -61,6 +63,31 @@ def test_code_for_another_cpu_is_not_run(folder, monkeypatch):
     assert not was_cached()
     data.write_bytes(foreign)
     assert [was_cached(), was_cached()] == [False, True]
+
+
+def test_a_function_that_another_process_is_compiling_is_awaited(folder, monkeypatch):
+    def finish(_seconds):
+        index.write_bytes(whole)
+        other.close()
+
+    assert not was_cached()
+    (index,), (lock,) = folder.rglob("*.nbi"), folder.rglob("*.lock")
+    whole = index.read_bytes()
+    index.unlink()
+    monkeypatch.setattr(cache, "time", SimpleNamespace(monotonic=lambda: 0, sleep=finish))
+    with lock.open() as other:
+        fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        assert was_cached()
+
+
+def test_a_process_that_stops_while_it_compiles_is_not_awaited_for_ever(folder, monkeypatch):
+    assert not was_cached()
+    (index,), (lock,) = folder.rglob("*.nbi"), folder.rglob("*.lock")
+    index.unlink()
+    monkeypatch.setattr(cache, "_PATIENCE_S", 0.1)
+    with lock.open() as other:
+        fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        assert [was_cached(), was_cached()] == [False, True]
 
 
 def test_with_no_writable_folder_there_is_one_warning(monkeypatch, caplog):
