@@ -40,13 +40,21 @@ BUGS = {
     "trusting a folder from a backup": (Heartbeats, "hear", "self._renounce(rank)", "pass"),
     "offering an unaudited state": (Transfer, "serve", "auditor.base, 0", "self._replica.snapshot(), 0"),
 }
+#: Seeds that are tried first, for the bugs that few seeds catch. A stale one only costs time.
+LIKELY_SEEDS = {
+    "passing a promised step": [205],
+    "promising a step that is being computed": [50],
+    "acknowledging what is not on disk": [18],
+    "taking gradients of another history": [21],
+    "trusting a folder from a backup": [85],
+}
 
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_the_simulator_catches_a_planted_bug(monkeypatch, bug):
     plant(monkeypatch, *BUGS[bug])
     with pytest.raises((AssertionError, BadMessage)):
-        for seed in range(2000):
+        for seed in (*LIKELY_SEEDS.get(bug, ()), *range(2000)):
             Chaos(seed).play()
 
 
