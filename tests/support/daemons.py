@@ -15,6 +15,7 @@ import time
 import psutil
 
 from mesh.peers import Client, Unreachable
+from tests.support import forks
 from tests.support.jobs import ROOT
 
 MESH = (sys.executable, "-m", "mesh")
@@ -29,11 +30,27 @@ def environment(**more):
 
 def mesh(*arguments, fails=False, **options):
     """Run a command. Return its standard output or, if it is meant to fail, its message."""
-    options.setdefault("env", environment())
-    done = subprocess.run([*MESH, *map(str, arguments)], capture_output=True, text=True, **options)
+    if forks.is_wanted() and not options:
+        done = _run_forked(arguments)
+    else:
+        options.setdefault("env", environment())
+        done = subprocess.run([*MESH, *map(str, arguments)], capture_output=True, text=True, **options)
     assert bool(done.returncode) == fails, done.stdout + done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done.stderr if fails else done.stdout
+
+
+def _run_forked(arguments):
+    with tempfile.TemporaryFile("a+") as output, tempfile.TemporaryFile("a+") as errors:
+        process = forks.Fork(["mesh", *arguments], environment(), output.fileno(), errors.fileno())
+        process.stdin.close()
+        try:
+            process.wait()
+        finally:
+            process.kill()
+        output.seek(0)
+        errors.seek(0)
+        return subprocess.CompletedProcess(process.args, process.returncode, output.read(), errors.read())
 
 
 def run(job, *arguments):
@@ -109,14 +126,15 @@ class Group:
             for name, value in options.items()
             if value is not None
         ]
-        program = (sys.executable, "-m", "tests.support.sabotage", json.dumps(sabotage)) if sabotage else MESH
+        program = ("tests.support.sabotage", json.dumps(sabotage)) if sabotage else ("mesh",)
+        arguments = *program, "peer", *([job] if job else []), f"--rank={rank}", "--tethered", *flags
         with (self.folder / f"{rank}.log").open("a") as log:
-            self.processes[rank] = subprocess.Popen(
-                [*prefix, *program, "peer", *([job] if job else []), f"--rank={rank}", "--tethered", *flags],
-                stdin=subprocess.PIPE,
-                stderr=log,
-                env=environment(),
-            )
+            if forks.is_wanted() and not prefix:
+                process = forks.Fork(arguments, environment(), stderr=log.fileno(), lane=rank)
+            else:
+                command = *prefix, sys.executable, "-m", *arguments
+                process = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=log, env=environment())
+        self.processes[rank] = process
 
     def start_all(self):
         for rank in self.ranks:
