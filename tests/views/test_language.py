@@ -44,8 +44,19 @@ def example_job(folder, text):
     return folder / shutil.copy(EXAMPLES / "gpt.toml", folder)
 
 
+@pytest.fixture
+def one_torch_thread():
+    """PyTorch's threads spin while they wait for each other, on cores that other tests need."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.mark.needs("torch")
-def test_the_example_follows_a_pytorch_twin(tmp_path, device):
+def test_the_example_follows_a_pytorch_twin(tmp_path, device, one_torch_thread):
     import torch
 
     from tests.support import twin
