@@ -60,7 +60,7 @@ def test_a_step_a_loss_and_a_digest_that_are_shown_together_belong_together(make
         for status in (status for status in seen if status["step"] == step and "run" in status):
             assert status["counters"]["steps"] == step
             assert status["digest"] in (None, replica.snapshot().digest.hex())
-            assert status["loss"] == pytest.approx(next(iter(replica.losses(1)), None), rel=1e-7)
+            assert status["loss"] == (pytest.approx(replica.losses(1)[0], rel=1e-7) if step else None)
 
 
 def test_a_stuck_peer_is_named_and_covered_and_exits_with_its_launcher(make_group, job):
