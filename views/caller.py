@@ -4,6 +4,7 @@ The peer and the caller's code each want to call the other, so they run as two c
 peer's calls of this program switch to the caller, whose `next_step` and `all_reduce` switch back.
 """
 
+import operator
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -25,6 +26,8 @@ Total = Callable[[Floats], None]
 _HEAD = struct.Struct("<Q?7x")
 # A round's stamp, times the most shards, is exact in float32.
 _STAMPS = 8191
+# More than any library reads: NumPy looks at 10 frames, and PyTorch's errors at about 64.
+_NATIVE_FRAMES = 80
 
 
 class Round(Protocol):
@@ -40,8 +43,12 @@ class Round(Protocol):
 
 
 def coroutine(run: Callable[..., object]) -> greenlet:
-    """It starts with our context variables, in which PyTorch keeps its compiler's settings."""
-    made = greenlet(run)
+    """It starts with our context variables, in which PyTorch keeps its compiler's settings.
+
+    Beyond a greenlet's first frame lies whatever its starter's stack holds by now, and a native backtrace that
+    walks into that crashes. So it begins with a chain of native calls, which no backtrace gets past.
+    """
+    made = greenlet(partial(operator.call, *[operator.call] * _NATIVE_FRAMES, run))
     made.gr_context = copy_context()
     return made
 

@@ -1,5 +1,6 @@
 """Peers inside a caller's own loop. Each runs on a thread, where nothing process-wide would work."""
 
+import ctypes
 import gc
 import signal
 import threading
@@ -15,7 +16,7 @@ from mesh.peers import Client, MeshError, Refused
 from mesh.peers.node import embedded
 from mesh.peers.node.peer import Peer, PeerOptions
 from mesh.tree import children
-from mesh.views.caller import CallerProgram
+from mesh.views.caller import CallerProgram, coroutine
 from tests.support.daemons import free_endpoint
 from tests.support.jobs import noise
 
@@ -197,3 +198,11 @@ def test_a_step_that_is_not_finite_ends_the_loop_by_name(train):
 
     with pytest.raises(MeshError, match="diverged at step 4"):
         train(1, poison)
+
+
+def test_a_native_backtrace_stays_among_a_coroutines_own_frames():
+    """NumPy takes one before it reuses a large temporary, and PyTorch does for each of its errors."""
+    frames, libc = (ctypes.c_void_p * 72)(), ctypes.CDLL(None)
+    libc.backtrace_symbols.restype = ctypes.POINTER(ctypes.c_char_p)
+    assert coroutine(lambda: libc.backtrace(frames, len(frames))).switch() == len(frames)
+    assert not [name for name in libc.backtrace_symbols(frames, 72)[:72] if b"greenlet" in name]

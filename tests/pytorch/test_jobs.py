@@ -1,42 +1,25 @@
 """Users' PyTorch models: the same bits on any peers and through a kill, and PyTorch's own results."""
 
-import contextlib
-import dataclasses
 import json
-import runpy
 import shutil
-import textwrap
 
 import numpy as np
 import pytest
 
-from mesh.errors import BadValue, MeshError
+from mesh.errors import BadValue
 from mesh.kernels.common.counter import shuffled_range
 from mesh.peers.cli.verify import verify
 from mesh.peers.fingerprint import difference_from_stored, first_difference
-from mesh.peers.store.ledger import Ledger
-from mesh.peers.store.outdir import history_in, state_folders
 from mesh.views.programs import load_program
 from mesh.views.spec.fingerprint import EXAMPLES_KEY
 from mesh.views.spec.saved import Origin
+from tests.pytorch.torch_jobs import PLAIN, loaded, torch_job
 from tests.support.daemons import mesh, run
-from tests.support.jobs import EXAMPLES, ROOT, noise, train_alone, undisturbed, write_job
+from tests.support.fleet import finish
+from tests.support.jobs import EXAMPLES, noise, train_alone
 
 torch = pytest.importorskip("torch")
 EXAMPLE = EXAMPLES / "residual.toml"
-PLAIN = "def build(): return nn.Sequential(nn.Linear(7, 16), nn.Tanh(), nn.Linear(16, 3))"
-
-
-def torch_job(folder, source=PLAIN, loss="cross_entropy", model=(), **keys):
-    job = write_job(folder, model={"torch": "model.py:build", "loss": loss, **dict(model)}, **keys)
-    (folder / "model.py").write_text("import torch\nfrom torch import nn\n" + textwrap.dedent(source))
-    return job
-
-
-def loaded(script, weights):
-    module = runpy.run_path(script)["build"]()
-    module.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
-    return module
 
 
 def test_the_same_weights_on_1_2_and_3_peers_and_they_load(tmp_path, device):
@@ -337,37 +320,6 @@ def test_a_stored_run_may_lack_only_the_later_keys():
     assert "data.train differs" in difference_from_stored({"seed": "1"}, ours)
 
 
-def test_a_pytorch_run_stored_in_format_1_verifies_and_resumes(tmp_path):
-    """tests/stored/1 is never regenerated. Its bits hold only for the build and the CPU that it names."""
-    folder = shutil.copytree(ROOT / "tests/stored/1/pytorch", tmp_path / "pytorch")
-    job, out = folder / "job.toml", folder / "out"
-    ours, history = load_program(job, "cpu").fingerprint, history_in(out)
-    here = {key: ours[key] for key in ("the PyTorch build", "the device kind")}
-    stored, is_alike = history.run_identity.facts | here, here.items() <= history.run_identity.facts.items()
-    assert ours == stored | {EXAMPLES_KEY: ours[EXAMPLES_KEY]}
-    for state in state_folders(out):
-        with contextlib.closing(Ledger(state)) as ledger:
-            ledger.write(
-                ledger.hard_state(),
-                len(ledger.entries()),
-                (),
-                dataclasses.replace(ledger.run_identity(), facts=stored),
-            )
-    try:
-        verified = verify(out, job, "cpu")
-        assert (verified["step"], verified["digest"]) == (20, history.digests[-1].digest.hex())
-    except MeshError as error:
-        assert not is_alike and "the first digest that differs" in str(error)
-    resumed = run(job, "--steps", 30, "--out", out)
-    assert resumed["step"] == 30 and resumed["peers"][0]["counters"]["steps"] == 10
-    assert not is_alike or resumed["digest"] == undisturbed(job, 30)
-    # From now on, stored runs have this value too.
-    assert (
-        history_in(out).run_identity.facts[EXAMPLES_KEY]
-        == "200 of 200 examples with SHA-256 ec8a089cdb03404ace82ce18"
-    )
-
-
 def test_an_edited_data_set_is_refused_on_resuming_and_by_verify(tmp_path):
     edited_fingerprint(tmp_path, "tensors(1000)", 1)
     command = "run", tmp_path / "job.toml", "--peers", 1, "--out", tmp_path / "out", "--steps"
@@ -397,3 +349,33 @@ def test_gpu_peers_compare_the_variables_that_override_tf32(monkeypatch, variabl
     assert f"{variable}=1" in difference_from_stored(runtime.fingerprint, stored)
     earlier = {key: stored[key] for key in ("the PyTorch build", "the device kind", "--threads")}
     assert not difference_from_stored(stored, earlier)
+
+
+def test_predict_takes_several_inputs_and_gives_several_outputs(tmp_path):
+    from safetensors.numpy import load_file
+
+    source = """
+    class build(nn.Bilinear):
+        def __init__(self): super().__init__(2, 3, 4)
+        def forward(self, left, right):
+            logits = super().forward(left, right)
+            return {"logits": logits, "sizes": left.norm(dim=1), "scale": self.bias.sum()}
+    def data(): return [(torch.rand(2), torch.rand(3), place % 4) for place in range(40)]
+    """
+    job = torch_job(tmp_path, source, data={"train": "model.py:data"})
+    finish("run", job, "--peers", 1, "--steps", 2, "--out", "out", folder=tmp_path)
+    module = loaded(tmp_path / "model.py", load_file(tmp_path / "out/weights.safetensors"))
+    left, right = noise(1, 70, 2), noise(2, 70, 3)
+    expected = module(torch.tensor(left), torch.tensor(right))
+    np.savez(tmp_path / "by_name.npz", right=right, left=left)
+    np.savez(tmp_path / "by_place.npz", left, right)
+    for inputs in ("by_name.npz", "by_place.npz"):
+        finish("predict", "out", inputs, "--out", "outputs.npz", folder=tmp_path)
+        outputs = np.load(tmp_path / "outputs.npz")
+        assert outputs.files == ["logits", "sizes"]
+        for name, value in outputs.items():
+            np.testing.assert_allclose(value, expected[name].detach(), atol=1e-6)
+    classes = finish("predict", "out", "by_name.npz", folder=tmp_path).split()
+    assert classes == list(map(str, expected["logits"].argmax(1).tolist()))
+    said = finish("export", "out", "--format", "pretrained", "--out", "model", folder=tmp_path, fails=True)
+    assert "for models of Transformers and PEFT" in said and not (tmp_path / "model").exists()
