@@ -45,8 +45,8 @@ class Round(Protocol):
 def coroutine(run: Callable[..., object]) -> greenlet:
     """It starts with our context variables, in which PyTorch keeps its compiler's settings.
 
-    Beyond a greenlet's first frame lies whatever its starter's stack holds by now, and a native backtrace that
-    walks into that crashes. So it begins with a chain of native calls, which no backtrace gets past.
+    Beyond a greenlet's first frame lies whatever its starter's stack holds by now, and a native backtrace
+    that walks into that crashes. So it begins with a chain of native calls, which no backtrace gets past.
     """
     made = greenlet(partial(operator.call, *[operator.call] * _NATIVE_FRAMES, run))
     made.gr_context = copy_context()

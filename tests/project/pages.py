@@ -13,7 +13,7 @@ from mesh.peers.cli import app
 from tests.support.daemons import environment, free_port
 
 COMMANDS = typer.main.get_command(app).commands
-_NEEDS = {"pytorch.md": "torch", "watching.md": "pandas"}
+_NEEDS = {"pytorch.md": "torch", "ddp.md": "torch", "watching.md": "pandas"}
 
 
 def blocks(page, language):

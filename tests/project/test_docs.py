@@ -1,12 +1,16 @@
 """The docs' commands run as written, their links lead somewhere, and every --help has an example."""
 
+import inspect
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 
 import mesh.peers
 from tests.project.pages import COMMANDS, blocks, run_scripts, scripts
+from tests.support.daemons import free_port
 from tests.support.jobs import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -23,6 +27,27 @@ def test_the_client_example_runs(make_group):
     group = make_group(1)
     exec(code.replace("tcp://127.0.0.1:7700", group.endpoints[0]), {})
     assert group[0].status()["step"] == 64
+
+
+@pytest.mark.needs("torch")
+def test_the_ddp_script_runs_and_its_port_is_the_example(tmp_path):
+    before, after = blocks(ROOT / "docs/ddp.md", "python")
+    assert (ROOT / "examples/loop.py").read_text().endswith(after)
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    place |= {"RANK": "0", "WORLD_SIZE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    assert b"epoch 3: loss 0.0" in subprocess.check_output(
+        [sys.executable, "-c", before], cwd=tmp_path, env=place
+    )
+
+
+@pytest.mark.needs("torch")
+def test_every_public_name_of_a_loop_is_documented():
+    import mesh.torch
+
+    page, step = (ROOT / "docs/loop.md").read_text(), vars(mesh.torch.Step)
+    names = [*mesh.torch.__all__, *inspect.signature(mesh.torch.join).parameters]
+    names += [f"step.{name}" for name in step if not name.startswith("_")]
+    assert not [name for name in names if f"`{name}" not in page]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
