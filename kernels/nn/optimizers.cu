@@ -9,13 +9,12 @@ struct Scalars {
 
 __device__ inline float flush(float moment) { return fabsf(moment) < 0x1p-100f ? 0.0f : moment; }
 
-namespace twin {
-
 template <int RULE, int HALVED>
-TWIN update(const float* __restrict__ old, float* __restrict__ next, const float* left, const float* right,
-            const float* squares, const float* scalars, float* journal, i64 size, i64 trained, i64 tracked,
-            i64 decayed, i64 slots, float clip, float decay, float keep1, float take1, float keep2, float take2,
-            float eps) {
+__device__ __forceinline__ void update_weight(const float* __restrict__ old, float* __restrict__ next,
+                                              const float* left, const float* right, const float* squares,
+                                              const float* scalars, float* journal, i64 size, i64 trained, i64 tracked,
+                                              i64 decayed, float clip, float decay, float keep1, float take1,
+                                              float keep2, float take2, float eps) {
   i64 i = thread_index();
   if (i >= trained + tracked) return;
   // Threads of a bad step all write the same mark, and those that see it early skip a state nobody will use.
@@ -46,6 +45,25 @@ TWIN update(const float* __restrict__ old, float* __restrict__ next, const float
     finite &= is_finite(sum(trained + tracked));
   }
   if (!finite) journal[0] = step.slot + 1.0f;
+}
+
+namespace twin {
+
+template <int RULE, int HALVED>
+TWIN update(const float* __restrict__ old, float* __restrict__ next, const float* left, const float* right,
+            const float* squares, const float* scalars, float* journal, i64 size, i64 trained, i64 tracked, i64 slots,
+            float clip, float decay, float keep1, float take1, float keep2, float take2, float eps) {
+  update_weight<RULE, HALVED>(old, next, left, right, squares, scalars, journal, size, trained, tracked, trained, clip,
+                              decay, keep1, take1, keep2, take2, eps);
+}
+
+template <int RULE, int HALVED>
+TWIN update_exempting(const float* __restrict__ old, float* __restrict__ next, const float* left, const float* right,
+                      const float* squares, const float* scalars, float* journal, i64 size, i64 trained, i64 tracked,
+                      i64 decayed, i64 slots, float clip, float decay, float keep1, float take1, float keep2,
+                      float take2, float eps) {
+  update_weight<RULE, HALVED>(old, next, left, right, squares, scalars, journal, size, trained, tracked, decayed, clip,
+                              decay, keep1, take1, keep2, take2, eps);
 }
 
 }  // namespace twin

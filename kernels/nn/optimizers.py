@@ -43,41 +43,16 @@ def _sum(halved: int, left: F32, right: F32, i: int) -> Any:
     return left[i] + right[i] if halved else left[i]
 
 
-@kernel(
-    "blocks(trained + tracked)",
-    reads={
-        "old": "size + rule * trained",
-        **dict.fromkeys(("left", "right"), "trained + tracked + 1"),
-        "squares": "1",
-        "scalars": str(SCALARS),
-    },
-    writes={"new": "size + rule * trained", "journal": "1 + slots"},
-    optional=("right", "squares"),
-    constants={"rule": list(Rule), "halved": (0, 1)},
-)
-def update(
-    team: Team, rule: Const, halved: Const, old: F32, new: F32, left: F32, right: F32, squares: F32,
+@inline
+def _update(
+    team: Team, rule: int, halved: int, old: F32, new: F32, left: F32, right: F32, squares: F32,
     scalars: F32, journal: F32, size: int, trained: int, tracked: int, decayed: int, slots: int,
     clip: float, decay: float, keep1: float, take1: float, keep2: float, take2: float, eps: float,
 ) -> None:  # fmt: skip
-    """All is unfused. With `halved`, the gradients are left + right, so that addition needs no pass.
-
-    Past the first `decayed` weights, decay is 0 and shrink is 1.
-
-    g = (sum inv_count) min(1, clip / (sqrt(squares) inv_count + 1e-6)) + decay w
-    SGD:       w = w shrink - rate g
-    momentum:  m = keep1 m + g;  w = w shrink - rate m
-    Adam:      m = keep1 m + take1 g;  v = keep2 v + take2 (g g)
-               w = w shrink - (rate m) / (sqrt(v) inv_root + eps), with 1 / (1 - beta1^t) in the rate
-    """
     if journal[0] != 0:
         return
-    rate, inv_count, inv_root, decays_by = (
-        scalars[RATE],
-        scalars[INV_COUNT],
-        scalars[INV_ROOT],
-        scalars[SHRINK],
-    )
+    rate, inv_count, inv_root = scalars[RATE], scalars[INV_COUNT], scalars[INV_ROOT]
+    decays_by = scalars[SHRINK]
     norm = np.sqrt(squares[0]) * inv_count if squares else F(0)
     factor = min(F(1), clip / (norm + F(1e-6))) if squares else F(1)
     loss, finite = _sum(halved, left, right, trained + tracked), True
@@ -106,3 +81,50 @@ def update(
         journal[1 + int(scalars[SLOT])] = loss * inv_count
     if not (finite and abs(loss) <= FLOAT_MAX and norm <= FLOAT_MAX):
         journal[0] = scalars[SLOT] + F(1)
+
+
+_update_kernel = kernel(
+    "blocks(trained + tracked)",
+    reads={
+        "old": "size + rule * trained",
+        **dict.fromkeys(("left", "right"), "trained + tracked + 1"),
+        "squares": "1",
+        "scalars": str(SCALARS),
+    },
+    writes={"new": "size + rule * trained", "journal": "1 + slots"},
+    optional=("right", "squares"),
+    constants={"rule": list(Rule), "halved": (0, 1)},
+)
+
+
+@_update_kernel
+def update(
+    team: Team, rule: Const, halved: Const, old: F32, new: F32, left: F32, right: F32, squares: F32,
+    scalars: F32, journal: F32, size: int, trained: int, tracked: int, slots: int,
+    clip: float, decay: float, keep1: float, take1: float, keep2: float, take2: float, eps: float,
+) -> None:  # fmt: skip
+    """All is unfused. With `halved`, the gradients are left + right, so that addition needs no pass.
+
+    g = (sum inv_count) min(1, clip / (sqrt(squares) inv_count + 1e-6)) + decay w
+    SGD:       w = w shrink - rate g
+    momentum:  m = keep1 m + g;  w = w shrink - rate m
+    Adam:      m = keep1 m + take1 g;  v = keep2 v + take2 (g g)
+               w = w shrink - (rate m) / (sqrt(v) inv_root + eps), with 1 / (1 - beta1^t) in the rate
+    """
+    _update(
+        team, rule, halved, old, new, left, right, squares, scalars, journal, size, trained, tracked, trained,
+        slots, clip, decay, keep1, take1, keep2, take2, eps,
+    )  # fmt: skip
+
+
+@_update_kernel
+def update_exempting(
+    team: Team, rule: Const, halved: Const, old: F32, new: F32, left: F32, right: F32, squares: F32,
+    scalars: F32, journal: F32, size: int, trained: int, tracked: int, decayed: int, slots: int,
+    clip: float, decay: float, keep1: float, take1: float, keep2: float, take2: float, eps: float,
+) -> None:  # fmt: skip
+    """As `update`, but past the first `decayed` weights, decay is 0 and shrink is 1."""
+    _update(
+        team, rule, halved, old, new, left, right, squares, scalars, journal, size, trained, tracked, decayed,
+        slots, clip, decay, keep1, take1, keep2, take2, eps,
+    )  # fmt: skip

@@ -76,12 +76,12 @@ class Peer:
                 link, self._handshake, self._reporter, settings.peers, options.state
             )
             stack.push(lambda _kind, error, _trace: server.close(str(error or "") or "it was told to stop"))
-            self._control_thread = ControlThread(lambda: server.serve(is_main=False), settings.timeout_s)
-            stack.callback(self._control_thread.close)
             if options.metrics:
                 from mesh.peers.node.metrics import serve_metrics
 
                 stack.callback(serve_metrics(*options.metrics, self._reporter.publish()))
+            self._control_thread = ControlThread(lambda: server.serve(is_main=False), settings.timeout_s)
+            stack.callback(self._control_thread.close)
             self._start(load(), stack)
             self._stack = stack.pop_all()
 

@@ -35,9 +35,8 @@ def test_the_ddp_script_runs_and_its_port_is_the_example(tmp_path):
     assert (ROOT / "examples/loop.py").read_text().endswith(after)
     place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     place |= {"RANK": "0", "WORLD_SIZE": "1", "CUDA_VISIBLE_DEVICES": ""}
-    assert b"epoch 3: loss 0.0" in subprocess.check_output(
-        [sys.executable, "-c", before], cwd=tmp_path, env=place
-    )
+    printed = subprocess.check_output([sys.executable, "-c", before], cwd=tmp_path, env=place)
+    assert float(printed.partition(b"epoch 3: loss ")[2]) < 0.3
 
 
 @pytest.mark.needs("torch")

@@ -1,6 +1,7 @@
 """Real daemons and real commands, on loopback or ipc."""
 
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -20,7 +21,7 @@ from tests.support.jobs import ROOT
 
 MESH = (sys.executable, "-m", "mesh")
 PATIENCE_S = 60
-_ports = random.SystemRandom()
+_ports = itertools.cycle(random.SystemRandom().sample(range(10000, 32000), 22000))
 
 
 def environment(**more):
@@ -62,7 +63,7 @@ def free_port():
     while True:
         with socket.socket() as probe:
             try:
-                probe.bind(("127.0.0.1", _ports.randrange(10000, 32000)))
+                probe.bind(("127.0.0.1", next(_ports)))
             except OSError:
                 continue
             return probe.getsockname()[1]

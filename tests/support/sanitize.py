@@ -32,7 +32,8 @@ def finish_apart(plan):
 
 def train(device):
     layers = [layer("dense", units=7), layer("batch_norm"), layer("dense", units=3)]
-    for optimizer in ({"type": "sgd"}, {"type": "sgd", "momentum": 0.5}, {"clip": 0.1}):
+    exempting = {"type": "adamw", "no_decay": ["vectors"]}
+    for optimizer in ({"type": "sgd"}, {"type": "sgd", "momentum": 0.5}, {"clip": 0.1}, exempting):
         with tempfile.TemporaryDirectory() as folder:
             network = load_program(write_job(Path(folder), layers, optimizer=optimizer, shards=4), device)
         network.run_alone(0, 1)

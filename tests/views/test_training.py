@@ -46,6 +46,11 @@ def cosine(done):
             {"schedule": "cosine", "warmup": 3, "decay_steps": 10, "floor": 0.1, "clip": 1},
             cosine,
         ),
+        (
+            {"type": "adam", "lr": 0.01, "weight_decay": 2},
+            {"schedule": "linear", "decay_steps": 10, "no_decay": ["vectors"]},
+            lambda done: max(0, 1 - done / 10),
+        ),
     ],
 )
 def test_optimisers_schedules_and_statistics_follow_pytorch(tmp_path, device, optimizer, schedule, factor):
@@ -58,14 +63,18 @@ def test_optimisers_schedules_and_statistics_follow_pytorch(tmp_path, device, op
     weights = {k: torch.tensor(v).double() for k, v in train_alone(job, 0).program.serving.weights().items()}
     trained = [value.requires_grad_() for key, value in weights.items() if key.endswith(("weight", "bias"))]
     kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[optimizer["type"]]
-    stepper = kind(trained, **{key: value for key, value in optimizer.items() if key != "type"})
+    exempt = [value for value in trained if value.dim() == 1 and "no_decay" in schedule]
+    decayed = [value for value in trained if value.dim() > 1 or not exempt]
+    groups = [{"params": decayed}, {"params": exempt, "weight_decay": 0}]
+    stepper = kind(groups, **{key: value for key, value in optimizer.items() if key != "type"})
 
     def loss(training):
         logits = twin.forward(MIXED, weights, torch.tensor(IMAGES).double(), training)
         return twin.LOSSES["cross_entropy"](logits, torch.tensor(LABELS))
 
     for done in range(12):
-        stepper.param_groups[0]["lr"] = (optimizer["lr"] if done < 6 else 0.02) * factor(done)
+        for group in stepper.param_groups:
+            group["lr"] = (optimizer["lr"] if done < 6 else 0.02) * factor(done)
         stepper.zero_grad()
         loss(True).backward()
         torch.nn.utils.clip_grad_norm_(trained, schedule.get("clip", math.inf))
@@ -215,3 +224,21 @@ def test_status_shows_each_parameters_statistics(make_group, job):
         wanted = value.min(), value.max(), value.mean(), value.std(), np.linalg.norm(value)
         assert list(shown[name].values()) == pytest.approx(wanted, abs=1e-6, rel=1e-5)
     assert "2.bias" in mesh("status", "--to", group.endpoints[0], "--parameters")
+
+
+def test_weights_in_bfloat16_are_widened(tmp_path, job):
+    from ml_dtypes import bfloat16
+
+    narrow = {name: w.astype(bfloat16) for name, w in train_alone(job, 1).program.serving.weights().items()}
+    safetensors.numpy.save_file(narrow, tmp_path / "start.safetensors")
+    model = {"loss": "cross_entropy", "layers": MLP, "weights": "start.safetensors"}
+    for name, value in train_alone(write_job(tmp_path, model=model), 0).program.serving.weights().items():
+        assert value.tobytes() == narrow[name].astype(np.float32).tobytes()
+
+
+@pytest.mark.parametrize(("drop_last", "steps"), [(False, 15), (True, 12)])
+def test_epochs_are_the_steps_that_they_come_to(tmp_path, drop_last, steps):
+    keys = {"drop_last": drop_last, "optimizer": {"schedule": "linear"}}
+    result = run(write_job(tmp_path / "epochs", epochs=3, **keys))
+    assert result["step"] == steps
+    assert result["digest"] == undisturbed(write_job(tmp_path / "steps", steps=steps, **keys), steps)

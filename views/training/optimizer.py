@@ -8,7 +8,7 @@ from mesh.kernels.basic.reductions import Reduce
 from mesh.kernels.basic.statistics import reduce_whole
 from mesh.kernels.common.trigonometry import cos_pi
 from mesh.kernels.core.tensor import Tensor
-from mesh.kernels.nn.optimizers import Rule, update
+from mesh.kernels.nn.optimizers import Rule, update, update_exempting
 from mesh.views.engine.parameters import Parameters
 from mesh.views.engine.plan import Plan
 from mesh.views.spec.job import Job
@@ -67,11 +67,15 @@ class Optimizer:
             trained = left.narrow(0, 0, parameters.trained_size)
             plan.add(*reduce_whole(Reduce.SQUARED, trained, squares, plan.buffer))
         first, second = spec.betas if self._rule is Rule.ADAM else (spec.momentum, 0.0)
-        sizes = parameters.size, parameters.trained_size, parameters.tracked_size, parameters.decayed_size
+        sizes = parameters.size, parameters.trained_size, parameters.tracked_size
+        exempting = [parameters.decayed_size] * (parameters.decayed_size < parameters.trained_size)
         decay = 0.0 if spec.type == "adamw" else self._decay
         constants = spec.clip, decay, first, 1 - first, second, 1 - second, spec.eps
         tensors = old, new, left, right, squares, scalars, journal
-        plan.add(update(self._rule, right is not None, *tensors, *sizes, journal.size - 1, *constants))
+        kernel = update_exempting if exempting else update
+        plan.add(
+            kernel(self._rule, right is not None, *tensors, *sizes, *exempting, journal.size - 1, *constants)
+        )
 
 
 def _power(base: float, exponent: int) -> float:
