@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from greenlet import getcurrent, greenlet
 
@@ -48,8 +48,8 @@ def coroutine(run: Callable[..., object]) -> greenlet:
     Beyond a greenlet's first frame lies whatever its starter's stack holds by now, and a native backtrace
     that walks into that crashes. So it begins with a chain of native calls, which no backtrace gets past.
     """
-    chain: list[Any] = [operator.call] * _NATIVE_FRAMES
-    made = greenlet(partial(operator.call, *chain, run))
+    call: Callable[..., object] = operator.call
+    made = greenlet(partial(call, *[call] * _NATIVE_FRAMES, run))
     made.gr_context = copy_context()
     return made
 

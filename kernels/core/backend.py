@@ -64,6 +64,9 @@ class Backend(Protocol):
 
     def read(self, tensor: Tensor, out: Array) -> None: ...
 
+    def peek(self, tensor: Tensor) -> Array:
+        """A dense tensor's values until the next launch: its own memory, if the host reaches that."""
+
     def bind(self, launches: Sequence["Launch"]) -> Callable[[], None]:
         """Compile launches into one call, which allocates nothing."""
 

@@ -91,6 +91,11 @@ class CpuBackend:
         assert out.size == tensor.size and out.dtype == tensor.dtype and out.flags.c_contiguous
         ctypes.memmove(out.ctypes.data, tensor.address, out.nbytes)
 
+    def peek(self, tensor: Tensor) -> Array:
+        assert tensor.is_dense
+        start = tensor.offset * tensor.dtype.itemsize
+        return np.ndarray(tensor.shape, tensor.dtype, np.asarray(tensor.memory.owner), start)
+
     def bind(self, launches: Sequence[Launch]) -> Callable[[], None]:
         words, aliases = [len(launches)], []
         for launch in launches:

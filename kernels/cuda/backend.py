@@ -11,7 +11,7 @@ from cuda.bindings import driver
 from numpy.typing import DTypeLike
 
 from mesh.kernels import DeviceError, OutOfMemory
-from mesh.kernels.core.backend import Array, Floats, HostBuffer
+from mesh.kernels.core.backend import Array, Floats, HostBuffer, download
 from mesh.kernels.core.manifest import Launch, Variant
 from mesh.kernels.core.tensor import Memory, Shape, Tensor
 from mesh.kernels.cuda import nvrtc
@@ -138,6 +138,9 @@ class CudaBackend:
         assert out.size == tensor.size and out.dtype == tensor.dtype and out.flags.c_contiguous
         call(driver.cuMemcpyDtoHAsync, out.ctypes.data, tensor.address, out.nbytes, self.stream)
         self.wait()
+
+    def peek(self, tensor: Tensor) -> Array:
+        return download(self, tensor)
 
     def bind(self, launches: Sequence[Launch]) -> Callable[[], None]:
         for launch in launches:

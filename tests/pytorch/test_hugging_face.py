@@ -121,7 +121,7 @@ def test_sentences_have_the_same_bytes_on_1_2_and_3_peers_and_transformers_loads
     assert result["step"] == 20 and (result["test_accuracy"] > 0.9 or (folder / "distilbert").exists())
     for peers in (2, 3):
         fleet = make_fleet(peers, job, cwd=folder, device=device)
-        fleet.through_a_kill(9) if peers == 3 else fleet.begin()
+        fleet.through_a_kill(9) if peers == 2 else fleet.begin()
         fleet.until(0, lambda status: status["state"] == "finished")
         fleet[0].export(folder / str(peers))
         fleet.close()

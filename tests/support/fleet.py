@@ -94,11 +94,12 @@ class Fleet:
 
     def kill(self, rank):
         self.processes[rank].kill()
-        self.processes[rank].join()
+        self.processes.pop(rank).join()
 
     def until(self, rank, condition):
         def check():
             assert self.processes[rank].is_alive(), self.log(rank)
+            assert not (ended := {r: p.exitcode for r, p in self.processes.items() if p.exitcode}), ended
             with contextlib.suppress(Unreachable):
                 status = Client(self.endpoints[rank], timeout=1).status(digest=False)
                 return status["state"] != "starting" and condition(status) and status
@@ -134,5 +135,5 @@ class Fleet:
         return self
 
     def close(self):
-        for rank in self.ranks:
+        for rank in list(self.processes):
             self.kill(rank)

@@ -80,9 +80,9 @@ def test_optimisers_schedules_and_statistics_follow_pytorch(tmp_path, device, op
         torch.nn.utils.clip_grad_norm_(trained, schedule.get("clip", math.inf))
         stepper.step()
     replica = train_alone(job, 12, rates=[(6, 0.02)], device=device)
-    before = replica.program.save()
+    before = b"".join(replica.program.save())
     assert replica.program.serving.evaluate()["test_loss"] == pytest.approx(loss(False).item(), rel=1e-4)
-    assert replica.program.save() == before
+    assert b"".join(replica.program.save()) == before
     for name, value in replica.program.serving.weights().items():
         np.testing.assert_allclose(value, weights[name].detach(), atol=3e-5, err_msg=name)
 

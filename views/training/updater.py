@@ -5,7 +5,6 @@ from functools import cache
 
 import numpy as np
 
-from mesh.kernels.core.backend import download
 from mesh.kernels.core.tensor import Tensor
 from mesh.kernels.nn.optimizers import SCALARS
 from mesh.program import Floats
@@ -43,7 +42,7 @@ class Updater:
         self.load(state.data)
 
     def save(self) -> memoryview:
-        return download(self._backend, self.state).data.cast("B")
+        return self._backend.peek(self.state).data.cast("B")
 
     def load(self, state: memoryview) -> None:
         # No update writes frozen weights, so both copies need them.
