@@ -41,11 +41,26 @@ def mlp_loop(shards: int) -> Trial:
     )
 
 
-def lora(shards: int, steps: int = 60) -> Trial:
+def lora(shards: int, steps: int = 30) -> Trial:
     (text := Path(SCRATCH.name, "lora.txt")).write_bytes(TEXT)
-    return ours(ROOT / "examples/lora.py", steps, "--shards", shards, "--", text), ranks(
-        "bench.lora", 2, text, steps
+    figure = text.with_name("figure")
+    ours(ROOT / "bench/lora_loop.py", steps + 2, "--shards", shards, "--", text, steps, figure)
+    return float(figure.read_text()), ranks("bench.lora", 2, text, steps)
+
+
+def exact(work: str, device: str, figure: str) -> Trial:
+    """Each side has a process of its own, and ResNet tries both layouts."""
+    layouts = ("contiguous_format", "channels_last")[: 1 + (work == "resnet")]
+    mine, theirs = (
+        {
+            f"eager, {layout}": json.loads(
+                output_of(sys.executable, "-m", "bench.exact", work, device, mode, layout)
+            )[figure]
+            for layout in (layouts if figure == "rate" else layouts[:1])
+        }
+        for mode in ("exact", "plain")
     )
+    return max(mine.values()), theirs
 
 
 def gpt2(shards: int, steps: int) -> Trial:
@@ -73,6 +88,12 @@ ROWS: dict[str, Row] = {
     "cpu loop mlp pair, 2 shards / DDP": partial(mlp_loop, 2),
     "cpu loop lora pair / DDP": partial(lora, 4),
     "cpu loop lora pair, 2 shards / DDP": partial(lora, 2),
+    **{
+        f"{machine} exact {work} {unit}": partial(exact, work, device, figure)
+        for machine, device in (("cpu", "cpu"), ("gpu", "cuda"))
+        for work in ("gpt2", "resnet")
+        for figure, unit in (("rate", "steps/s"), ("memory", "MB"))
+    },
     "cpu gpt one peer / one process": versus("gpt", 60, "--peers 1", 1),
     **{f"cpu product {size} GFLOP/s": kernel("product", "cpu", *size) for size in SIZES},
     "cpu start-up s / torchrun": partial(service.start_up, 0),

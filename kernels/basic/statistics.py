@@ -4,12 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 
 from mesh.kernels.basic.reductions import Reduce, reduce
+from mesh.kernels.common.rows import CHUNK
 from mesh.kernels.core.backend import Backend, download
 from mesh.kernels.core.jit import blocks
 from mesh.kernels.core.manifest import Launch
 from mesh.kernels.core.tensor import Tensor
-
-_CHUNK = 8192
 
 
 def reduce_whole(
@@ -20,11 +19,11 @@ def reduce_whole(
     centre: Tensor | None = None,
     scale: float = 1.0,
 ) -> list[Launch]:
-    if x.size <= _CHUNK:
-        return [reduce(kind, x, _CHUNK, out, centre, scale)]
-    partials = buffer(blocks(x.size, _CHUNK))
+    if x.size <= CHUNK:
+        return [reduce(kind, x, CHUNK, out, centre, scale)]
+    partials = buffer(blocks(x.size, CHUNK))
     rest = reduce_whole(Reduce.SUM if kind is Reduce.SQUARED else kind, partials, out, buffer, scale=scale)
-    return [reduce(kind, x, _CHUNK, partials, centre), *rest]
+    return [reduce(kind, x, CHUNK, partials, centre), *rest]
 
 
 def statistics(backend: Backend, tensors: Sequence[Tensor]) -> list[dict[str, float]]:

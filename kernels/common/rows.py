@@ -11,9 +11,11 @@ import numpy as np
 from mesh.kernels.core.jit import F32, F, from_bits, inline, to_bits
 
 SLOTS = 1024
+#: A whole tensor is summed as rows of this length, and their results in the same way.
+CHUNK = 8192
 #: The floats of scratch space that a row's sum uses.
 SUM_SCRATCH = 2 * SLOTS
-PLAIN, SQUARES, PRODUCTS = range(3)
+PLAIN, SQUARES, PRODUCTS, CENTRED_PRODUCTS = range(4)
 
 
 @inline
@@ -23,13 +25,13 @@ def row_sum(x: F32, length: int, slots: F32) -> Any:
 
 @inline
 def sum_terms(kind: int, x: F32, other: F32, centre: Any, length: int, slots: F32) -> Any:
-    """The terms are x, (x - centre) (x - centre), or x other, unfused."""
+    """The terms are x, (x - centre) (x - centre), x other, or (x - centre) other, unfused."""
     count = min(length, SLOTS)
     for j in range(count):
-        slots[j] = F(0) + _term(kind, x, other, centre, j)
+        slots[j] = F(0) + term_of(kind, x, other, centre, j)
     for start in range(SLOTS, length, SLOTS):
         for j in range(min(length - start, SLOTS)):
-            slots[j] += _term(kind, x, other, centre, start + j)
+            slots[j] += term_of(kind, x, other, centre, start + j)
     # Three levels of the tree at a time. No slot is -0, so padding with zeros changes nothing.
     while count > 1:
         sums = slots + count + 8
@@ -44,9 +46,11 @@ def sum_terms(kind: int, x: F32, other: F32, centre: Any, length: int, slots: F3
 
 
 @inline
-def _term(kind: int, x: F32, other: F32, centre: Any, j: int) -> Any:
+def term_of(kind: int, x: F32, other: F32, centre: Any, j: int) -> Any:
     if kind == SQUARES:
         return (x[j] - centre) * (x[j] - centre)
+    if kind == CENTRED_PRODUCTS:
+        return (x[j] - centre) * other[j]
     return x[j] * other[j] if kind == PRODUCTS else x[j]
 
 

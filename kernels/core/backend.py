@@ -73,6 +73,10 @@ class Backend(Protocol):
     def wait(self) -> None: ...
 
 
+#: Takes the values of a launch's arguments, and where to run it: on how many threads, or on which stream.
+Relaunch = Callable[[Sequence[int | float], int], None]
+
+
 def download(backend: Backend, tensor: Tensor) -> Array:
     out = np.empty(tensor.shape, tensor.dtype)
     backend.read(tensor, out)

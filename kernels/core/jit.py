@@ -129,6 +129,14 @@ def pointer_to(_typing: Any, kind: Any, place: Any) -> Any:
 
 
 @intrinsic
+def address_of(_typing: Any, pointer: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(arguments[0], ir.IntType(64))
+
+    return types.int64(pointer), emit
+
+
+@intrinsic
 def is_same(_typing: Any, one: Any, other: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         return builder.icmp_unsigned("==", *arguments)

@@ -49,8 +49,10 @@ class Kernel:
     in_place: bool = False
     #: The values that each Const may take.
     constants: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    #: Named tuples of template arguments for the CUDA twin alone. They never change the bits.
+    #: Named tuples of template arguments for the CUDA twin alone. It gives the CPU's bits under each.
     tunings: Sequence[Any] = ((),)
+    #: Gives the CUDA source that comes before the twin's file, for a tuning.
+    preamble: Callable[[Any], str] = lambda _tuning: ""
     #: The name that `mesh kernels` lists, where that is not the file's and the function's.
     listed_as: str = ""
 
@@ -80,6 +82,11 @@ class Kernel:
             for name, kind in self.parameters.items()
             if kind is not Const
         }
+
+    @cached_property
+    def word_format(self) -> str:
+        """For `struct`, to give each argument a 64-bit word."""
+        return "".join("f4x" if kind is float else "q" for kind in self.parameters.values())
 
     def __call__(self, *arguments: Argument, tuning: Any = ()) -> "Launch":
         if len(arguments) != len(self.parameters):
@@ -173,6 +180,13 @@ class Launch:
 
     def amend(self, **changes: Argument) -> "Launch":
         return Launch(self.kernel, self.arguments | changes, self.variant.tuning)
+
+    def values(self) -> dict[str, int | float]:
+        """Each argument as the kernel gets it: a tensor is its address, and an absent one is 0."""
+        return {
+            name: value.address if isinstance(value, Tensor) else self.scalars.get(name, 0)
+            for name, value in self.arguments.items()
+        }
 
     def require_device(self, device: str) -> None:
         for access in self.accesses:

@@ -94,7 +94,7 @@ def _perform(pool: I64, part: int) -> None:
     scratch, launch = pointer_to(np.float32, pool[_SCRATCH] + part * SCRATCH_BYTES), script + 1
     for _ in range(script[0]):
         following = launch + 2 + launch[1]
-        _call(launch[0], launch + 2, part, parts, scratch)
+        call_kernel(launch[0], launch + 2, part, parts, scratch)
         if parts > 1:
             _barrier(pool, parts)
         launch = following
@@ -112,7 +112,7 @@ def _barrier(pool: I64, parts: int) -> None:
 
 
 @intrinsic
-def _call(_typing: Any, address: Any, table: Any, part: Any, parts: Any, scratch: Any) -> Any:
+def call_kernel(_typing: Any, address: Any, table: Any, part: Any, parts: Any, scratch: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         kind = ir.FunctionType(ir.VoidType(), [value.type for value in arguments[1:]])
         builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), arguments[1:])

@@ -28,6 +28,22 @@ def call(function: Callable[..., Any], *arguments: object) -> Any:
     return results[0] if results else None
 
 
+def identify(device: object) -> tuple[str, str]:
+    """A GPU's architecture and name. Raises DeviceError unless NVRTC builds for it."""
+    names = driver.CUdevice_attribute
+    major = call(driver.cuDeviceGetAttribute, names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    minor = call(driver.cuDeviceGetAttribute, names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+    arch, name = f"sm_{major}{minor}", call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode()
+    nvrtc.require_support(arch, name)
+    return arch, name
+
+
+def load(variant: Variant, image: nvrtc.Image) -> object:
+    """Into the current context."""
+    module = call(driver.cuModuleLoadData, image.cubin)
+    return call(driver.cuModuleGetFunction, module, nvrtc.entry_name(variant).encode())
+
+
 class _Graph:
     def __init__(self, executable: object, stream: object, launches: Sequence[Launch]) -> None:
         self._executable, self._stream = executable, stream
@@ -67,12 +83,7 @@ class CudaBackend:
         except RuntimeError as error:
             raise DeviceError("the NVIDIA driver's library, libcuda, was not found") from error
         device = call(driver.cuDeviceGet, 0)
-        names = driver.CUdevice_attribute
-        major = call(driver.cuDeviceGetAttribute, names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
-        minor = call(driver.cuDeviceGetAttribute, names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
-        self.arch = f"sm_{major}{minor}"
-        self.description: str = call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode()
-        nvrtc.require_support(self.arch, self.description)
+        self.arch, self.description = identify(device)
         call(driver.cuCtxSetCurrent, call(driver.cuDevicePrimaryCtxRetain, device))
         self.capacity = int(call(driver.cuDeviceTotalMem, device))
         self.pass_bytes = self.capacity // 8
@@ -165,12 +176,10 @@ class CudaBackend:
     def _load(self, variants: set[Variant]) -> None:
         missing = list(variants - self._functions.keys())
         for variant, image in zip(missing, nvrtc.images(missing, self.arch), strict=True):
-            module = call(driver.cuModuleLoadData, image.cubin)
-            name = nvrtc.entry_name(variant).encode()
-            self._functions[variant] = call(driver.cuModuleGetFunction, module, name)
+            self._functions[variant] = load(variant, image)
 
     def _add_node(self, graph: object, launch: Launch, after: list[object]) -> object:
-        values = [_argument(launch, name) for name in launch.kernel.layout]
+        values = [_argument(value) for name, value in launch.values().items() if name in launch.kernel.layout]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         node = driver.CUDA_KERNEL_NODE_PARAMS()
         node.func, node.kernelParams = self._functions[launch.variant], ctypes.addressof(pointers)
@@ -179,7 +188,5 @@ class CudaBackend:
         return call(driver.cuGraphAddKernelNode, graph, after or None, len(after), node)
 
 
-def _argument(launch: Launch, name: str) -> ctypes.c_float | ctypes.c_int64:
-    value = launch.arguments[name]
-    scalar = value.address if isinstance(value, Tensor) else launch.scalars.get(name, 0)
+def _argument(scalar: int | float) -> ctypes.c_float | ctypes.c_int64:
     return ctypes.c_float(scalar) if isinstance(scalar, float) else ctypes.c_int64(scalar)

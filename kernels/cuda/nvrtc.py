@@ -41,7 +41,8 @@ def source(variant: Variant) -> str:
     call = kernel.twin_name + variant.template_arguments
     bounds = f"{variant.evaluate(kernel.block)}, {variant.evaluate(kernel.resident)}"
     parameters = ", ".join(f"{kind} {name}_" for name, kind in layout.items())
-    return kernel.twin_file.read_text() + (
+    twin = kernel.preamble(variant.tuning) + kernel.twin_file.read_text()
+    return twin + (
         f'\nextern "C" __global__ void __launch_bounds__({bounds}) {entry_name(variant)}({parameters}) {{\n'
         f"  twin::{call}({', '.join(f'{name}_' for name in layout)});\n}}\n"
     )

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mesh.kernels.common.tile import multiply_tile
+from mesh.kernels.common.tile import LANES, copy_lanes, multiply_tile
 from mesh.kernels.common.tilings import TILINGS, choose_tiling
 from mesh.kernels.core.jit import F32, Team, blocks, pointer_to, share
 from mesh.kernels.core.manifest import Launch, kernel
@@ -94,6 +94,7 @@ def product(
     (vectors, rows, columns), nothing = tile_shape(n), pointer_to(np.float32, 0)
     packed, a_offsets = team.scratch, pointer_to(np.int64, team.scratch + PACKED_FLOATS)
     c_offsets, a_steps, b_steps = a_offsets + 16, a_offsets + 32, a_offsets + 32 + DEPTH_BLOCK
+    strip = pointer_to(np.float32, b_steps + DEPTH_BLOCK)
     # Threads divide the stack and the rows, unless packing B is the larger part of the work.
     tiles, stack = blocks(m, rows), outer * inner * pieces
     own_tiles, own_panels = share(team, stack * tiles), range(blocks(n, columns))
@@ -115,14 +116,22 @@ def product(
             for turn in range(turns):
                 k0, is_last = k_start + turn * most_depth, turn == turns - 1
                 depth = min(most_depth, k_end - k0)
-                fill_offsets(a_steps, depth, a_step, k0, k)
+                # A transposed A's terms lie far apart, and would leave the cache between two panels.
+                is_copied = a_row == 1 and depth * a_step >= PACKED_FLOATS and rows <= LANES < width // 8
+                if is_copied:
+                    fill_offsets(a_steps, depth, LANES, 0, depth)
+                else:
+                    fill_offsets(a_steps, depth, a_step, k0, k)
                 fill_offsets(b_steps, depth, b_step, k0, k)
                 pack(right + j0 * b_column, b_steps, b_column, depth, width, columns, packed)
                 for i in range(top, bottom, rows):
                     fill_offsets(a_offsets, rows, a_row, i, m)
                     fill_offsets(c_offsets, rows, c_row, i, m)
+                    for term in range(depth if is_copied else 0):
+                        copy_lanes(left + (k0 + term) * a_step + i, strip + term * LANES, 0, min(rows, m - i))
+                    start = strip + -i if is_copied else left
                     for j in range(j0, j0 + width, columns):
-                        factors = left, a_offsets, 1, 0, a_steps, packed + (j - j0) * depth, 1, depth
+                        factors = start, a_offsets, 1, 0, a_steps, packed + (j - j0) * depth, 1, depth
                         finish = (
                             c + c_at + j, c_offsets, min(columns, n - j), turn > 0,
                             bias + j if is_last and bias else nothing, is_last and rectify != 0,

@@ -209,13 +209,15 @@ def peer(
 
 @app.command(epilog="Example: mesh selftest")
 def selftest() -> None:
-    """Train one job on 1, 2 and 3 peers, on each device and through a kill, and compare the digests."""
-    from mesh.peers.cli.selftest import REFERENCE, trials
+    """Train small jobs on 1, 2 and 3 peers, on each device and through a kill, and compare the digests."""
+    from mesh.peers.cli.selftest import REFERENCES, trials
 
-    print(f"{'peers':<14} {'fault':<8} digest\n{'reference':<23} {REFERENCE}", flush=True)
-    verdicts = []
-    for devices, killed, digest in trials():
-        verdicts.append(digest == REFERENCE)
+    print(f"{'peers':<14} {'fault':<8} digest", flush=True)
+    verdicts, shown = [], ""
+    for model, devices, killed, digest in trials():
+        if model != shown:
+            print(f"{f'reference for {(shown := model)}':<23} {REFERENCES[model]}")
+        verdicts.append(digest == REFERENCES[model])
         row = f"{','.join(devices):<14} {'kill -9' if killed else 'none':<8} {digest}"
         print(row, "same" if verdicts[-1] else "DIFFERS", flush=True)
     if not all(verdicts):

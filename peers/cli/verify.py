@@ -23,7 +23,7 @@ def verify(folder: Path, job: Path | None, device: str) -> dict[str, Any]:
     if not history.digests:
         raise BadValue(f"the run in {folder} has recorded no digest yet")
     if has_script(history):
-        return read_with_script(history, ReaderOrders("verify", str(folder.absolute())), job)
+        return read_with_script(history, ReaderOrders("verify", str(folder.absolute())), job, device)
     program = stored_program(history, job, device)
     tune_for_training()
     return confirm(folder, history, program)

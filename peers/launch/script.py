@@ -100,8 +100,13 @@ def has_script(history: History) -> bool:
     return history.run_identity.facts.get("job") == SCRIPT_KIND
 
 
-def read_with_script(history: History, reader: ReaderOrders, moved: Path | None = None) -> dict[str, Any]:
-    """Run a stored run's script as it was run then, up to its loop. `moved` is where the script is now."""
+def read_with_script(
+    history: History, reader: ReaderOrders, moved: Path | None = None, device: str = "auto"
+) -> dict[str, Any]:
+    """Run a stored run's script as it was run then, up to its loop. `moved` is where the script is now.
+
+    Only a run in exact mode can take the `device`; any other needs its own kind.
+    """
     identity = history.run_identity
     script = parse(Script, identity.job)
     script = Script(str(moved.absolute()), script.arguments) if moved else script
@@ -109,10 +114,13 @@ def read_with_script(history: History, reader: ReaderOrders, moved: Path | None 
         raise BadValue("this run was not made by a script's file, so its model cannot be built again")
     require_file(Path(script.script))
     folder = Path(identity.job_folder)
-    device = "cpu" if identity.facts[DEVICE_KEY].startswith("CPU ") else "auto"
+    if DEVICE_KEY in identity.facts:
+        device = "cpu" if identity.facts[DEVICE_KEY].startswith("CPU ") else "auto"
     with tempfile.TemporaryDirectory(prefix="mesh-") as scratch:
         report = Path(scratch, "report.json")
-        orders = Orders(device, int(identity.facts[THREADS_KEY]), reader=replace(reader, report=str(report)))
+        orders = Orders(
+            device, int(identity.facts.get(THREADS_KEY, 1)), reader=replace(reader, report=str(report))
+        )
         cwd = folder if folder.is_dir() else None
         status = subprocess.run(
             script.command, cwd=cwd, env=_environment(orders), stdout=sys.stderr

@@ -29,8 +29,7 @@ class Place:
     def __init__(self, orders: Orders) -> None:
         self.orders, self.has_joined = orders, False
         self.rank = orders.peer.settings.rank if orders.peer else 0
-        #: Before the loop, true on rank 0; after it, on one of the peers that finished. Never under `mesh
-        #: verify`.
+        #: Before the loop, true on rank 0; after it, on one that finished. Never under `mesh verify`.
         self.leader = self.rank == 0 and not orders.reader
         self._blocks = 0
 

@@ -1,5 +1,6 @@
 """Metrics, JSON logs, the loss history and its picture, and the self-test."""
 
+import importlib.util
 import json
 import subprocess
 import urllib.request
@@ -109,10 +110,12 @@ def test_a_quick_pair_keeps_every_loss(make_group, fault):
 
 
 def test_selftest_shows_equal_digests(device):
-    *rows, verdict = mesh("selftest").splitlines()[2:]
-    assert (
-        len({row.split()[-2] for row in rows}) == 1 and verdict == f"all {len(rows)} runs gave the same bits"
-    )
+    *lines, verdict = mesh("selftest").splitlines()[1:]
+    references = [line.split()[-1] for line in lines if line.startswith("reference")]
+    rows = [line for line in lines if not line.startswith("reference")]
+    assert len(set(references)) == 1 + bool(importlib.util.find_spec("torch"))
+    assert {row.split()[-2] for row in rows} == set(references)
+    assert verdict == f"all {len(rows)} runs gave the same bits"
     assert any(row.startswith(device) and "kill -9" in row for row in rows)
 
 
@@ -121,8 +124,10 @@ def test_selftest_fails_where_a_digest_differs(monkeypatch, capsys):
     from mesh.peers.cli import selftest
     from mesh.peers.cli.launch import selftest as command
 
-    digests = selftest.REFERENCE, "0" * 64
-    monkeypatch.setattr(selftest, "trials", lambda: [selftest.Trial(["cpu"], False, d) for d in digests])
+    digests = selftest.REFERENCES["layers"], "0" * 64
+    monkeypatch.setattr(
+        selftest, "trials", lambda: [selftest.Trial("layers", ["cpu"], False, d) for d in digests]
+    )
     with pytest.raises(MeshError, match="1 of 2 runs differ"):
         command()
     assert "DIFFERS" in capsys.readouterr().out

@@ -40,10 +40,20 @@ def test_the_ddp_script_runs_and_its_port_is_the_example(tmp_path):
 
 
 @pytest.mark.needs("torch")
+def test_the_exact_example_prints_what_it_says(capsys):
+    (code,) = blocks(ROOT / "docs/exact.md", "python")
+    exec(code, {})
+    assert code.endswith(f"# always {capsys.readouterr().out}")
+
+
+@pytest.mark.needs("torch")
 def test_every_public_name_of_a_loop_is_documented():
     import mesh.torch
 
-    page, step = (ROOT / "docs/loop.md").read_text(), vars(mesh.torch.Step)
+    page, step = (
+        "".join((ROOT / f"docs/{name}.md").read_text() for name in ("loop", "exact")),
+        vars(mesh.torch.Step),
+    )
     names = [*mesh.torch.__all__, *inspect.signature(mesh.torch.join).parameters]
     names += [f"step.{name}" for name in step if not name.startswith("_")]
     assert not [name for name in names if f"`{name}" not in page]

@@ -66,16 +66,14 @@ def finish(*arguments, folder, fails=False):
 
 
 class Fleet:
-    """Peers of a job or a script, started by hand."""
+    """Peers of a job or a script, started by hand. An option may be a list, with a value for each."""
 
     def __init__(self, folder, peers, job, *arguments, cwd=None, **options):
         folder.mkdir()
         self.folder, self.ranks, self._cwd = folder, range(peers), cwd or folder
         self.endpoints, self.processes = [free_endpoint() for _ in self.ranks], {}
-        flags = [
-            f"--{name.replace('_', '-')}={value}" for name, value in {"device": "cpu", **options}.items()
-        ]
-        self._arguments = [job, *flags, f"--peers={','.join(self.endpoints)}", "--", *arguments]
+        self._options = {"device": "cpu", **options}
+        self._arguments = [job, f"--peers={','.join(self.endpoints)}", "--", *arguments]
         for rank in self.ranks:
             self.start(rank)
 
@@ -89,7 +87,11 @@ class Fleet:
         return (self.folder / f"{rank}.log").read_text()
 
     def start(self, rank):
-        place = "peer", f"--rank={rank}", f"--state={self.state(rank)}"
+        own = {
+            name: value[rank] if isinstance(value, list) else value for name, value in self._options.items()
+        }
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in own.items()]
+        place = "peer", f"--rank={rank}", f"--state={self.state(rank)}", *flags
         self.processes[rank] = spawn([*place, *self._arguments], self._cwd, self.folder / f"{rank}.log")
 
     def kill(self, rank):

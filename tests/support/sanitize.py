@@ -3,6 +3,7 @@
 Each buffer of a plan gets an allocation of its own, so that a stray access cannot land in a neighbour.
 """
 
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -54,6 +55,30 @@ def cubic(device):
     assert program.trade(301, 3) == 3
 
 
+def exact_mode(device, used):
+    """PyTorch's cache of memory would hide a stray access."""
+    os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+    import torch
+    from torch import nn
+
+    from mesh.torch import exact
+    from mesh.views.pytorch.exact import launch
+
+    relaunch = launch._relaunch
+    launch._relaunch = lambda made, where: used.add(made.kernel.name) or relaunch(made, where)
+    with exact(seed=1):
+        images = (
+            nn.Conv2d(3, 5, 4, 2, 3),
+            nn.BatchNorm2d(5),
+            nn.MaxPool2d(3, 2, 1),
+            nn.AvgPool2d(2),
+            nn.Flatten(2),
+        )
+        model = nn.Sequential(*images, nn.TransformerEncoderLayer(9, 3, 1030, batch_first=True)).to(device)
+        y = model(torch.randn(3, 3, 21, 23, device=device))[[0, 2, 0]].flatten().repeat(9)
+        y.log_softmax(0).cumsum(0).sum().backward()
+
+
 def main(device="cuda"):
     Plan.finish, backend, used = finish_apart, type(open_backend(device)), set()
     bind = backend.bind
@@ -68,6 +93,7 @@ def main(device="cuda"):
     Tensors(device).mix(
         box, box, box, 0.3, box=(1, 2, 3, 5), origins=[(1, 1, 2, 2), (0, 0, 0, 0), (1, 0, 1, 1)]
     )
+    exact_mode(device, used)
     all_variants()
     assert used == set(KERNELS), set(KERNELS) - used
 

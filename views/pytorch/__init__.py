@@ -1,8 +1,9 @@
 """Train a user's torch.nn.Module in lockstep. Nothing outside this package imports PyTorch.
 
 The modules here serve both `loop`, which is a user's own loop, and `job`, which is a job file's model.
+Either may run under `exact`.
 
-Imports: views.training, views.caller, kernels.cuda.
+Imports: views.training, views.caller, kernels.cuda, kernels.pointwise, kernels.axes.
 """
 
 import importlib.util

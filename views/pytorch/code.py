@@ -5,19 +5,22 @@ import importlib.util
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from mesh.errors import BadValue, MeshError
 from mesh.schema import suggest
+from mesh.views.pytorch.exact.mode import exact
 
 
 class Code:
     """A file may import its neighbours, as if it were run as a script."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, is_exact: bool = False) -> None:
+        """If it `is_exact`, all of it runs in exact mode, from its imports on."""
+        self._mode: AbstractContextManager[None] = exact() if is_exact else nullcontext()
         self._folder, self._imported_before = folder, set(sys.modules)
         self._modules: dict[Path, ModuleType] = {}
 
@@ -53,7 +56,8 @@ class Code:
     @contextmanager
     def running(self, what: str) -> Iterator[None]:
         try:
-            yield
+            with self._mode:
+                yield
         except MeshError:
             raise
         except (Exception, SystemExit) as error:

@@ -44,8 +44,7 @@ class Feed:
         self.source, self.schedule, self._runtime, self._sampler = source, schedule, runtime, sampler
         self._workers, self._compared_epoch = workers, -1
         self._ahead: dict[tuple[int, int], tuple[Array, Future[Fetched]]] = {}
-        #: The present epoch's indices, if a sampler gave them. They are part of the state, as it may read
-        #: that.
+        #: The present epoch's indices, if a sampler gave them. They are part of the state, which it may read.
         self.order: Array | None = None
         if sampler:
             self.order = self._sample(0)
@@ -82,9 +81,8 @@ class Feed:
             self._compared_epoch = epoch
             if digest_of(batch) != digest_of(self.fetch(indices, cursor.noise_key)):
                 raise BadValue(
-                    "a worker's batch differs from the one made here. Workers keep the data set and "
-                    "the collate "
-                    "function as they were at the start, so do without them if the loop changes those"
+                    "a worker's batch differs from the one made here. Workers keep the data set and the "
+                    "collate function as they were at the start, so do without them if the loop changes those"
                 )
         set_host_generators(generators)
         self._runtime.seed_device(cursor.noise_key)

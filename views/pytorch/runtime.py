@@ -14,7 +14,7 @@ import torch
 
 from mesh.kernels import DeviceError
 from mesh.views.pytorch.compiling import compile_repeatably
-from mesh.views.spec.fingerprint import runtime_part
+from mesh.views.spec.fingerprint import EXACT_PART, runtime_part
 
 _TF32_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
 
@@ -35,8 +35,11 @@ class Runtime:
     Precision stays PyTorch's own, with TF32 in cuDNN: the bits of stored runs depend on it.
     """
 
-    def __init__(self, device: torch.device, threads: int, description: str = "") -> None:
-        self.device, self.name, self.threads = device, device.type, threads
+    def __init__(
+        self, device: torch.device, threads: int, description: str = "", is_exact: bool = False
+    ) -> None:
+        """If it `is_exact`, the caller runs the model in exact mode."""
+        self.device, self.name, self.threads, self.is_exact = device, device.type, threads, is_exact
         self._generators = [torch.default_generator]
         if self.name == "cuda":
             torch.cuda.init()
@@ -45,15 +48,17 @@ class Runtime:
             description = description or torch.cuda.get_device_name(device)
         self.description = description or _processor()
         self._undo = undo = ExitStack()
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads)
+        if is_exact:
+            return
         warns_only = torch.is_deterministic_algorithms_warn_only_enabled()
         undo.callback(
             torch.use_deterministic_algorithms,
             torch.are_deterministic_algorithms_enabled(),
             warn_only=warns_only,
         )
-        undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.use_deterministic_algorithms(True)
-        torch.set_num_threads(threads)
         # cuDNN would time its algorithms, and peers could find different winners.
         for owner, name in (
             (torch.utils.deterministic, "fill_uninitialized_memory"),
@@ -68,6 +73,8 @@ class Runtime:
 
     @property
     def fingerprint(self) -> dict[str, str]:
+        if self.is_exact:
+            return EXACT_PART
         build = f"{torch.__version__} ({torch.version.git_version[:10]})"
         if self.name != "cuda":
             return runtime_part(build, _processor(), self.threads, None)

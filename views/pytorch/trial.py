@@ -11,6 +11,7 @@ from torch import nn
 from mesh.errors import BadValue, MeshError
 from mesh.kernels.core.backend import Array
 from mesh.views.pytorch.compiling import uncompiled
+from mesh.views.pytorch.exact.launch import unchecked
 from mesh.views.pytorch.feed import Feed
 from mesh.views.pytorch.losses import CrossEntropies, Loss, ShardLoss
 from mesh.views.pytorch.nested import checksum, have_equal_bits, map_leaves, named_tensors
@@ -178,8 +179,11 @@ class Trial:
             before = self._buffers.values[place].double().nan_to_num(0, 0, 0)
             change = whole.buffers[place].double() - before
             mean = sum((p.buffers[place].double() - before) * p.examples for p in parts) / len(indices)
-            error, size = (values.nan_to_num(0, 0, 0).norm() for values in (change - mean, change))
-            if error > 0.02 * size + 1e-5 * before.norm():
+            with unchecked():
+                error, size, start = (
+                    float(x.nan_to_num(0, 0, 0).norm()) for x in (change - mean, change, before)
+                )
+            if error > 0.02 * size + 1e-5 * start:
                 raise BadValue(
                     f"the forward pass writes to {name}, and the mean of what shards write is not what one "
                     f"batch would. Use shards = 1; or to take that mean, {self._skip}"

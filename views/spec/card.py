@@ -23,5 +23,7 @@ class Card:
 
 def card_of(model: ModelSpec | None, features: Features, script: str = "") -> Card:
     """It has the earliest version that can say it."""
-    is_later = bool(script) or (model is not None and (model.loss == "model" or not model.check))
+    is_later = bool(script) or (
+        model is not None and (model.loss == "model" or not model.check or model.exact)
+    )
     return Card(CARD_VERSION if is_later else 1, NUMERICS_VERSION, model, features, script)

@@ -15,6 +15,8 @@ EXAMPLES_KEY = "the content of data.train"
 TF32_KEY = "the environment's TF32 setting"
 #: Only a job that the first release trained wrongly has this one, and its value says how.
 CORRECTED_KEY = "what is corrected"
+#: In exact mode, this stands for PyTorch's build, the device and the threads. A change of bits raises it.
+EXACT_PART = {"exact mode": "fp32, version 1"}
 SCRIPT_KIND = "a PyTorch script"
 #: These start the keys of a script's files, which peers must share, but which may be edited before a resume.
 SCRIPT_FILE = "the script's file "

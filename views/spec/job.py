@@ -87,11 +87,15 @@ class ModelSpec:
     torch: str = ""
     #: Whether to check on loading that a PyTorch model's loss adds up over shards.
     check: bool = added(True)
+    #: Whether a PyTorch model runs in exact mode.
+    exact: bool = added(False)
 
     def __post_init__(self) -> None:
         if bool(self.layers) == bool(self.torch):
             raise BadValue("a job needs either model.layers or model.torch")
         _require_function("model.torch", self.torch, "model.py:build")
+        if self.exact and not self.torch:
+            raise BadValue("model.exact is for model.torch; layers always have the same bits on every device")
         if not names_function(self.loss):
             object.__setattr__(self, "loss", choose(self.loss, (*_LOSSES, "model"), "model.loss"))
         if not self.torch and (self.loss not in _LOSSES or not self.check):

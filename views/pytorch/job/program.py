@@ -33,11 +33,10 @@ def pytorch_program(
 ) -> Trainer | LoopProgram:
     """See LoadedJob for `stored`."""
     if job.optimizer.torch:
-        return _with_their_optimizer(
-            LoadedJob(job, folder, Runtime(choose_device(device), threads), stored), job
-        )
+        runtime = Runtime(choose_device(device), threads, is_exact=job.model.exact)
+        return _with_their_optimizer(LoadedJob(job, folder, runtime, stored), job)
     backend = open_backend(device)
-    runtime = Runtime(choose_device(backend.name), threads, backend.description)
+    runtime = Runtime(choose_device(backend.name), threads, backend.description, job.model.exact)
     if backend.name == "cuda":
         # One stream for PyTorch's launches and ours keeps them in order.
         torch.cuda.set_stream(torch.cuda.ExternalStream(int(cast("CudaBackend", backend).stream)))
@@ -80,7 +79,7 @@ class TorchServing:
 def _with_their_optimizer(loaded: LoadedJob, job: Job) -> LoopProgram:
     """The loop that a script would have, with the job's parts in it."""
     optimizer, scheduler = _optimizer_of(loaded)
-    state = LoopState(loaded.user.models, [optimizer], {"scheduler": scheduler})
+    state = LoopState(loaded.user.models, [optimizer], {"scheduler": scheduler}, job.model.exact)
     program = LoopProgram(state, loaded.feed, loaded.runtime, loaded.job.steps if job.epochs else None)
     program.job, program.default_steps = loaded.job, loaded.job.steps
     program.checks, program.skip_advice = job.model.check, SKIP_ADVICE

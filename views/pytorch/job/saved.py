@@ -31,8 +31,8 @@ class SavedModule:
     def __init__(
         self, spec: ModelSpec, features: Features, weights: dict[str, Array], device: str, origin: Origin
     ) -> None:
-        code, self._features, self._origin = Code(origin.job_folder), features, origin
-        self._user = UserModule(spec, 0, code, Runtime(choose_device(device), 1))
+        code, self._features, self._origin = Code(origin.job_folder, spec.exact), features, origin
+        self._user = UserModule(spec, 0, code, Runtime(choose_device(device), 1, is_exact=spec.exact))
         for source in changed_sources(code.digests(), origin.fingerprint):
             logging.getLogger("mesh").warning("%s has changed since the model was trained", source)
         ours = tensors_of(models := {"": self._user.module})
@@ -63,6 +63,7 @@ class SavedModule:
     def _from_function(self, reference: Path) -> Iterator[Any]:
         """The examples are as in training. Their targets are not looked at, and a dict needs none."""
         code, collate = self._user.code, self._origin.collate
+        # A generator's body runs where it is read, which is inside `code.running`.
         dataset = DataSet(
             code.function(str(reference.absolute()))(),
             code.function(collate) if collate else None,

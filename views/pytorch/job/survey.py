@@ -81,8 +81,7 @@ def _has_classes_first(outputs: torch.Tensor, y: torch.Tensor, is_from_linear: b
     if not is_from_linear:
         raise BadValue(
             f"the model gives shape {tuple(outputs.shape)}, so the classes could be along axis 1 or "
-            "along the "
-            "last axis. Name a loss of your own, which says which"
+            "along the last axis. Name a loss of your own, which says which"
         )
     return False
 

@@ -65,6 +65,7 @@ class Backward:
         shards: int,
         runtime: Runtime,
         is_finite: Callable[[torch.Tensor], bool] | None,
+        placement: codec.Placement,
     ) -> None:
         """`run_shard` clears all gradients, and gives a shard's loss and examples, if it has any.
 
@@ -72,7 +73,7 @@ class Backward:
         """
         self._run_shard, self._layout, self._shards, self._runtime = run_shard, layout, shards, runtime
         self._moving, self._resting, self._resting_names = Buffers(moving), Buffers(resting), list(resting)
-        self._is_finite = is_finite
+        self._is_finite, self._placement = is_finite, placement
         # Shards give their changes, so that what they leave alone stays exact.
         self._origin = _doubles(self._moving.values).nan_to_num(0, 0, 0) if moving else None
         self._size = layout.size + sum(tensor.numel() for tensor in self._moving.values)
@@ -196,7 +197,7 @@ class Backward:
                 _place([flat[self._layout.size :]], [changes], adds)
                 self._moving.restore()
         if loss.metrics:
-            self._metrics[shard] = b"".join(codec.encode(loss.metrics, "the loss's metrics"))
+            self._metrics[shard] = b"".join(codec.encode(loss.metrics, "the loss's metrics", self._placement))
             if (size := len(self._metrics[shard])) > _MOST_METRIC_BYTES:
                 raise BadValue(
                     f"a shard's metrics have {size:,} bytes, and the limit is {_MOST_METRIC_BYTES:,}"

@@ -1,7 +1,7 @@
 """Turn `state_dict`s and results into bytes and back, without pickle. docs/formats.md has the layout."""
 
 from collections import Counter, OrderedDict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import msgpack
@@ -19,10 +19,27 @@ _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter"
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-def encode(value: Any, name: str) -> list[Piece]:
+#: Says whether a tensor is to be decoded on the host.
+Placement = Callable[[torch.Tensor], bool]
+
+
+def as_it_is(tensor: torch.Tensor) -> bool:
+    return bool(tensor.is_cpu)
+
+
+def on_the_host(_tensor: torch.Tensor) -> bool:
+    return True
+
+
+def numbers_on_the_host(tensor: torch.Tensor) -> bool:
+    """As an optimiser keeps its count of steps. A tensor without axes works with those of any device."""
+    return not tensor.dim()
+
+
+def encode(value: Any, name: str, placement: Placement = as_it_is) -> list[Piece]:
     """Equal values give equal bytes. The pieces may share the memory of tensors."""
     pieces: list[Piece] = []
-    outline = msgpack.packb(_outline(value, (name,), pieces))
+    outline = msgpack.packb(_outline(value, (name,), pieces, placement))
     return [len(outline).to_bytes(_LENGTH_BYTES, "little"), outline, *pieces]
 
 
@@ -77,15 +94,19 @@ def decode(data: Piece, device: torch.device) -> Any:
     return build(outline)
 
 
-def _outline(value: Any, path: tuple[object, ...], pieces: list[Piece]) -> Any:
+def _outline(value: Any, path: tuple[object, ...], pieces: list[Piece], placement: Placement) -> Any:
     """A scalar stands for itself, and anything else is a list that starts with its kind."""
+
+    def inner(item: Any, key: object) -> Any:
+        return _outline(item, (*path, key), pieces, placement)
+
     if isinstance(value, torch.Tensor):
         if value.is_sparse:
-            parts = (_outline(part, path, pieces) for part in (value._indices(), value._values()))
+            parts = inner(value._indices(), "indices"), inner(value._values(), "values")
             return ["sparse", *parts, list(value.shape)]
         pieces.append(raw_bytes(value))
         strides = None if value.is_contiguous() else torch.empty_like(value, device="meta").stride()
-        return ["tensor", _name(value.dtype), list(value.shape), strides, value.is_cpu]
+        return ["tensor", _name(value.dtype), list(value.shape), strides, placement(value)]
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
         pieces.append(value.tobytes())
         return ["array" if isinstance(value, np.ndarray) else "scalar", value.dtype.str, value.shape]
@@ -100,11 +121,11 @@ def _outline(value: Any, path: tuple[object, ...], pieces: list[Piece]) -> Any:
         raise BadValue(f"{where} is nested more than {_MOST_DEPTH} deep, or holds itself")
     kind = type(value).__name__
     if isinstance(value, Mapping):
-        pairs = ([_outline(k, (*path, k), pieces), _outline(v, (*path, k), pieces)] for k, v in value.items())
+        pairs = ([inner(key, key), inner(item, key)] for key, item in value.items())
         return [kind if kind in _MAPPINGS else "dict", *pairs]
     if isinstance(value, list | tuple | set | frozenset | deque):
         ordered = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
-        items = [_outline(item, (*path, place), pieces) for place, item in enumerate(ordered)]
+        items = [inner(item, place) for place, item in enumerate(ordered)]
         if isinstance(value, deque):
             return ["deque", value.maxlen, *items]
         return [next(name for name, base in _SEQUENCES.items() if isinstance(value, base)), *items]

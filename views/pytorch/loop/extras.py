@@ -44,8 +44,11 @@ def save_extra(value: Any) -> Any:
     return tuple(map(save_extra, value)) if isinstance(value, tuple) else list(map(save_extra, value))
 
 
-def load_extra(value: Any, saved: Any) -> Any:
-    """In place wherever that can be done, since the script may have other names for the parts."""
+def load_extra(value: Any, saved: Any, is_portable: bool) -> Any:
+    """In place wherever that can be done, since the script may have other names for the parts.
+
+    A portable state does not say on which device a tensor was.
+    """
     if is_stateful(value):
         if not isinstance(value, Optimizer):
             value.load_state_dict(saved)
@@ -53,14 +56,15 @@ def load_extra(value: Any, saved: Any) -> Any:
     if isinstance(value, MutableMapping) and isinstance(saved, Mapping):
         if lost := next((key for key in value if key not in saved and is_stateful(value[key])), None):
             raise BadValue(f"the stored state has no {lost!r}; put each object into `state` before join")
-        items = [(key, load_extra(value.get(key), item)) for key, item in saved.items()]
+        items = [(key, load_extra(value.get(key), item, is_portable)) for key, item in saved.items()]
         value.clear()
         for key, item in items:
             value[key] = item
         return value
     if isinstance(value, list | tuple) and isinstance(saved, list | tuple):
         parts = [
-            load_extra(value[place] if place < len(value) else None, item) for place, item in enumerate(saved)
+            load_extra(value[place] if place < len(value) else None, item, is_portable)
+            for place, item in enumerate(saved)
         ]
         if isinstance(value, tuple):
             return getattr(value, "_make", type(saved))(parts)
@@ -74,19 +78,29 @@ def load_extra(value: Any, saved: Any) -> Any:
     if len(arrays) == 2 and arrays[0] == arrays[1] and value.flags.writeable:
         value[...] = saved
         return value
-    tensors = [(t.shape, t.dtype, t.device) for t in (value, saved) if isinstance(t, torch.Tensor)]
+    tensors = [
+        (t.shape, t.dtype, is_portable or t.device) for t in (value, saved) if isinstance(t, torch.Tensor)
+    ]
     if len(tensors) == 2 and tensors[0] == tensors[1]:
         value.detach().copy_(saved)
         return value
     return saved
 
 
-def save_optimizer(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
+def save_optimizer(optimizer: Optimizer, names: Mapping[int, str], is_portable: bool) -> dict[str, Any]:
     """`names` has each parameter's, by its id. A script may add groups as it goes, so they are named."""
     groups = [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
     if any(None in group for group in groups):
         raise BadValue("an optimiser has gained a parameter that did not exist at join; make it before")
-    return {"groups": groups, "state": optimizer.state_dict()}
+    state = optimizer.state_dict()
+    if is_portable and "param_groups" in state:
+        state = state | {"param_groups": list(map(without_form, state["param_groups"]))}
+    return {"groups": groups, "state": state}
+
+
+def without_form(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A script may choose an optimiser's form by its device, and in exact mode all forms are one."""
+    return {key: None if key in ("foreach", "fused") else value for key, value in group.items()}
 
 
 def load_optimizer(

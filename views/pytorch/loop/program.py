@@ -12,6 +12,7 @@ from mesh.limits import MAX_SHARDS
 from mesh.program import Piece
 from mesh.views.caller import CallerProgram
 from mesh.views.pytorch.datasets import Collate
+from mesh.views.pytorch.exact.launch import unchecked
 from mesh.views.pytorch.feed import Feed
 from mesh.views.pytorch.loop import codec
 from mesh.views.pytorch.loop.backward import Layout
@@ -28,6 +29,7 @@ from mesh.views.spec.job import Job
 from mesh.views.spec.workload import Serving
 
 _log = logging.getLogger("mesh")
+_STATISTICS = "min", "max", "mean", "std", "norm"
 
 
 class LoopProgram(CallerProgram):
@@ -125,11 +127,16 @@ class LoopProgram(CallerProgram):
     def statistics(self) -> dict[str, dict[str, float]]:
         figures = {}
         for name, parameter in self.state.parameters.items():
-            if (values := parameter.detach().double()).numel():
-                numbers = values.min(), values.max(), values.mean(), values.std(correction=0), values.norm()
-                figures[name] = dict(
-                    zip(("min", "max", "mean", "std", "norm"), map(float, numbers), strict=True)
-                )
+            with unchecked():
+                if (values := parameter.detach().double()).numel():
+                    numbers = (
+                        values.min(),
+                        values.max(),
+                        values.mean(),
+                        values.std(correction=0),
+                        values.norm(),
+                    )
+                    figures[name] = dict(zip(_STATISTICS, map(float, numbers), strict=True))
         return figures
 
     def _factor(self) -> float:

@@ -17,6 +17,7 @@ from mesh.program import Floats
 from mesh.schema import Range
 from mesh.views.pytorch.code import Code
 from mesh.views.pytorch.datasets import Collate, DataSet
+from mesh.views.pytorch.exact.dispatch import is_exact
 from mesh.views.pytorch.feed import Feed, Sampler
 from mesh.views.pytorch.loop.extras import is_stateful
 from mesh.views.pytorch.loop.program import LoopProgram
@@ -74,7 +75,7 @@ class ScriptParts:
             raise BadValue(f"state must be a dict, not {type(extras).__name__}")
         self.settings, self._collate, self._sampler = settings, collate, sampler
         self._source = None if dataset is None else DataSet(dataset, collate, "the data set")
-        self.state = LoopState(_models(model), _optimizers(optimizer), extras)
+        self.state = LoopState(_models(model), _optimizers(optimizer), extras, is_exact())
         self.state.require_saved(warns=False)
 
     @property
@@ -90,7 +91,10 @@ class ScriptParts:
         settings, state, source = self.settings, self.state, self._source
         # Before the data set runs, which may import more files.
         files = Code.of_script(script).digests() if script else {}
-        stack.callback((runtime := Runtime(state.device, threads or settings.threads)).close)
+        if state.is_portable != is_exact():
+            raise BadValue("`join` and its loop must both be inside `with exact():`, or neither")
+        runtime = Runtime(state.device, threads or settings.threads, is_exact=state.is_portable)
+        stack.callback(runtime.close)
         batch = settings.batch or settings.shards
         # Without a data set, there is one epoch without end.
         examples = source.count if source else batch << 62

@@ -24,8 +24,9 @@ from mesh.views.pytorch.loop.extras import (
     save_extra,
     save_optimizer,
     stateful_objects,
+    without_form,
 )
-from mesh.views.pytorch.nested import checksum, raw_bytes
+from mesh.views.pytorch.nested import checksum, map_leaves, raw_bytes
 from mesh.views.pytorch.tensors import Modules, buffer_homes, loose_tensors, modules_of
 from mesh.views.pytorch.weights import tensors_of, to_array
 
@@ -38,7 +39,13 @@ _CHECK_SPACING = 200
 class LoopState:
     """Parameters that have never required a gradient are constants, and are not part of it."""
 
-    def __init__(self, models: Modules, optimizers: Sequence[Optimizer], extras: Any) -> None:
+    def __init__(
+        self, models: Modules, optimizers: Sequence[Optimizer], extras: Any, is_portable: bool
+    ) -> None:
+        """For exact mode it `is_portable`: its bytes are the same whichever device holds it."""
+        self.is_portable = is_portable
+        #: For what peers send each other of metrics and of `map`'s results.
+        self.results_placement = codec.on_the_host if is_portable else codec.as_it_is
         self.models, self.modules, self._extras = models, modules_of(models), extras
         others = [found for found in stateful_objects(extras) if isinstance(found, Optimizer)]
         others += [
@@ -93,8 +100,9 @@ class LoopState:
             if name in self._constants:
                 frozen.update(raw_bytes(tensor))
         loose = xxh3_128(b"".join(map(raw_bytes, loose_tensors(self.modules))))
+        shown = without_form if self.is_portable else dict
         settings = [
-            (type(optimizer).__name__, [_settings(group) for group in optimizer.param_groups])
+            (type(optimizer).__name__, [_settings(shown(group)) for group in optimizer.param_groups])
             for optimizer in self.optimizers
         ]
         return {
@@ -180,12 +188,14 @@ class LoopState:
             "training": bytes(module.training for module in self.modules.values()),
             "extra_state": [module.get_extra_state() for module in self._with_extra_state()],
             "moving": self.moving,
-            "optimizers": [save_optimizer(optimizer, self._names) for optimizer in self.optimizers],
+            "optimizers": [save_optimizer(each, self._names, self.is_portable) for each in self.optimizers],
             "state": save_extra(self._extras),
             "order": self.order,
             "kept": self.kept,
         }
-        return codec.encode(record, "the loop's ")
+        return codec.encode(
+            record, "the loop's ", codec.numbers_on_the_host if self.is_portable else codec.as_it_is
+        )
 
     def load(self, data: Piece) -> None:
         record = codec.decode(data, self.device)
@@ -224,8 +234,9 @@ class LoopState:
             module.set_extra_state(value)
         for optimizer, saved in zip(self.optimizers, record["optimizers"], strict=True):
             load_optimizer(optimizer, saved, self.parameters)
-        load_extra(self._extras, record["state"])
-        self.moving, self.order, self.kept = record["moving"], record["order"], record["kept"]
+        load_extra(self._extras, record["state"], self.is_portable)
+        self.moving, self.order = record["moving"], record["order"]
+        self.kept = map_leaves(record["kept"], torch.Tensor.cpu)
         # A scaler makes its scale in the first loss that it sees, and a peer may have no shard.
         for scaler in self.scalers:
             scaler.scale(torch.zeros((), device=self.device))
@@ -251,9 +262,8 @@ class LoopState:
         now = torch.stack([checksum(self.parameters[name]) for name in names])
         if changed := (now != torch.stack([self._constants[name] for name in names])).nonzero().tolist():
             raise BadValue(
-                f"{names[changed[0][0]]} has changed, but has never required a gradient, and so is "
-                "not saved. "
-                "Pass its module in `state` too"
+                f"{names[changed[0][0]]} has changed, but has never required a gradient, and so is not "
+                "saved. Pass its module in `state` too"
             )
 
 

@@ -13,6 +13,7 @@ from mesh.errors import BadValue, MeshError
 from mesh.kernels.common.counter import derive_key
 from mesh.tree import share
 from mesh.views.pytorch.datasets import Collate, DataSet
+from mesh.views.pytorch.exact.dispatch import is_exact
 from mesh.views.pytorch.loop import codec
 from mesh.views.pytorch.loop.backward import Backward, add_metrics
 from mesh.views.pytorch.loop.gather import gather
@@ -104,9 +105,9 @@ class Step:
                 indices = np.arange(start, min(start + size, source.count))
                 examples = feed.fetch(indices, derive_key(self._key, _MAP_STREAM, self._calls, start), source)
                 # At once, so that no result holds on to its graph.
-                pieces.append(
-                    b"".join(codec.encode(fn(to_device(examples, state.device)), "the result of map"))
-                )
+                result = fn(to_device(examples, state.device))
+                pieces.append(b"".join(codec.encode(result, "the result of map", state.results_placement)))
+                del result
             for name, *pair in zip(homes, before.now(), before.values, strict=True):
                 if not have_equal_bits(*pair):
                     raise BadValue(
@@ -190,7 +191,7 @@ class Step:
             return ShardLoss.of(loss(to_device(batch, state.device)), examples), examples
 
         def is_finite(evidence: torch.Tensor) -> bool:
-            if not (program.may_defer and evidence.is_cuda):
+            if not (program.may_defer and evidence.is_cuda) or is_exact():
                 return bool(evidence.isfinite())
             program.hooks.defer(self.number, evidence)
             return True
@@ -206,6 +207,7 @@ class Step:
             shards,
             program.backend,
             None if program.passes_nonfinite else is_finite,
+            state.results_placement,
         )
         program.all_reduce(result)
         if appeared := buffer_homes(state.modules).keys() - homes.keys() - moving.keys():

@@ -1,0 +1,89 @@
+"""Sum along an axis in the order of a whole tensor: chunks of 8192 as rows, and then their results.
+
+Both kernels keep that order, so a sum depends on neither the layout nor the other sums.
+"""
+
+from enum import IntEnum
+
+from mesh.kernels.common.rows import CENTRED_PRODUCTS, CHUNK, PLAIN, SLOTS, SQUARES, sum_terms, term_of
+from mesh.kernels.common.tilings import ROW_GROUPS
+from mesh.kernels.core.jit import F32, Const, F, Team, blocks, share
+from mesh.kernels.core.manifest import kernel
+
+#: The slots that `columns` adds at once.
+GROUP = 32
+_TILE = 512
+
+
+class Terms(IntEnum):
+    """x; (x - centre) (x - centre); (x - centre) other. Each sum has one centre, which is 0 if absent."""
+
+    PLAIN = PLAIN
+    SQUARES = SQUARES
+    PRODUCTS = CENTRED_PRODUCTS
+
+
+_CHUNKS, _GROUPS = f"blocks(length, {CHUNK})", f"blocks(length if length < {SLOTS} else {SLOTS}, {GROUP})"
+
+
+@kernel(
+    f"blocks(outer * {_CHUNKS}, 256 // crowd)",
+    reads={"x": "outer * length", "other": "outer * length", "centre": "outer"},
+    writes={"out": f"outer * {_CHUNKS}"},
+    optional=("other", "centre"),
+    constants={"terms": list(Terms)},
+    tunings=ROW_GROUPS,
+)
+def rows(
+    team: Team, terms: Const, x: F32, other: F32, centre: F32, out: F32, outer: int, length: int
+) -> None:
+    """`out` is (outer, chunks)."""
+    chunks = blocks(length, CHUNK)
+    for item in share(team, outer * chunks):
+        row, start = item // chunks, item % chunks * CHUNK
+        at, middle = row * length + start, centre[row] if centre else F(0)
+        out[item] = sum_terms(terms, x + at, other + at, middle, min(CHUNK, length - start), team.scratch)
+
+
+@kernel(
+    f"blocks(outer * {_CHUNKS} * {_GROUPS} * inner, 128)",
+    block="128",
+    reads={"x": "outer * length * inner", "other": "outer * length * inner", "centre": "outer * inner"},
+    writes={"out": f"outer * {_CHUNKS} * {_GROUPS} * inner"},
+    optional=("other", "centre"),
+    constants={"terms": list(Terms)},
+)
+def columns(
+    team: Team, terms: Const, x: F32, other: F32, centre: F32, out: F32, outer: int, length: int, inner: int
+) -> None:
+    """`out` is (outer, chunks, groups, inner). Another launch over the groups ends each chunk's tree."""
+    chunks, groups, tiles = blocks(length, CHUNK), blocks(min(length, SLOTS), GROUP), blocks(inner, _TILE)
+    middles = team.scratch + GROUP * _TILE
+    for item in share(team, outer * chunks * groups * tiles):
+        part, left = item // tiles, item % tiles * _TILE
+        line, start, width = (
+            part // groups // chunks,
+            part // groups % chunks * CHUNK,
+            min(_TILE, inner - left),
+        )
+        first, end = start + part % groups * GROUP, min(start + CHUNK, length)
+        count = max(1, min(GROUP, end - first))
+        for j in range(width):
+            middles[j] = centre[line * inner + left + j] if centre else F(0)
+        for slot in range(count):
+            sums = team.scratch + slot * _TILE
+            for j in range(width):
+                sums[j] = F(0)
+            for row in range(first + slot, end, SLOTS):
+                at = (line * length + row) * inner + left
+                for j in range(width):
+                    sums[j] += term_of(terms, x + at, other + at, middles[j], j)
+        gap = 1
+        while gap < count:
+            for slot in range(0, count - gap, 2 * gap):
+                sums, more = team.scratch + slot * _TILE, team.scratch + (slot + gap) * _TILE
+                for j in range(width):
+                    sums[j] += more[j]
+            gap *= 2
+        for j in range(width):
+            out[part * inner + left + j] = team.scratch[j]

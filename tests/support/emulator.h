@@ -1,0 +1,90 @@
+// Enough of CUDA to run a twin's source on the host, a block at a time. Its threads are coroutines.
+#include <math.h>
+#include <setjmp.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __shared__ static
+#define __align__(bytes) __attribute__((aligned(bytes)))
+
+static struct { unsigned x; } threadIdx, blockIdx, blockDim;
+
+template <typename To, typename From>
+static To same_bits(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+static int __float_as_int(float x) { return same_bits<int>(x); }
+static float __int_as_float(int x) { return same_bits<float>(x); }
+static long long __double_as_longlong(double x) { return same_bits<long long>(x); }
+static double __longlong_as_double(long long x) { return same_bits<double>(x); }
+template <typename T> static T min(T a, T b) { return a < b ? a : b; }
+template <typename T> static T max(T a, T b) { return a > b ? a : b; }
+
+namespace emulator {
+
+constexpr int MOST = 1024, STACK = 1 << 16;
+struct Barrier { unsigned live, waiting, turn; };
+static Barrier block, warps[MOST / 32];
+static ucontext_t scheduler, threads[MOST];
+static char stacks[MOST][STACK];
+static bool has_ended[MOST], needs_coroutines;
+static jmp_buf restart;
+static void (*body)();
+
+static void wait_at(Barrier& barrier) {
+  // Threads run as plain calls until one first waits. No kernel has written global memory by then.
+  if (!needs_coroutines) longjmp(restart, 1);
+  unsigned turn = barrier.turn;
+  for (barrier.waiting++; barrier.turn == turn;) {
+    if (barrier.waiting == barrier.live) barrier.waiting = 0, barrier.turn++;
+    else swapcontext(&threads[threadIdx.x], &scheduler);
+  }
+}
+
+static void run_thread() {
+  body();
+  has_ended[threadIdx.x] = true, block.live--, warps[threadIdx.x / 32].live--;
+}
+
+static void run_block() {
+  block = {blockDim.x};
+  for (unsigned t = 0; t < blockDim.x; t++) {
+    warps[t / 32] = {t % 32 + 1}, has_ended[t] = false;
+    getcontext(&threads[t]);
+    threads[t].uc_stack = {stacks[t], 0, STACK}, threads[t].uc_link = &scheduler;
+    makecontext(&threads[t], run_thread, 0);
+  }
+  while (block.live)
+    for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++)
+      if (!has_ended[threadIdx.x]) swapcontext(&scheduler, &threads[threadIdx.x]);
+}
+
+static void run(unsigned grid, unsigned size, void (*kernel)()) {
+  body = kernel, blockDim.x = size;
+  if (setjmp(restart)) needs_coroutines = true;
+  // Backwards, since no order of blocks may matter.
+  for (blockIdx.x = grid; blockIdx.x--;) {
+    if (needs_coroutines) run_block();
+    else for (threadIdx.x = 0; threadIdx.x < size; threadIdx.x++) body();
+  }
+}
+
+}  // namespace emulator
+
+static void __syncthreads() { emulator::wait_at(emulator::block); }
+
+template <typename T>
+static T __shfl_xor_sync(unsigned, T value, int gap) {
+  static T values[emulator::MOST];
+  values[threadIdx.x] = value;
+  emulator::wait_at(emulator::warps[threadIdx.x / 32]);
+  value = values[threadIdx.x ^ gap];
+  emulator::wait_at(emulator::warps[threadIdx.x / 32]);
+  return value;
+}
