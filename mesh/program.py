@@ -19,7 +19,7 @@ DIVERGED = (
     "so the step was not applied. Start again with a lower rate, or scale the data"
 )
 OUT_OF_STEP = (
-    "in step {step}, the peers do not make the same calls of backward and map. "
+    "in step {step}, the peers do not make the same calls of backward, map and stop. "
     "Those must not depend on step.leader, the clock, or anything else outside the state"
 )
 

@@ -92,7 +92,7 @@ def _loop_of(formula: Any) -> Any:
 
 
 @inline
-def _fetch(layout: I64, i0: int, i1: int, i2: int, i3: int, count: int, spare: F32) -> F32:
+def _fetch(layout: I64, i0: int, i1: int, i2: int, i3: int, count: int, spare: F32) -> Any:
     """`layout` has an operand's address and strides. A number has no address, and lies in `spare` already."""
     start = pointer_to(np.float32, layout[0]) + (i0 * layout[1] + i1 * layout[2] + i2 * layout[3])
     step = layout[4]

@@ -19,6 +19,7 @@ from mesh.schema import parse
 from mesh.views.data.inputs import read_inputs
 from mesh.views.spec.card import Card
 from mesh.views.spec.features import Features, spread
+from mesh.views.spec.job import names_function
 
 if TYPE_CHECKING:
     from mesh.views.pytorch.job.saved import SavedModule
@@ -38,7 +39,12 @@ def predict_finished(folder: Path, path: Path | None, device: str) -> tuple[dict
     from mesh.views.spec.saved import WEIGHTS_FILE, read_card
 
     card = read_card(folder)
-    inputs = path if path and card.model and card.features.inputs == "compound" else _inputs(path, card)
+    is_read_by_pytorch = card.features.inputs == "compound" or names_function(str(path))
+    inputs = path if path and card.model and card.model.torch and is_read_by_pytorch else _inputs(path, card)
+    if isinstance(inputs, Path) and card.features.inputs == "file":
+        raise BadValue(
+            "this model was trained on a file, which the job may have scaled; give a file here too"
+        )
     if card.model and card.model.torch:
         outputs = saved_module(folder, card, folder / WEIGHTS_FILE, device).outputs(inputs)
     else:

@@ -152,7 +152,7 @@ def open_run(options: RunOptions) -> Iterator["Run"]:
 def _advise(out: OutDir) -> None:
     """After the daemons have gone, on a run that did not reach its end."""
     if steps := out.steps_done():
-        _log.info("the weights were not written; `--steps %d` with the same job and --out writes them", steps)
+        _log.info("the same command resumes the run; with `--steps %d`, it writes the weights so far", steps)
 
 
 def _launcher(launch: Launch, ray_address: str | None) -> Launcher:

@@ -57,7 +57,7 @@ class StateFolder:
             if difference := difference_from_stored(run_identity.facts, stored.facts):
                 raise StorageError(
                     f"{self.path} holds a run of another job: {difference} (in the stored run). "
-                    "Choose another folder; model.weights can start from the earlier weights"
+                    "Undo that, or choose another folder; a job's model.weights can take the earlier weights"
                 )
         if hard_state is None:
             hard_state = HardState(new_identity(random.SystemRandom()))

@@ -41,7 +41,7 @@ def test_the_ddp_script_runs_and_its_port_is_the_example(tmp_path):
 
 @pytest.mark.needs("torch")
 def test_the_exact_example_prints_what_it_says(capsys):
-    (code,) = blocks(ROOT / "docs/exact.md", "python")
+    code, _ = blocks(ROOT / "docs/exact.md", "python")
     exec(code, {})
     assert code.endswith(f"# always {capsys.readouterr().out}")
 

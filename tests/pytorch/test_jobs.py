@@ -351,6 +351,17 @@ def test_gpu_peers_compare_the_variables_that_override_tf32(monkeypatch, variabl
     assert not difference_from_stored(stored, earlier)
 
 
+def test_predict_takes_a_data_set_for_a_model_of_one_input(tmp_path):
+    source = PLAIN + "\ndef data(): return [(torch.arange(7.0) * place, place % 3) for place in range(40)]"
+    job = torch_job(tmp_path, source, data={"train": "model.py:data"})
+    finish("run", job, "--peers", 1, "--steps", 2, "--out", "out", folder=tmp_path)
+    np.save(tmp_path / "x.npy", np.outer(np.arange(40), np.arange(7)))
+    said = [
+        finish("predict", "out", inputs, folder=tmp_path).split() for inputs in ("model.py:data", "x.npy")
+    ]
+    assert said[0] == said[1] and len(said[0]) == 40
+
+
 def test_predict_takes_several_inputs_and_gives_several_outputs(tmp_path):
     from safetensors.numpy import load_file
 

@@ -135,7 +135,8 @@ def test_a_scaler_skips_a_step_that_overflows_and_without_one_the_run_halts(devi
         joined(model, optimizer, PAIRS, loss)
     assert torch.equal(model.bias, first)
     for step in join(model, optimizer, PAIRS, batch=16, steps=8, state={"scaler": scaler}, nonfinite="pass"):
-        step.backward(loss)
+        plain = functional.cross_entropy(model(X.to(device)), Y.to(device)).item()
+        assert step.backward(loss) == pytest.approx(plain, rel=0.01)
         scaler.step(optimizer)
         scaler.update()
     assert (
@@ -600,3 +601,16 @@ def test_the_check_may_be_skipped_and_a_caught_exception_still_ends_the_loop():
         for step in join(model, optimizer, PAIRS, batch=16, steps=2):
             with pytest.raises(ZeroDivisionError):
                 step.backward(lambda _: 1 / 0)
+
+
+@pytest.mark.parametrize("call", ["keep", "stop", "map"])
+def test_a_call_for_every_peer_is_refused_under_the_leaders_branch(call):
+    def act():
+        getattr(step, call)(*{"keep": ["best"], "stop": [], "map": [len, PAIRS]}[call])
+
+    model = nn.Linear(4, 3)
+    for step in join(model, SGD(model.parameters(), 0.1), PAIRS, batch=16, steps=1):
+        if step.leader and step.number == 0:
+            with pytest.raises(BadValue, match=rf"test_loop.py, line \d+: every peer must call step.{call}"):
+                act()
+        act()

@@ -1,9 +1,10 @@
 """What a loss function returns for a shard, and the loss of a module that computes its own."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ class ShardLoss:
     metrics: Mapping[str, Any]
     #: Whether the function gave a mean and no count.
     is_mean: bool
+    #: By how much a GradScaler has multiplied the total. The gradients keep that, and the loss does not.
+    scale: torch.Tensor | float = 1.0
 
     @classmethod
     def of(cls, result: Any, examples: int) -> "ShardLoss":
@@ -72,7 +75,26 @@ class ShardLoss:
             raise BadValue(f"the loss returned a count of {count}")
         if count and not torch.is_grad_enabled():
             raise BadValue("gradients cannot be computed under torch.no_grad")
-        return value if count else 0.0, float(count)
+        return value / float(self.scale) if count else 0.0, float(count)
+
+
+@contextmanager
+def noting_scale(scalers: Sequence[Any]) -> Iterator[list[torch.Tensor]]:
+    """Gives the factor of each scaler that is used meanwhile."""
+    factors: list[torch.Tensor] = []
+
+    def scale(scaler: Any, outputs: Any) -> Any:
+        scaled = type(scaler).scale(scaler, outputs)
+        factors.append(scaler._scale)
+        return scaled
+
+    for scaler in scalers:
+        scaler.scale = partial(scale, scaler)
+    try:
+        yield factors
+    finally:
+        for scaler in scalers:
+            del scaler.scale
 
 
 def _is_scalar(value: object) -> bool:

@@ -39,7 +39,7 @@ def test_pretrained_distilgpt2_has_one_digest_on_any_cpu_and_follows_plain_pytor
         return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment(**variables)))
 
     ours = tune("exact", 2)
-    assert ours == tune("exact", 1, **OLDEST) and ours["digest"] == "PRETRAINED"
+    assert ours == tune("exact", 1, **OLDEST) and ours["digest"] == "b4cb35c2452340f1"
     assert ours["losses"] == pytest.approx(tune("plain", 2)["losses"], rel=1e-4)
     assert ours["losses"][-1] < 0.8 * ours["losses"][0]
 

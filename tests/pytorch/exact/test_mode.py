@@ -15,6 +15,7 @@ from mesh.kernels.nn.activations import Curve, activate
 from mesh.kernels.nn.cross_entropy import cross_entropy
 from mesh.kernels.nn.layer_norm import normalize
 from mesh.torch import NotExact, exact
+from mesh.views.pytorch.exact.dispatch import is_exact
 
 x = torch.linspace(0.1, 0.9, 12).view(3, 4)
 
@@ -99,6 +100,7 @@ def test_results_go_in_place_and_to_out_even_where_operands_overlap():
         assert torch.exp(x, out=out) is out and out.equal(expected) and y.exp_() is y and y.equal(expected)
         assert y.div_(y[0]).equal(expected / expected[0])
         assert torch.mm(x, x.T, out=out).equal(x @ x.T) and torch.rand(2, 2, out=out).shape == (2, 2)
+        assert torch.softmax(x, 1, out=out).equal(x.softmax(1))
         assert torch.max(x, 1, out=(out, torch.empty(0).long()))[0].equal(x[:, -1])
 
 
@@ -125,6 +127,33 @@ def test_leaving_restores_pytorch_and_other_threads_never_enter():
         thread.join()
         raise ZeroDivisionError
     assert [plain] == [facts()] == others and settings() == before
+
+
+def test_two_threads_may_share_a_decorated_function():
+    both, first_has_left, seen = threading.Barrier(2), threading.Event(), []
+    shared = exact()(lambda *waits: [wait() for wait in waits])
+
+    def second():
+        both.wait()
+        with exact():
+            shared(both.wait, first_has_left.wait)
+            seen.append(is_exact())
+
+    (thread := threading.Thread(target=second)).start()
+    shared(both.wait, both.wait)
+    seen.append(is_exact())
+    first_has_left.set()
+    thread.join()
+    assert seen == [False, True]
+
+
+def test_autograd_notices_a_write_through_a_list():
+    with exact():
+        z = (y := x.clone().requires_grad_() + 1).square().sum()
+        with torch.no_grad():
+            torch._foreach_mul_([y], 2.0)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            z.backward()
 
 
 def test_compiled_scripted_and_inferring_code_has_the_same_bits(device):

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from mesh.torch import exact
+from mesh.torch import NotExact, exact
 from mesh.views.pytorch.exact.dispatch import RULES
 from mesh.views.pytorch.exact.table import Way
 from tests.support.daemons import environment
@@ -189,6 +189,49 @@ def test_what_the_samples_leave_out(check):
     for images in (torch.randn(3, 40, 33, 35), torch.randn(3, 33, 35, 40).permute(0, 3, 1, 2)):
         check(lambda x: F.max_pool2d(F.batch_norm(x, None, None, training=True), 3, 2, 1), images)
     check(lambda a, b: (a / b).exp(), torch.randn(2, 1, 3, 1, 2, 1), 2 + torch.rand(1, 2, 1, 3, 1, 4))
+
+
+def test_second_derivatives(check):
+    def curvature(function):
+        def penalty(x):
+            with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+                (slope,) = torch.autograd.grad(function(x).sum() + (x * x).sum(), x, create_graph=True)
+            return slope * slope
+
+        return penalty
+
+    for function in (
+        lambda x: F.scaled_dot_product_attention(x, x, x),
+        lambda x: F.scaled_dot_product_attention(x, x.sin(), x.detach(), is_causal=True),
+        lambda x: F.scaled_dot_product_attention(x, x, x, x @ x.mT).abs(),
+        lambda x: F.layer_norm(F.gelu(x), [4]).sin(),
+    ):
+        check(curvature(function), torch.randn(1, 2, 130, 4), tolerance=1e-4)
+
+
+def test_dropout_and_attention_take_zeros_without_memory_and_every_kind_of_derivative():
+    def attend(x, rate=0.0):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=rate)
+
+    @exact(seed=1)
+    def slope(function, **options):
+        return torch.autograd.grad(function(x).sum(), x, **options)[0]
+
+    x = torch.randn(2, 130, 4, requires_grad=True)
+    assert not slope(lambda x: attend(x).sgn()).any() and not slope(lambda x: F.dropout(x).sgn()).any()
+    torch.testing.assert_close(*(slope(lambda x: attend(x, 0.5), create_graph=on) for on in (False, True)))
+    with exact():
+        transformed = torch.func.grad(lambda x: attend(x).sum())(x)
+        with pytest.raises(NotExact, match=r"dropout under torch\.func"):
+            torch.func.grad(lambda x: attend(x, 0.5).sum())(x)
+    torch.testing.assert_close(transformed, slope(attend))
+
+
+def test_a_contraction_does_not_depend_on_its_batch():
+    x, w = torch.randn(8, 300), torch.randn(300)
+    with exact():
+        for contract in (torch.inner, torch.matmul, F.linear, lambda x, w: torch.einsum("bi,i->b", x, w)):
+            assert contract(x, w).equal(torch.cat([contract(row[None], w) for row in x]))
 
 
 def test_of_equal_values_the_first_comes_first_and_the_last_write_stays(device):

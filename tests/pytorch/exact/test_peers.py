@@ -17,7 +17,7 @@ from tests.support.fleet import finish
 from tests.support.jobs import MLP, ROOT, train_alone, write_job
 
 SCRIPT = ROOT / "tests/pytorch/scripts/portable.py"
-SCRIPTS_DIGEST = "6b4bc0793f370f8385eb84c3501a50f74540900eaabe254dd6b2eefe2de8551a"
+SCRIPTS_DIGEST = "4a58cfcec43ec73f7fcb3024859c84608b2023f09335a4b7c8fb51955ff29052"
 
 GPT2 = """
 import sys

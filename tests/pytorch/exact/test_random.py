@@ -83,6 +83,17 @@ def test_a_draw_depends_on_its_generator_and_not_on_the_layout(device):
         assert exact(seed=1)(F.dropout)(dense).equal(exact(seed=1)(F.dropout)(turned))
 
 
+def test_dropout_is_the_same_in_place_and_in_inference_mode_and_distributions_work(device):
+    x = torch.ones(50, device=device)
+    expected = exact(seed=1)(F.dropout)(x)
+    for context in (torch.enable_grad, torch.inference_mode):
+        with exact(seed=1), context():
+            assert F.dropout(own := x.clone(), inplace=True) is own and own.equal(expected)
+    assert exact(seed=1)(torch.randn_like)(x).equal(
+        exact(seed=1)(lambda: torch.distributions.Normal(0 * x, x).sample())()
+    )
+
+
 def test_orthogonal_weights_are_those_of_lapacks_qr(device):
     with exact():
         weight = nn.init.orthogonal_(torch.empty(9, 30, device=device))

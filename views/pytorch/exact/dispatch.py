@@ -68,11 +68,10 @@ def override_composites(library: Any) -> None:
             return rule.run(*args, **kwargs)
         return operator._op_dk(_COMPOSITE, *args, **kwargs)
 
-    for name, rule in RULES.items():
-        packet = getattr(torch.ops.aten, name) if rule.way is Way.COMPOSITE else None
-        for operator in (getattr(packet, overload) for overload in (packet.overloads() if packet else ())):
+    for packet, rule in ((getattr(torch.ops.aten, n), r) for n, r in RULES.items() if r.way is Way.COMPOSITE):
+        for overload in set(packet.overloads()) - {"out"}:
             for key in ("AutogradCPU", "AutogradCUDA"):
-                library.impl(operator, partial(run, operator, rule), key)
+                library.impl(operator := getattr(packet, overload), partial(run, operator, rule), key)
 
 
 @cache
@@ -105,11 +104,13 @@ def _refuse(operator: Any, _mode: ExactMode, args: Sequence[Any], kwargs: dict[s
 def _by_rule(operator: Any, rule: Rule, is_in_place: bool, rule_is_in_place: bool) -> Handler:
     outs = [argument.name for argument in operator._schema.arguments if argument.is_out]
     is_inside, may_be_formula = rule.way in (Way.COMPOSED, Way.COMPOSITE), rule.way is Way.FORMULA
+    needs_copy = rule_is_in_place and not is_in_place
+    layout = torch.preserve_format if "put" in operator.name() else torch.contiguous_format
 
     def handle(mode: ExactMode, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not _is_ours(operator, rule, args, kwargs):
             return operator(*args, **kwargs)
-        given = (args[0].clone(), *args[1:]) if rule_is_in_place and not is_in_place else args
+        given = (args[0].clone(memory_format=layout), *args[1:]) if needs_copy else args
         options = {name: value for name, value in kwargs.items() if name not in outs} if outs else kwargs
         if outs and "dtype" not in options and _takes_dtype(operator):
             options["dtype"] = kwargs[outs[0]].dtype
@@ -202,4 +203,8 @@ def _for_each(operator: Any, name: str, mode: ExactMode, args: Sequence[Any], kw
         elif base == "norm" and len(own) > 2:
             options["dtype"] = own.pop()
         results.append(mode.inside(function, *own, **options))
-    return None if name.endswith("_") else results
+    if not name.endswith("_"):
+        return results
+    # PyTorch counts on its own kernel to tell autograd of these writes.
+    torch.autograd.graph.increment_version([each for each in args[0] if not each.is_inference()])
+    return None

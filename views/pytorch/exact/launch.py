@@ -55,7 +55,9 @@ def launch(plan: Callable[..., Launch], *arguments: Any, **fresh: int | float) -
         return
     values, device = prepared.values.copy(), prepared.device
     for place, argument, offset in prepared.tensors:
-        values[place] = arguments[argument].data_ptr() + offset
+        if not (address := arguments[argument].data_ptr()):
+            raise not_covered("a tensor that has no memory")
+        values[place] = address + offset
     for name, value in fresh.items():
         values[prepared.places[name]] = value
     is_cpu = device.index is None
@@ -152,6 +154,11 @@ def _transposed(shape: Shape, strides: Shape) -> tuple[int, int, int] | None:
             outer, _, gap = lead[0] if lead else (1, 0, rows * columns)
             return (outer, rows, columns) if gap == rows * columns else None
     return None
+
+
+def materialized(x: torch.Tensor) -> torch.Tensor:
+    """Autograd may give a Function zeros that have no memory."""
+    return torch.zeros(x.shape, dtype=x.dtype, device=x.device) if x._is_zerotensor() else x
 
 
 def store(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:

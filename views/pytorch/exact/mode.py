@@ -18,7 +18,7 @@ from mesh.views.pytorch.runtime import seed_host
 
 _lock = threading.Lock()
 # What undoes each `exact` that is open, on any thread; and what undoes the settings that they share.
-_open: dict["exact", list[ExitStack]] = {}
+_open: dict[tuple["exact", int], list[ExitStack]] = {}
 _shared = ExitStack()
 
 
@@ -46,13 +46,13 @@ class exact(ContextDecorator):
             with _lock:
                 if not _open:
                     _shared.enter_context(_process_settings())
-                _open.setdefault(self, []).append(undo.pop_all())
+                _open.setdefault((self, threading.get_ident()), []).append(undo.pop_all())
 
     def __exit__(self, *_exception: object) -> None:
         with _lock:
-            _open[self].pop().close()
-            if not _open[self]:
-                del _open[self]
+            _open[key := (self, threading.get_ident())].pop().close()
+            if not _open[key]:
+                del _open[key]
             if not _open:
                 _shared.close()
 

@@ -118,18 +118,17 @@ class Backward:
             host = torch.frombuffer(self._runtime.staging(4 * self.width), dtype=torch.float32)
             total(array := host.numpy())
             self._flat, self._tail = host[: self._size].to(self._runtime.device), array[self._size :].copy()
+            self._views = self._layout.views(self._flat)
         else:
             self._flat = self._empty()
-            self._tail = self._sum_watching((0, self._shards), self._flat)
+            self._views = self._layout.views(self._flat)
+            self._tail = self._sum_watching((0, self._shards), self._flat, self._views)
         gradients = self._flat[: self._layout.size]
         if self.count:
             gradients.div_(self.count)
-        # A device works on these while the views are made.
-        evidence = gradients.sum() if self._is_finite else None
-        self._views = self._layout.views(self._flat)
         if self._is_finite is None or self.woken:
             return True
-        return bool(np.isfinite(self._tail[[_TOTAL, _COUNT]]).all() and self._is_finite(evidence))
+        return bool(np.isfinite(self._tail[[_TOTAL, _COUNT]]).all() and self._is_finite(gradients.sum()))
 
     def assign(self) -> None:
         """Set the gradients and the buffers to the whole batch's."""
@@ -149,8 +148,10 @@ class Backward:
     def _empty(self) -> torch.Tensor:
         return torch.empty(self._size, dtype=torch.float32, device=self._runtime.device)
 
-    def _sum_watching(self, node: Span, flat: torch.Tensor) -> Floats:
-        tail, resting = self._sum(node, flat), self._resting
+    def _sum_watching(
+        self, node: Span, flat: torch.Tensor, views: list[torch.Tensor] | None = None
+    ) -> Floats:
+        tail, resting = self._sum(node, flat, views), self._resting
         if resting.values and not torch.equal(_bytes(now := resting.now()), _bytes(resting.values)):
             pairs = zip(now, resting.values, strict=True)
             tail[self._woken_at : self._sizes_at] = [not have_equal_bits(*pair) for pair in pairs]

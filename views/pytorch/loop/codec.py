@@ -31,9 +31,8 @@ def on_the_host(_tensor: torch.Tensor) -> bool:
     return True
 
 
-def numbers_on_the_host(tensor: torch.Tensor) -> bool:
-    """As an optimiser keeps its count of steps. A tensor without axes works with those of any device."""
-    return not tensor.dim()
+def on_the_device(_tensor: torch.Tensor) -> bool:
+    return False
 
 
 def encode(value: Any, name: str, placement: Placement = as_it_is) -> list[Piece]:

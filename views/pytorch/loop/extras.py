@@ -104,7 +104,7 @@ def without_form(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def load_optimizer(
-    optimizer: Optimizer, saved: Mapping[str, Any], parameters: Mapping[str, nn.Parameter]
+    optimizer: Optimizer, saved: Mapping[str, Any], parameters: Mapping[str, nn.Parameter], is_portable: bool
 ) -> None:
     groups = [[parameters[name] for name in names] for names in saved["groups"]]
     del optimizer.param_groups[len(groups) :]
@@ -123,7 +123,11 @@ def load_optimizer(
     flat = [parameter for members in groups for parameter in members]
     for index, moments in state.get("state", {}).items():
         if isinstance(index, int) and flat[index] in optimizer.state:
-            optimizer.state[flat[index]].update(moments)
+            # The plain form of an optimiser reads its count at each step, and would wait for a GPU.
+            is_moved = is_portable and isinstance(moments.get("step"), torch.Tensor)
+            optimizer.state[flat[index]].update(
+                moments, **{"step": moments["step"].cpu()} if is_moved else {}
+            )
 
 
 def require_saved(optimizers: Sequence[Optimizer], extras: Any, warns: bool) -> None:

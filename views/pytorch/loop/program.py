@@ -50,6 +50,7 @@ class LoopProgram(CallerProgram):
         widest = sum(tensor.numel() + 1 for tensor in (*state.parameters.values(), *buffers)) + 2 * MAX_SHARDS
         super().__init__(max(widest, MOST_FLOATS), initial_rate(state.optimizers), length)
         self.state, self.feed, self.backend, self.default_shards = state, feed, runtime, feed.schedule.shards
+        self.scalers = state.scalers
         self.fingerprint: dict[str, str] = {}
         #: Gives the state from which a run starts.
         self.initial: Callable[[], Piece] = bytes

@@ -194,7 +194,7 @@ class LoopState:
             "kept": self.kept,
         }
         return codec.encode(
-            record, "the loop's ", codec.numbers_on_the_host if self.is_portable else codec.as_it_is
+            record, "the loop's ", codec.on_the_device if self.is_portable else codec.as_it_is
         )
 
     def load(self, data: Piece) -> None:
@@ -233,7 +233,7 @@ class LoopState:
         for module, value in zip(self._with_extra_state(), record["extra_state"], strict=True):
             module.set_extra_state(value)
         for optimizer, saved in zip(self.optimizers, record["optimizers"], strict=True):
-            load_optimizer(optimizer, saved, self.parameters)
+            load_optimizer(optimizer, saved, self.parameters, self.is_portable)
         load_extra(self._extras, record["state"], self.is_portable)
         self.moving, self.order = record["moving"], record["order"]
         self.kept = map_leaves(record["kept"], torch.Tensor.cpu)

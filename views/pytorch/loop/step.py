@@ -1,5 +1,6 @@
 """What a loop's body gets at each step."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -17,7 +18,8 @@ from mesh.views.pytorch.exact.dispatch import is_exact
 from mesh.views.pytorch.loop import codec
 from mesh.views.pytorch.loop.backward import Backward, add_metrics
 from mesh.views.pytorch.loop.gather import gather
-from mesh.views.pytorch.losses import Loss, ShardLoss
+from mesh.views.pytorch.loop.leading import require_everyone
+from mesh.views.pytorch.losses import Loss, ShardLoss, noting_scale
 from mesh.views.pytorch.nested import have_equal_bits, to_device
 from mesh.views.pytorch.tensors import Buffers, buffer_homes
 
@@ -29,7 +31,7 @@ _BODY_STREAM, _MAP_STREAM = 1 << 32, 2 << 32
 
 
 class Step:
-    """One turn of the loop. Every peer must make the same calls of `backward` and `map`."""
+    """One turn of the loop. Every peer must make the same calls of its methods."""
 
     def __init__(self, program: "LoopProgram", number: int, leads: Callable[[], bool]) -> None:
         #: It jumps after a resume or a state copy, and goes back for a replay.
@@ -77,7 +79,7 @@ class Step:
         for parameter, gradient in others:
             parameter.grad = gradient
         self.count, self.metrics = result.count, add_metrics(sums, state.device)
-        if program.loss is None and np.isfinite(result.loss):
+        if program.loss is None and math.isfinite(result.loss):
             program.loss = result.loss
         return result.loss
 
@@ -88,6 +90,7 @@ class Step:
 
         By default, a batch has as many examples as a shard, and is made by the collate function of `join`.
         """
+        require_everyone(self, "map")
         feed, state = self._feed, self._state
         source, size = (
             DataSet(dataset, collate or self._program.collate, "the data set of map"),
@@ -124,6 +127,7 @@ class Step:
 
     def keep(self, name: str) -> None:
         """Keep the weights as they are now, as NAME.safetensors in `out`."""
+        require_everyone(self, "keep")
         self._require_turn()
         self._program.hooks.settle()
         self._state.keep(name)
@@ -132,6 +136,7 @@ class Step:
 
     def stop(self) -> None:
         """End the run after this step. A resume stays ended."""
+        require_everyone(self, "stop")
         self._require_turn()
         self._program.has_ended = True
 
@@ -188,11 +193,14 @@ class Step:
             if self._calls:
                 program.backend.seed(derive_key(feed.cursor(self.number, shard).noise_key, self._calls))
             self._clear_gradients()
-            return ShardLoss.of(loss(to_device(batch, state.device)), examples), examples
+            with noting_scale(program.scalers) as scales:
+                result = ShardLoss.of(loss(to_device(batch, state.device)), examples)
+            result.scale = next(iter(scales), 1.0)
+            return result, examples
 
         def is_finite(evidence: torch.Tensor) -> bool:
             if not (program.may_defer and evidence.is_cuda) or is_exact():
-                return bool(evidence.isfinite())
+                return math.isfinite(evidence)
             program.hooks.defer(self.number, evidence)
             return True
 

@@ -55,7 +55,9 @@ _composed("hardswish")(lambda x: x * (x + 3).clamp(0, 6) / 6)
 _composed("hardswish_backward")(lambda g, x: _unless(x <= -3, g.where(x >= 3, g * (x / 3 + 0.5))))
 _composed("hardshrink")(lambda x, bound=0.5: _unless(x.abs() <= bound, x))
 _composed("hardshrink_backward softshrink_backward")(lambda g, x, bound: _unless(x.abs() <= bound, g))
-_composed("log_sigmoid_forward")(lambda x: (x.clamp(max=0) - (-x.abs()).exp().log1p(), x.new_empty(0)))
+_composed("log_sigmoid_forward")(
+    lambda x: ((x.clamp(max=0) - (-x.abs()).exp().log1p()).contiguous(), x.new_empty(0))
+)
 _composed("log_sigmoid_backward")(lambda g, x, _buffer: g * (-x).sigmoid())
 
 
@@ -140,6 +142,9 @@ def _softmax(kind: Softmax, x: Tensor, dim: int) -> Tensor:
 
 covers("_softmax", Way.KERNEL)(lambda x, dim, _widens: _softmax(Softmax.PLAIN, x, dim))
 covers("_log_softmax", Way.KERNEL)(lambda x, dim, _widens: _softmax(Softmax.LOG, x, dim))
+# Only their forms with `out` come here.
+_composed("softmax")(lambda x, dim, dtype=None: x.softmax(dim, dtype))
+_composed("log_softmax")(lambda x, dim, dtype=None: x.log_softmax(dim, dtype))
 covers("_safe_softmax", Way.KERNEL)(lambda x, dim, dtype=None: _softmax(Softmax.SAFE, x, dim))
 
 

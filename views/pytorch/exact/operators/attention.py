@@ -6,15 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mesh.kernels.axes.exponentials import Softmax
 from mesh.kernels.common.counter import derive_key
 from mesh.kernels.pointwise import functions, layers
-from mesh.views.pytorch.exact.launch import apply, launch, unchecked
+from mesh.views.pytorch.exact.launch import apply, launch, materialized, unchecked
 from mesh.views.pytorch.exact.operators.activations import plan_softmax
 from mesh.views.pytorch.exact.operators.products import product
-from mesh.views.pytorch.exact.operators.random import drop, next_key
+from mesh.views.pytorch.exact.operators.random import drop, dropped, next_key
 from mesh.views.pytorch.exact.operators.reductions import Terms, sums
 from mesh.views.pytorch.exact.table import Way, covers, require
 
@@ -51,11 +50,8 @@ def _blocks(q: Tensor, k: Tensor, mask: Tensor | None, options: _Options) -> Ite
 
 def _like(x: Tensor, width: int) -> Tensor:
     """Laid out as x is, if a product can write that."""
-    return (
-        torch.empty_like(x)
-        if x.shape[3] == width and x.stride(3) == 1 and 0 not in x.stride()
-        else x.new_empty(*x.shape[:3], width)
-    )
+    suits = x.shape[3] == width and x.stride(3) == 1 and 0 not in x.stride()
+    return torch.empty_like(x) if suits else x.new_empty(*x.shape[:3], width)
 
 
 class _Attention(torch.autograd.Function):  # type: ignore[misc]
@@ -76,10 +72,12 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
         return out
 
     @staticmethod
-    @once_differentiable  # type: ignore[untyped-decorator]
     def backward(context: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         (q, k, v, mask), options = context.saved_tensors, context.options
+        if torch.is_grad_enabled():
+            return *_differentiable_backward(g, [q, k, v, mask], options), None
         with unchecked():
+            g = materialized(g)
             dq, dk, dv = _like(q, q.shape[3]), torch.zeros_like(k), torch.zeros_like(v)
             dmask = torch.zeros_like(mask) if context.needs_input_grad[3] else None
             for queries, keys, weights, key in _blocks(q, k, _expanded(mask, q, k), options):
@@ -97,6 +95,29 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
                 product(change, k[:, :, keys], out=dq[:, :, queries])
                 dk[:, :, keys].add_(product(change.mT, q[:, :, queries]))
         return dq, dk, dv, dmask, None
+
+
+def _whole(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: _Options) -> Tensor:
+    """The same result from plain operators, which have derivatives of every order but keep all weights."""
+    scores = (q @ k.mT) * options.scale
+    scores = scores if mask is None else scores + mask
+    if options.is_causal:
+        is_later = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).triu(1)
+        scores = scores.masked_fill(is_later, -math.inf)
+    blocks = torch.ops.aten._safe_softmax(scores, -1).split(BLOCK, 2)
+    if options.rate:
+        blocks = [
+            dropped(each, options.rate, derive_key(options.key, n * BLOCK)) for n, each in enumerate(blocks)
+        ]
+    return torch.cat(blocks, 2) @ v
+
+
+def _differentiable_backward(g: Tensor, inputs: list[Any], options: _Options) -> list[Tensor | None]:
+    # Views, since one tensor may be given several times.
+    q, k, v, mask = own = [x if x is None else x.view_as(x) for x in inputs]
+    wanted = [x for x in own if x is not None and x.requires_grad]
+    gradients = iter(torch.autograd.grad(_whole(q, k, v, mask, options), wanted, g, create_graph=True))
+    return [next(gradients) if x is not None and x.requires_grad else None for x in own]
 
 
 def _expanded(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
@@ -126,11 +147,11 @@ def _attention(
         mask = (
             mask[(None,) * (4 - mask.dim())] if len(lead) <= 2 else _four_axes(torch.atleast_2d(mask), lead)
         )
-    options = _Options(
-        1 / math.sqrt(q.shape[-1]) if scale is None else scale, is_causal, rate, next_key() if rate else 0
-    )
-    out = _Attention.apply(*(_four_axes(x, lead) for x in (q, k, v)), mask, options)
-    return out if len(lead) == 2 else out.reshape(*lead, *out.shape[2:])
+    scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+    options = _Options(scale, is_causal, rate, next_key() if rate else 0)
+    attend: Any = _whole if torch._C._are_functorch_transforms_active() else _Attention.apply
+    out = attend(*(_four_axes(x, lead) for x in (q, k, v)), mask, options)
+    return out if len(lead) == 2 else out.reshape(*lead, *out.shape[2:]).contiguous()
 
 
 def _repeat_heads(x: Tensor, heads: int) -> Tensor:

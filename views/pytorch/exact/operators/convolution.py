@@ -68,7 +68,7 @@ def _filters_last(weight: Tensor) -> Tensor:
     return dense(by_channel.permute(2, 3, 1, 0))
 
 
-def _laid_out(x: Tensor, layout: torch.memory_format) -> Tensor:
+def laid_out(x: Tensor, layout: torch.memory_format) -> Tensor:
     return _channels_last(x).permute(0, 3, 1, 2) if layout is torch.channels_last else dense(x)
 
 
@@ -192,7 +192,7 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any)
     out = (_spread if is_transposed else _gather)(
         geometry, x, weight, None if bias is None else bias.contiguous()
     )
-    return _laid_out(out, layout_of(x, weight))
+    return laid_out(out, layout_of(x, weight))
 
 
 @covers("convolution_backward", Way.KERNEL)
@@ -203,14 +203,14 @@ def _convolution_backward(
     layout, dx, dweight = layout_of(x, weight), None, None
     dbias = sums(sums(g, tuple(range(2, g.dim()))), (0,)).flatten() if wanted[2] else None
     if geometry.window:
-        g = _laid_out(g, torch.channels_last)
+        g = laid_out(g, torch.channels_last)
     if wanted[0]:
-        dx = _laid_out((_gather if is_transposed else _spread)(geometry, g, weight, None), layout)
+        dx = laid_out((_gather if is_transposed else _spread)(geometry, g, weight, None), layout)
     if wanted[1]:
         dweight = _correlate(geometry, *((g, x) if is_transposed else (x, g)))
         if geometry.window and weight.is_contiguous():
             dweight = dweight.permute(1, 2, 3, 0).contiguous().permute(3, 0, 1, 2)
-        dweight = _laid_out(dweight, layout_of(weight))
+        dweight = laid_out(dweight, layout_of(weight))
     return dx, dweight, dbias
 
 

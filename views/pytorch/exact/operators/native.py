@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from mesh.views.pytorch.exact.errors import not_covered
 from mesh.views.pytorch.exact.table import IEEE, Integers, Way, covers, require
 
 _MOVES = """
@@ -19,6 +20,7 @@ _MOVES = """
     slice_scatter diagonal_scatter _pack_padded_sequence isnan isinf isposinf isneginf signbit all any
     count_nonzero equal logical_and logical_or logical_xor logical_not eq ne lt le gt ge argmax argmin
     searchsorted bucketize isin
+    _is_all_true _is_any_true
 """
 _ROUNDED_ONCE = "mul neg abs sign sgn copysign floor ceil trunc frac nan_to_num heaviside"
 _OF_INTEGERS = """
@@ -89,5 +91,7 @@ def _linspace(start: Any, end: Any, steps: int, **options: Any) -> torch.Tensor:
 
 @covers("logspace", Way.COMPOSED, Integers.OURS)
 def _logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Any) -> torch.Tensor:
+    if options.get("dtype") not in (None, torch.float32):
+        raise not_covered(f"aten.logspace for {options['dtype']}")
     exponents = torch.linspace(start, end, steps, device=options.get("device") or "cpu")
-    return (base**exponents).to(options.get("dtype"))
+    return base**exponents

@@ -11,6 +11,7 @@ from torch import Tensor
 from mesh.kernels.core.tensor import Shape
 from mesh.kernels.pointwise import functions, layers
 from mesh.views.pytorch.exact.launch import apply
+from mesh.views.pytorch.exact.operators.convolution import laid_out, layout_of
 from mesh.views.pytorch.exact.operators.reductions import Terms, sums
 from mesh.views.pytorch.exact.table import Way, covers, require
 
@@ -172,7 +173,7 @@ def _batch_norm(
     x: Tensor, gain: Optional, bias: Optional, running_mean: Optional, running_var: Optional,
     trains: bool, momentum: float, eps: float,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    over, shape = _by_channel(x)
+    (over, shape), x = _by_channel(x), laid_out(x, layout_of(x))
     gain, bias, mean, variance = _shaped(shape, gain, bias, running_mean, running_var)
     if not trains:
         require(

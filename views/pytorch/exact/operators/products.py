@@ -45,7 +45,7 @@ covers("mv", Way.KERNEL, Integers.NATIVE)(lambda a, b: _of_ranks(a, b, 2, 1))
 
 @covers("dot vdot", Way.KERNEL, Integers.NATIVE)
 def _dot(a: Tensor, b: Tensor) -> Tensor:
-    """As (a b).sum(), which `tensordot` takes in its place for some strides."""
+    """As (a b).sum(), since one long chain would keep one thread busy."""
     require(
         a.dim() == 1 and a.shape == b.shape and a.dtype == b.dtype, "dot needs two vectors that are alike"
     )
@@ -92,6 +92,18 @@ def _grouped(a: Tensor, b: Tensor, ends: Tensor | None = None, bias: Any = None,
         else:
             product(matrix, b[:, cut], out=out[:, cut])
     return out
+
+
+@covers("tensordot", Way.COMPOSITE, Integers.NATIVE)
+def _tensordot(a: Tensor, b: Tensor, left: list[int], right: list[int]) -> Tensor:
+    """PyTorch would take other operators for a batch of one, and for some strides."""
+    require(len(left) == len(right), "tensordot needs as many dimensions of both factors")
+    count = len(left)
+    a, b = a.movedim(left, list(range(-count, 0))), b.movedim(right, list(range(count)))
+    rows, columns = a.shape[: a.dim() - count], b.shape[count:]
+    terms = torch.broadcast_shapes(a.shape[len(rows) :], b.shape[:count])
+    a = a.expand(rows + terms).reshape(rows.numel(), terms.numel())
+    return a.mm(b.expand(terms + columns).reshape(terms.numel(), columns.numel())).view(rows + columns)
 
 
 @covers("bilinear", Way.COMPOSITE)

@@ -13,7 +13,7 @@ from torch import Tensor
 from mesh.kernels.basic import draws
 from mesh.kernels.pointwise import functions
 from mesh.views.pytorch.exact.errors import not_covered
-from mesh.views.pytorch.exact.launch import apply, launch, unchecked
+from mesh.views.pytorch.exact.launch import apply, launch, materialized, unchecked
 from mesh.views.pytorch.exact.table import IEEE, Integers, Way, covers, require
 
 _CHANCES = 1 << 24
@@ -76,7 +76,7 @@ def _fill_bernoulli(x: Tensor, chance: Any = 0.5, generator: Generator = None) -
 
 @covers("bernoulli", Way.KERNEL, Integers.OURS, IEEE)
 def _bernoulli(x: Tensor, chance: Any = None, generator: Generator = None) -> Tensor:
-    return _fill_bernoulli(torch.empty_like(x), x if chance is None else chance, generator)
+    return _fill_bernoulli(x.new_empty(x.shape), x if chance is None else chance, generator)
 
 
 @covers("random_", Way.KERNEL, Integers.OURS, IEEE)
@@ -173,15 +173,30 @@ class _Dropout(torch.autograd.Function):  # type: ignore[misc]
     def forward(context: Any, x: Tensor, rate: float, key: int) -> Tensor:
         context.settings = rate, key
         with unchecked():
-            drop(dense := x.contiguous(), out := torch.empty_like(dense), rate, key)
+            drop(dense := materialized(x).contiguous(), out := torch.empty_like(dense), rate, key)
             return out if dense is x else torch.empty_like(x).copy_(out)
 
     @staticmethod
     def backward(context: Any, g: Tensor) -> tuple[Tensor, None, None]:
-        return _Dropout.apply(g, *context.settings), None, None
+        return dropped(g, *context.settings), None, None
 
 
-@covers("dropout", Way.COMPOSITE, Integers.NATIVE)
+def dropped(x: Tensor, rate: float, key: int) -> Tensor:
+    if torch._C._are_functorch_transforms_active():
+        raise not_covered("dropout under torch.func")
+    return _Dropout.apply(x, rate, key)
+
+
+@covers("dropout", Way.COMPOSITE, Integers.NATIVE, None)
 def _dropout(x: Tensor, rate: float, trains: bool) -> Tensor:
     require(0 <= rate <= 1, "the rate of dropout must be between 0 and 1")
-    return _Dropout.apply(x, rate, next_key()) if trains and rate else x
+    if not (trains and rate):
+        return x
+    if x.dtype is not torch.float32:
+        raise not_covered(f"aten.dropout for {x.dtype}", "Use float32, and no autocast")
+    return dropped(x, rate, next_key())
+
+
+@covers("dropout_", Way.COMPOSITE, Integers.NATIVE, None)
+def _dropout_in_place(x: Tensor, rate: float, trains: bool) -> Tensor:
+    return x if (out := _dropout(x, rate, trains)) is x else x.copy_(out)
