@@ -23,6 +23,7 @@ static int __float_as_int(float x) { return same_bits<int>(x); }
 static float __int_as_float(int x) { return same_bits<float>(x); }
 static long long __double_as_longlong(double x) { return same_bits<long long>(x); }
 static double __longlong_as_double(long long x) { return same_bits<double>(x); }
+static unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
 template <typename T> static T min(T a, T b) { return a < b ? a : b; }
 template <typename T> static T max(T a, T b) { return a > b ? a : b; }
 
@@ -31,7 +32,8 @@ namespace emulator {
 constexpr int MOST = 1024, STACK = 1 << 16;
 struct Barrier { unsigned live, waiting, turn; };
 static Barrier block, warps[MOST / 32];
-static ucontext_t scheduler, threads[MOST];
+// Only a thread's start needs a context. Jumps make no system call, and so are far quicker.
+static jmp_buf scheduler, threads[MOST];
 static char stacks[MOST][STACK];
 static bool has_ended[MOST], needs_coroutines;
 static jmp_buf restart;
@@ -43,31 +45,39 @@ static void wait_at(Barrier& barrier) {
   unsigned turn = barrier.turn;
   for (barrier.waiting++; barrier.turn == turn;) {
     if (barrier.waiting == barrier.live) barrier.waiting = 0, barrier.turn++;
-    else swapcontext(&threads[threadIdx.x], &scheduler);
+    else if (!_setjmp(threads[threadIdx.x])) _longjmp(scheduler, 1);
   }
 }
 
 static void run_thread() {
-  body();
-  has_ended[threadIdx.x] = true, block.live--, warps[threadIdx.x / 32].live--;
+  for (;;) {
+    if (!_setjmp(threads[threadIdx.x])) _longjmp(scheduler, 1);
+    body();
+    has_ended[threadIdx.x] = true, block.live--, warps[threadIdx.x / 32].live--;
+  }
+}
+
+static void start_threads() {
+  static ucontext_t start;
+  for (threadIdx.x = 0; threadIdx.x < MOST; threadIdx.x++) {
+    getcontext(&start);
+    start.uc_stack = {stacks[threadIdx.x], 0, STACK};
+    makecontext(&start, run_thread, 0);
+    if (!_setjmp(scheduler)) setcontext(&start);
+  }
 }
 
 static void run_block() {
   block = {blockDim.x};
-  for (unsigned t = 0; t < blockDim.x; t++) {
-    warps[t / 32] = {t % 32 + 1}, has_ended[t] = false;
-    getcontext(&threads[t]);
-    threads[t].uc_stack = {stacks[t], 0, STACK}, threads[t].uc_link = &scheduler;
-    makecontext(&threads[t], run_thread, 0);
-  }
+  for (unsigned t = 0; t < blockDim.x; t++) warps[t / 32] = {t % 32 + 1}, has_ended[t] = false;
   while (block.live)
     for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++)
-      if (!has_ended[threadIdx.x]) swapcontext(&scheduler, &threads[threadIdx.x]);
+      if (!has_ended[threadIdx.x] && !_setjmp(scheduler)) _longjmp(threads[threadIdx.x], 1);
 }
 
 static void run(unsigned grid, unsigned size, void (*kernel)()) {
   body = kernel, blockDim.x = size;
-  if (setjmp(restart)) needs_coroutines = true;
+  if (setjmp(restart)) needs_coroutines = true, start_threads();
   // Backwards, since no order of blocks may matter.
   for (blockIdx.x = grid; blockIdx.x--;) {
     if (needs_coroutines) run_block();

@@ -6,11 +6,14 @@ races, or of PyTorch's own CUDA operators.
 
 import ctypes
 import functools
+import shutil
 import struct
 import subprocess
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+
+import pytest
 
 from mesh.kernels import source_files
 from mesh.kernels.cpu import eager
@@ -66,6 +69,8 @@ def _prepare(launch, openmp):
 def emulated():
     from mesh.views.pytorch.exact import launch
 
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
     if eager.prepare is not _prepare:
         eager.prepare = _prepare
         launch._prepare.cache_clear()

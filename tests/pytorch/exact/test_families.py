@@ -9,6 +9,7 @@ import torch
 
 from mesh.torch import exact
 from tests.support.daemons import environment
+from tests.support.emulator import emulated
 from tests.support.jobs import ROOT
 
 pytest.importorskip("transformers")
@@ -23,6 +24,14 @@ def test_a_family_has_its_digest_with_1_and_2_threads(name, device, threads):
     for count in (1, 2):
         threads(count)
         assert train(FAMILIES[name], device)[0] == DIGESTS[name]
+
+
+@pytest.mark.slow
+@pytest.mark.needs("cuda")
+@pytest.mark.timeout(1800)
+def test_the_cuda_source_gives_the_same_digests():
+    with emulated():
+        assert {name: train(family)[0] for name, family in FAMILIES.items()} == DIGESTS
 
 
 @pytest.mark.slow
