@@ -36,7 +36,7 @@ def mpi() -> dict[str, float]:
 
 
 def mlp_loop(shards: int) -> Trial:
-    return ours(ROOT / "bench/mlp_loop.py", 2000, "--shards", shards), ranks(
+    return ours(ROOT / "bench/scripts/mlp.py", 2000, "--shards", shards), ranks(
         "bench.rival", 2, "mlp", "cpu", 2
     )
 
@@ -44,7 +44,7 @@ def mlp_loop(shards: int) -> Trial:
 def lora(shards: int, steps: int = 30) -> Trial:
     (text := Path(SCRATCH.name, "lora.txt")).write_bytes(TEXT)
     figure = text.with_name("figure")
-    ours(ROOT / "bench/lora_loop.py", steps + 2, "--shards", shards, "--", text, steps, figure)
+    ours(ROOT / "bench/scripts/lora.py", steps + 2, "--shards", shards, "--", text, steps, figure)
     return float(figure.read_text()), ranks("bench.lora", 2, text, steps)
 
 

@@ -99,7 +99,7 @@ def test_a_folder_from_a_backup_is_not_trusted_until_all_have_admitted_it(make_g
     """Alone and under cover, it would train on at a rate that an acknowledged op has replaced."""
     group = make_group(2, on_loss="cover", timeout=0.5)
     group[0].init(steps=300, paused=True)
-    shutil.copytree(group.state(1), tmp_path / "backup")
+    shutil.copytree(group.state(1), tmp_path / "backup", ignore=shutil.ignore_patterns("*.partial"))
     rates = [(group[0].set_lr(0.01), 0.01)]
     group.kill(0, 1)
     shutil.copytree(tmp_path / "backup", group.state(1), dirs_exist_ok=True)

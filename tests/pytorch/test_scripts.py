@@ -117,7 +117,7 @@ def test_a_corrupt_peer_is_repaired_and_nobody_leads_the_replay(tmp_path, make_f
 
 @pytest.mark.parametrize("number", [3, 29])
 def test_a_round_that_only_the_leader_makes_is_named(tmp_path, make_fleet, number):
-    script = script_with(tmp_path, f"if step.leader and step.number == {number}:\n    step.map(len, rows)")
+    script = script_with(tmp_path, f"step.leader and step.number == {number} and step.map(len, rows)")
     fleet = make_fleet(2, script, tmp_path / "out", timeout=1).begin()
     eventually(lambda: "must not depend on step.leader" in fleet.log(0) + fleet.log(1))
     assert not (tmp_path / "out/weights.safetensors").exists()

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from mesh.views.pytorch.exact import operators
 from mesh.views.pytorch.exact.errors import not_covered
-from mesh.views.pytorch.exact.launch import apply, store
+from mesh.views.pytorch.exact.formulas import apply, store
 from mesh.views.pytorch.exact.table import RULES, Integers, Rule, Way
 
 __all__ = ["ExactMode", "is_exact", "operators", "override_composites"]
@@ -159,7 +159,7 @@ def _kind_of(x: torch.Tensor) -> Any:
     return x.dtype, x.layout, x.is_meta, not x.ndim, not x.numel()
 
 
-@cache
+@lru_cache(maxsize=1 << 12)
 def _judge(operator: Any, rule: Rule, default: torch.dtype, *kinds: Any) -> bool:
     tensors = [_Kind(*each) for each in kinds if isinstance(each, tuple)]
     devices = [each for each in kinds if isinstance(each, torch.device)]

@@ -10,7 +10,9 @@ from mesh.kernels.axes.exponentials import Softmax, softmax
 from mesh.kernels.common.tilings import group_for_row
 from mesh.kernels.core.manifest import Launch
 from mesh.kernels.pointwise import functions, layers
-from mesh.views.pytorch.exact.launch import apply, dense, launch
+from mesh.views.pytorch.exact.formulas import apply
+from mesh.views.pytorch.exact.launch import launch
+from mesh.views.pytorch.exact.layouts import dense
 from mesh.views.pytorch.exact.operators.reductions import Terms, axes_of, sums
 from mesh.views.pytorch.exact.table import Integers, Way, covers, require
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mesh.kernels.pointwise import functions, layers
 from mesh.views.pytorch.exact.errors import not_covered
-from mesh.views.pytorch.exact.launch import apply
+from mesh.views.pytorch.exact.formulas import apply
 from mesh.views.pytorch.exact.table import IEEE, Integers, Way, covers, require
 
 #: A formula and its operands, a result, or NotImplemented.
@@ -130,10 +130,7 @@ def _cathetus(x: Tensor) -> Tensor:
     return ((1 - x) * (1 + x)).sqrt()
 
 
-def _composed(names: str) -> Any:
-    return covers(names, Way.COMPOSED, Integers.OURS)
-
-
+_composed = partial(covers, way=Way.COMPOSED, integers=Integers.OURS)
 _composed("tan")(lambda x: x.sin() / x.cos())
 _composed("asin")(lambda x: x.atan2(_cathetus(x.float())))
 _composed("acos")(lambda x: _cathetus(x.float()).atan2(x))

@@ -10,7 +10,8 @@ from torch import Tensor
 from mesh.kernels.axes.exponentials import Softmax
 from mesh.kernels.common.counter import derive_key
 from mesh.kernels.pointwise import functions, layers
-from mesh.views.pytorch.exact.launch import apply, launch, materialized, unchecked
+from mesh.views.pytorch.exact.formulas import apply
+from mesh.views.pytorch.exact.launch import launch, materialized, unchecked
 from mesh.views.pytorch.exact.operators.activations import plan_softmax
 from mesh.views.pytorch.exact.operators.products import product
 from mesh.views.pytorch.exact.operators.random import drop, dropped, next_key

@@ -12,7 +12,8 @@ from torch.nn import functional
 from mesh.kernels.core.tensor import Shape
 from mesh.kernels.linalg.convolution import Window, convolve, convolve_transposed, weight_gradient
 from mesh.kernels.linalg.matmul import pieces_for
-from mesh.views.pytorch.exact.launch import dense, launch
+from mesh.views.pytorch.exact.launch import launch
+from mesh.views.pytorch.exact.layouts import channels_last, dense, laid_out, layout_of
 from mesh.views.pytorch.exact.operators.products import product
 from mesh.views.pytorch.exact.operators.reductions import sums
 from mesh.views.pytorch.exact.table import Way, covers, require
@@ -58,25 +59,17 @@ class _Geometry(NamedTuple):
         return weight.movedim(1, -1).reshape(self.groups, len(weight) // self.groups, -1)
 
 
-def _channels_last(x: Tensor) -> Tensor:
-    return dense(x.permute(0, 2, 3, 1))
-
-
 def _filters_last(weight: Tensor) -> Tensor:
     """From contiguous weights, two copies that each move runs are quicker than one that moves floats."""
     by_channel = dense(weight.permute(1, 2, 3, 0)).permute(3, 0, 1, 2) if weight.is_contiguous() else weight
     return dense(by_channel.permute(2, 3, 1, 0))
 
 
-def laid_out(x: Tensor, layout: torch.memory_format) -> Tensor:
-    return _channels_last(x).permute(0, 3, 1, 2) if layout is torch.channels_last else dense(x)
-
-
 def _gather(geometry: _Geometry, large: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     examples, filters = len(large), len(weight)
     if window := geometry.window:
         out = large.new_empty(examples, *geometry.small, filters)
-        launch(convolve, window, _channels_last(large), _filters_last(weight), out, bias)
+        launch(convolve, window, channels_last(large), _filters_last(weight), out, bias)
         return out.permute(0, 3, 1, 2)
     columns = geometry.windows(geometry.framed(large)).reshape(
         examples, geometry.groups, -1, math.prod(geometry.small)
@@ -92,7 +85,7 @@ def _spread(geometry: _Geometry, small: Tensor, weight: Tensor, bias: Tensor | N
         launch(
             convolve_transposed,
             window,
-            _channels_last(small),
+            channels_last(small),
             _filters_last(weight),
             out,
             bias,
@@ -120,7 +113,7 @@ def _correlate(geometry: _Geometry, large: Tensor, small: Tensor) -> Tensor:
     terms, places = math.prod(geometry.size) * channels, small.numel() // filters
     if window := geometry.window:
         parts = large.new_empty(1, pieces_for(places, terms * filters), terms, filters)
-        launch(weight_gradient, window, _channels_last(large), _channels_last(small), parts)
+        launch(weight_gradient, window, channels_last(large), channels_last(small), parts)
         total = sums(parts, (1,)) if parts.shape[1] > 1 else parts
         return total.view(*geometry.size, channels, filters).permute(3, 2, 0, 1)
     columns = (
@@ -132,18 +125,6 @@ def _correlate(geometry: _Geometry, large: Tensor, small: Tensor) -> Tensor:
 
 def _with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x.add_(bias.view(-1, *[1] * (x.dim() - 2)))
-
-
-def layout_of(*tensors: Tensor) -> torch.memory_format:
-    """Results are channels-last if an argument is, so that the user's `view` works as it does in PyTorch."""
-    for x in tensors:
-        if (
-            x.dim() == 4
-            and not x.is_contiguous()
-            and x.stride(1) == 1 < x.stride(3) <= x.stride(2) <= x.stride(0)
-        ):
-            return torch.channels_last
-    return torch.contiguous_format
 
 
 def _geometry(

@@ -11,7 +11,8 @@ from torch import Tensor
 from mesh.kernels.axes.scatter import add_rows
 from mesh.kernels.pointwise import functions
 from mesh.views.pytorch.exact.errors import not_covered
-from mesh.views.pytorch.exact.launch import apply, launch
+from mesh.views.pytorch.exact.formulas import apply
+from mesh.views.pytorch.exact.launch import launch
 from mesh.views.pytorch.exact.operators.reductions import around, axes_of
 from mesh.views.pytorch.exact.table import Integers, Way, covers, require
 

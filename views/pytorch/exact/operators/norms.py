@@ -10,8 +10,8 @@ from torch import Tensor
 
 from mesh.kernels.core.tensor import Shape
 from mesh.kernels.pointwise import functions, layers
-from mesh.views.pytorch.exact.launch import apply
-from mesh.views.pytorch.exact.operators.convolution import laid_out, layout_of
+from mesh.views.pytorch.exact.formulas import apply
+from mesh.views.pytorch.exact.layouts import laid_out, layout_of
 from mesh.views.pytorch.exact.operators.reductions import Terms, sums
 from mesh.views.pytorch.exact.table import Way, covers, require
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from mesh.kernels.basic import draws
 from mesh.kernels.pointwise import functions
 from mesh.views.pytorch.exact.errors import not_covered
-from mesh.views.pytorch.exact.launch import apply, launch, materialized, unchecked
+from mesh.views.pytorch.exact.formulas import apply
+from mesh.views.pytorch.exact.launch import launch, materialized, unchecked
 from mesh.views.pytorch.exact.table import IEEE, Integers, Way, covers, require
 
 _CHANCES = 1 << 24
@@ -23,6 +24,8 @@ Generator: TypeAlias = torch.Generator | None
 def next_key(generator: Generator = None) -> int:
     if generator is not None and generator.device.type != "cpu":
         raise not_covered("a GPU's generator", "Here a torch.Generator() of the CPU serves every device")
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise not_covered("a random draw in a CUDA graph, which every replay would repeat")
     with unchecked():
         return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
 

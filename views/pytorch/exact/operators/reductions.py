@@ -16,7 +16,9 @@ from mesh.kernels.core.jit import blocks
 from mesh.kernels.core.manifest import Launch
 from mesh.kernels.core.tensor import Shape
 from mesh.kernels.pointwise import functions
-from mesh.views.pytorch.exact.launch import apply, dense, launch
+from mesh.views.pytorch.exact.formulas import apply
+from mesh.views.pytorch.exact.launch import launch
+from mesh.views.pytorch.exact.layouts import dense
 from mesh.views.pytorch.exact.operators.native import truncated
 from mesh.views.pytorch.exact.table import Integers, Way, covers, require
 

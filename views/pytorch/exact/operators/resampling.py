@@ -12,9 +12,10 @@ from torch import Tensor
 from mesh.kernels.axes.windows import largest, to_winners
 from mesh.kernels.linalg.resampling import resample
 from mesh.kernels.pointwise import functions
-from mesh.views.pytorch.exact.launch import apply, launch
+from mesh.views.pytorch.exact.formulas import apply
+from mesh.views.pytorch.exact.launch import launch
+from mesh.views.pytorch.exact.layouts import channels_last, layout_of
 from mesh.views.pytorch.exact.operators import taps
-from mesh.views.pytorch.exact.operators.convolution import layout_of
 from mesh.views.pytorch.exact.operators.reductions import around
 from mesh.views.pytorch.exact.table import Way, covers, require
 
@@ -44,10 +45,8 @@ def _table(axis: _Axis, is_transposed: bool, device: torch.device) -> _Table:
         for output, row in enumerate(forward):
             for place, weight in row:
                 rows[place].append((output, weight))
-    starts, (places, weights) = (
-        [0, *accumulate(map(len, rows))],
-        zip(*(tap for row in rows for tap in row), strict=True),
-    )
+    starts, flat = [0, *accumulate(map(len, rows))], [tap for row in rows for tap in row]
+    places, weights = [place for place, _ in flat], [weight for _, weight in flat]
     joined = [*(start + len(starts) for start in starts), *places]
     whole = partial(torch.tensor, dtype=torch.int32, device=device)
     return _Table(
@@ -57,7 +56,7 @@ def _table(axis: _Axis, is_transposed: bool, device: torch.device) -> _Table:
 
 def _stored(x: Tensor, layout: torch.memory_format) -> Tensor:
     """Dense, and with its axes in the order of that layout."""
-    return (x.permute(0, 2, 3, 1) if layout is torch.channels_last else x).contiguous()
+    return channels_last(x) if layout is torch.channels_last else x.contiguous()
 
 
 def _shown(x: Tensor, layout: torch.memory_format) -> Tensor:
