@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.backends import opt_einsum
 from torch.optim import swa_utils
 
 from mesh.errors import BadValue
@@ -72,7 +73,7 @@ def _process_settings() -> Iterator[None]:
         for owner, name, value in (
             (torch.backends.cudnn, "enabled", False),
             # It orders a long einsum's products, but only where its package is installed.
-            (torch.backends.opt_einsum, "enabled", False),
+            (opt_einsum, "enabled", False),
             (torch.nn.init, "_no_grad_trunc_normal_", _truncated_normal),
             (swa_utils, "_get_foreach_kernels_supported_devices", list),
             *_optimizer_forms(),
