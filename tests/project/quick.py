@@ -2,6 +2,7 @@
 
 - A test is skipped at the moment when it starts a process or calls on Numba's compiler, cached or not.
 - A test is left out if it asks for daemons, or if a marker says that it needs hardware, data or a package.
+- All of tests/pytorch/ is left out, since it needs a package.
 - Of a test in tests/mesh/, where the simulations are, only the first case runs.
 """
 
@@ -31,6 +32,10 @@ class _Compiler(event.Listener):
 def pytest_configure():
     sys.addaudithook(lambda name, _: name in _SPAWNS and _leave("starts a process"))
     event.register("numba:compiler_lock", _Compiler())
+
+
+def pytest_ignore_collect(collection_path):
+    return collection_path.parts[-2:] == ("tests", "pytorch") or None
 
 
 def _is_left_out(item):
