@@ -5,8 +5,8 @@ from typing import Any
 
 from mesh.kernels.common.tile import transpose_four
 from mesh.kernels.core.jit import F32, Const, F, Team, inline, is_same, share
-from mesh.kernels.core.manifest import Launch, kernel
-from mesh.kernels.core.tensor import Tensor
+from mesh.kernels.core.manifest import Launch, kernel, strided_extent
+from mesh.kernels.core.tensor import Tensor, merge_axes
 
 
 class Elementwise(IntEnum):
@@ -28,14 +28,7 @@ def elementwise(
     assert all(operand.shape == out.shape for operand in operands)
     assert (a is None) == (kind is Elementwise.FILL)
     assert (b is None) == (kind in (Elementwise.FILL, Elementwise.COPY, Elementwise.SCALE))
-    # Axes that run on from each other in every operand become one.
-    axes: list[tuple[int, ...]] = []
-    for axis, length in enumerate(out.shape):
-        strides = tuple(operand.strides[axis] for operand in operands)
-        if axes and axes[-1][1:] == tuple(length * stride for stride in strides):
-            axes[-1] = axes[-1][0] * length, *strides
-        elif length > 1:
-            axes.append((length, *strides))
+    axes = merge_axes(zip(out.shape, *(operand.strides for operand in operands), strict=True))
     columns = zip(*[(1, 0, 0, 0)] * (4 - len(axes)), *axes, strict=True)
     return _elementwise(kind, out, a, b, s, *(number for column in columns for number in column))
 
@@ -46,10 +39,6 @@ def copy(source: Tensor, out: Tensor) -> Launch:
 
 def add(a: Tensor, b: Tensor, out: Tensor) -> Launch:
     return elementwise(Elementwise.ADD, out, a, b)
-
-
-def _extent(name: str) -> str:
-    return "1" + "".join(f" + (n{axis} - 1) * {name}{axis}" for axis in range(4))
 
 
 @inline
@@ -80,8 +69,8 @@ def _transpose(
 
 @kernel(
     "blocks(n0 * n1 * n2 * blocks(n3, 4))",
-    reads={"a": _extent("a"), "b": _extent("b")},
-    writes={"out": _extent("out")},
+    reads={"a": strided_extent("a"), "b": strided_extent("b")},
+    writes={"out": strided_extent("out")},
     optional=("a", "b"),
     strided=("out", "a", "b"),
     in_place=True,

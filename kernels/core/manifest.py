@@ -27,6 +27,11 @@ def _blocks_of_threads(items: int, each: int = THREADS) -> int:
     return blocks(items, each)
 
 
+def strided_extent(name: str) -> str:
+    """The formula for a tensor of four axes, with lengths n0 to n3 and strides NAME0 to NAME3."""
+    return "1" + "".join(f" + (n{axis} - 1) * {name}{axis}" for axis in range(4))
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """A Python function, and its twin of the same name in the .cu file beside it.

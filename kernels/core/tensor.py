@@ -1,6 +1,7 @@
 """A strided view of a backend's memory."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,17 @@ FLOAT = np.dtype(np.float32)
 
 def dense_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def merge_axes(axes: Iterable[Shape]) -> list[Shape]:
+    """An axis is its length, and its stride in each of some tensors. Those that run on in all become one."""
+    merged: list[Shape] = []
+    for length, *strides in axes:
+        if merged and merged[-1][1:] == tuple(length * stride for stride in strides):
+            merged[-1] = merged[-1][0] * length, *strides
+        elif length > 1:
+            merged.append((length, *strides))
+    return merged
 
 
 @dataclass(eq=False)

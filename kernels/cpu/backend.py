@@ -101,12 +101,10 @@ class CpuBackend:
         for launch in launches:
             launch.require_device(self.name)
             words += entry_of(launch.kernel, launch.variant.constants).address, len(launch.arguments)
-            for name, value in launch.arguments.items():
-                if isinstance(value, Tensor) and isinstance(value.memory, _Alias):
-                    aliases.append((len(words), value.memory, value.offset * value.dtype.itemsize))
-                words.append(
-                    value.address if isinstance(value, Tensor) else _word(launch.scalars.get(name, 0))
-                )
+            for given, value in zip(launch.arguments.values(), launch.values().values(), strict=True):
+                if isinstance(given, Tensor) and isinstance(given.memory, _Alias):
+                    aliases.append((len(words), given.memory, given.offset * given.dtype.itemsize))
+                words.append(_word(value))
         script = np.array(words, np.int64)
         perform, cells = partial(self._pool.run, self._pool.address, script.ctypes.data), script.data
 

@@ -18,7 +18,7 @@ from mesh.kernels.core.backend import Relaunch
 from mesh.kernels.core.jit import SCRATCH_BYTES, pointer_to
 from mesh.kernels.core.manifest import Launch
 from mesh.kernels.cpu.compiler import c_function, entry_of
-from mesh.kernels.cpu.thread_pool import call_kernel
+from mesh.kernels.cpu.thread_pool import call_kernel, new_scratch
 
 # Below this many bytes, other threads cost more than they save.
 _SHARED_BYTES = 1 << 16
@@ -31,8 +31,8 @@ class _Scratch(threading.local):
 
     def address_for(self, parts: int) -> int:
         if parts > self.parts:
-            self._memory = np.zeros(parts * SCRATCH_BYTES + 64, np.uint8)
-            self.parts, self.address = parts, self._memory.ctypes.data + -self._memory.ctypes.data % 64
+            self._memory = new_scratch(parts)
+            self.parts, self.address = parts, self._memory.ctypes.data
         return self.address
 
 
@@ -44,10 +44,8 @@ def prepare(launch: Launch, openmp: ctypes.CDLL) -> Relaunch:
     launch.require_device("cpu")
     entry, work = entry_of(launch.kernel, launch.variant.constants).address, _worker()
     words = struct.Struct(f"{_ARGUMENTS}q{launch.kernel.word_format}")
-    is_large, buffer = (
-        sum(access.size for access in launch.accesses) >= _SHARED_BYTES,
-        ctypes.c_char * words.size,
-    )
+    is_large = sum(access.size for access in launch.accesses) >= _SHARED_BYTES
+    buffer = ctypes.c_char * words.size
     alone, together = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(work.address), openmp.GOMP_parallel
 
     def relaunch(values: Sequence[int | float], threads: int) -> None:

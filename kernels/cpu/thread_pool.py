@@ -22,6 +22,7 @@ from mesh.kernels.common.system import (
     sem_wait,
     store_release,
 )
+from mesh.kernels.core.backend import Array
 from mesh.kernels.core.jit import I64, SCRATCH_BYTES, inline, intrinsic, pointer_to
 from mesh.kernels.cpu.compiler import c_function
 
@@ -34,13 +35,19 @@ _BEGIN, _END = 1, 2
 _SPINS = 2000
 
 
+def new_scratch(threads: int) -> Array:
+    """Each thread's SCRATCH_BYTES, from the start of a cache line."""
+    raw = np.zeros(threads * SCRATCH_BYTES + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :]
+
+
 class ThreadPool:
     """One thread at a time may call `run(address, script)`."""
 
     def __init__(self, threads: int) -> None:
-        scratch = np.zeros(threads * SCRATCH_BYTES + 64, np.uint8)
+        scratch = new_scratch(threads)
         words = np.zeros(_SEMAPHORES + threads * _LINE, np.int64)
-        words[_PARTS], words[_SCRATCH] = threads, scratch.ctypes.data + -scratch.ctypes.data % 64
+        words[_PARTS], words[_SCRATCH] = threads, scratch.ctypes.data
         self.address = words.ctypes.data
         self._lead = c_function(_lead, types.void(types.int64, types.int64))
         self.run = self._lead.ctypes

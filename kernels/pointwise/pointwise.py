@@ -10,8 +10,8 @@ from numba.core import cgutils
 
 from mesh.kernels.common.system import call_address
 from mesh.kernels.core.jit import F32, I64, Team, address_of, blocks, inline, intrinsic, pointer_to, share
-from mesh.kernels.core.manifest import Launch, kernel
-from mesh.kernels.core.tensor import Tensor
+from mesh.kernels.core.manifest import Launch, kernel, strided_extent
+from mesh.kernels.core.tensor import Tensor, merge_axes
 from mesh.kernels.cpu.compiler import c_function
 from mesh.kernels.pointwise import functions, layers
 from mesh.kernels.pointwise.language import FORMULAS, cuda_source
@@ -50,14 +50,8 @@ def pointwise(formula: Any, out: Tensor, *operands: Tensor | float) -> Launch:
 
 
 def merged_axes(shape: tuple[int, ...], strides: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
-    """Each axis as its length and strides, in the first tensor's order. Axes that run on become one."""
-    axes: list[tuple[int, ...]] = []
-    for length, *steps in sorted(zip(shape, *strides, strict=True), key=lambda axis: -axis[1]):
-        if axes and axes[-1][1:] == tuple(length * step for step in steps):
-            axes[-1] = axes[-1][0] * length, *steps
-        elif length > 1:
-            axes.append((length, *steps))
-    return axes
+    """In the order in which the first tensor is stored."""
+    return merge_axes(sorted(zip(shape, *strides, strict=True), key=lambda axis: -axis[1]))
 
 
 # Each formula's copy of `_loop` has its own values for these two.
@@ -108,14 +102,10 @@ def _fetch(layout: I64, i0: int, i1: int, i2: int, i3: int, count: int, spare: F
     return spare
 
 
-def _extent(name: str) -> str:
-    return "1" + "".join(f" + (n{axis} - 1) * {name}{axis}" for axis in range(AXES))
-
-
 @kernel(
     "blocks(n0 * n1 * n2 * blocks(n3, 4))",
-    reads={name: _extent(name) for name in _OPERANDS},
-    writes={"out": _extent("out")},
+    reads={name: strided_extent(name) for name in _OPERANDS},
+    writes={"out": strided_extent("out")},
     optional=tuple(_OPERANDS),
     strided=("out", *_OPERANDS),
     in_place=True,

@@ -68,10 +68,8 @@ def trials() -> Iterator[Trial]:
     plans = [("layers", *way) for way in ways]
     if importlib.util.find_spec("torch"):
         # PyTorch is slow to start, so it runs only alone and through the kills.
-        usable = {"cpu", "cuda"} if len(ways) > 4 and _pytorch_has_gpu() else {"cpu"}
-        plans += [
-            ("PyTorch", on, killed) for on, killed in ways if (killed or len(on) == 1) and set(on) <= usable
-        ]
+        brief = [(on, killed) for on, killed in ways if killed or len(on) == 1]
+        plans += [("PyTorch", on, killed) for on, killed in brief if "cuda" not in on or _pytorch_has_gpu()]
     with tempfile.TemporaryDirectory(prefix="mesh-") as folder:
         x, job = uniform(1, 500 * 64, 1.0).reshape(500, 8, 8, 1), Path(folder, "job.toml")
         np.savez(job.with_name("data.npz"), x=x, y=x[:, 3, 2:6, 0].argmax(axis=1))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mesh.kernels.core.jit import blocks
 from mesh.kernels.linalg.matmul import matmul
 from mesh.views.pytorch.exact.errors import not_covered
 from mesh.views.pytorch.exact.launch import launch
@@ -25,7 +26,7 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None
     if 0 < terms <= CHAIN:
         launch(matmul, a, b, out := a.new_empty(shape) if out is None else out, bias)
         return out
-    parts = a.new_empty(-(-terms // CHAIN), *shape)
+    parts = a.new_empty(blocks(terms, CHAIN), *shape)
     for part, left, right in zip(parts, a.split(CHAIN, -1), b.split(CHAIN, -2), strict=False):
         launch(matmul, left, right, part)
     total = sums(parts, (0,))[0]
