@@ -148,7 +148,6 @@ class Client:
         socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         with socket, socket.get_monitor_socket() as events:
             socket.linger = events.linger = 0
-            socket.immediate = True
             if self._keys:
                 self._keys.dial(socket, (Role.OPERATOR, Role.PEER, Role.MONITOR))
             try:
@@ -161,30 +160,32 @@ class Client:
     def _exchange(
         self, socket: zmq.Socket[bytes], events: zmq.Socket[bytes], request: Request, frame: wire.Frame
     ) -> dict[str, Any]:
-        """Resend until the final answer. The peer applies a request once, and says if it is still at it."""
-        resend_s, deadline_s, seen = 0.0, time.monotonic() + self.timeout, 0
-        dialer = Dialer(socket, self.endpoint, 20)
-        while (now_s := time.monotonic()) < deadline_s:
+        """Resend until the final answer. The peer applies a request once, and says if it is still at it.
+
+        A peer that exits hangs up just after its answer. ZeroMQ would then drop that answer unread if the
+        socket were `immediate`, or if it were told to dial again.
+        """
+        resend_s, deadline_s, seen, is_connected = 0.0, time.monotonic() + self.timeout, 0, False
+        dialer, poller = Dialer(socket, self.endpoint, 20), zmq.Poller()
+        poller.register(socket, zmq.POLLIN)
+        poller.register(events, zmq.POLLIN)
+        while time.monotonic() < deadline_s:
             dialer.advance(0.02)
-            ready = socket.poll(20, zmq.POLLIN | (zmq.POLLOUT if now_s >= resend_s else 0))
-            if ready & zmq.POLLIN:
-                reply = wire.decode(socket.recv())
-                if isinstance(reply, Rejection):
-                    raise Refused(reply.reason)
-                if isinstance(reply, Reply) and reply.id == request.id:
-                    if reply.error:
-                        raise Refused(reply.error)
+            poller.poll(20)
+            event = int.from_bytes(events.recv_multipart()[0][:2], "little") if events.poll(0) else 0
+            while socket.poll(0):
+                if reply := _reply_to(request, socket.recv()):
                     if reply.final:
                         return reply.result
                     deadline_s = time.monotonic() + self.timeout
-            elif ready & zmq.POLLOUT and _try_send(socket, frame):
-                resend_s = now_s + min(_RESEND_S, self.timeout / 3)
-            while events.poll(0):
-                event = int.from_bytes(events.recv_multipart()[0][:2], "little")
-                dialer.note(event)
-                seen |= event
-            if seen & zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            dialer.note(event)
+            seen |= event
+            if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
                 raise Refused(f"{self.endpoint} does not know our key")
+            if event in (zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_DISCONNECTED):
+                is_connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+            if is_connected and time.monotonic() >= resend_s and _try_send(socket, frame):
+                resend_s = time.monotonic() + min(_RESEND_S, self.timeout / 3)
         raise Unreachable(self._why_silent(seen, dialer))
 
     def _why_silent(self, seen: int, dialer: Dialer) -> str:
@@ -200,6 +201,18 @@ class Client:
             cause = "has other keys than ours, or none" if self._keys else "needs --keys"
             return f"{self.endpoint} ended the handshake: it {cause}, has too many clients, or is not a peer"
         return f"{self.endpoint} did not answer in {self.timeout:g} s: it is stopped, or is not a peer"
+
+
+def _reply_to(request: Request, frame: bytes) -> Reply | None:
+    """Raises Refused if the frame declines the request."""
+    reply = wire.decode(frame)
+    if isinstance(reply, Rejection):
+        raise Refused(reply.reason)
+    if not (isinstance(reply, Reply) and reply.id == request.id):
+        return None
+    if reply.error:
+        raise Refused(reply.error)
+    return reply
 
 
 def _try_send(socket: zmq.Socket[bytes], frame: wire.Frame) -> bool:

@@ -29,6 +29,8 @@ def test_survivors_cover_and_a_peer_with_an_empty_folder_takes_its_shards_back(m
     group.kill(victim)
     group.until(1, lambda status: status["covering"] == [victim])
     covered = group.advance(1, 100)["step"]
+    # Only an audited state is copied. Before the first one, the newcomer would compute every step.
+    group.until(1, lambda status: (status["agreed_step"] or 0) >= covered)
     shutil.rmtree(group.state(victim))
     group.start(victim)
     group.until(victim, lambda status: status["step"] > covered and status["counters"]["steps"] > 20)

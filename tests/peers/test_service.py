@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from mesh.ops import rate_to_bits
-from mesh.peers import AsyncClient, Op, Refused
+from mesh.peers import AsyncClient, Client, Op, Refused, client
 from tests.support.daemons import environment, mesh
 from tests.support.jobs import noise, undisturbed
 
@@ -150,3 +150,13 @@ def test_control_commands_import_nothing_heavy(make_group):
     report = subprocess.run(command, capture_output=True, text=True, check=True, env=environment()).stderr
     imported = {line.split("|")[-1].strip() for line in report.splitlines()}
     assert "zmq" in imported and not imported & {"numba", "numpy", "duckdb", "asyncio"}
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_client_that_runs_again_only_after_the_daemon_has_exited_gets_its_answer(
+    make_group, monkeypatch, host
+):
+    group, send = make_group(1), client._try_send
+    monkeypatch.setattr(client, "_try_send", lambda *what: send(*what) and group.exit_status(0) == 0)
+    Client(group.endpoints[0].replace("127.0.0.1", host), timeout=30).stop()
+    assert group.exit_status(0) == 0

@@ -91,7 +91,8 @@ def test_a_daemon_hangs_up_on_an_unfinished_request_of_over_8_mib(make_group, ip
         time.sleep(0.3)
         assert "hung up" not in group.log(0)
         with pytest.raises(ConnectionError):
-            plain.sendall(part * 40)
+            # What came before the watchdog first saw this connection is not counted.
+            plain.sendall(part * 140)
             while plain.recv(4096):
                 pass
             raise ConnectionAbortedError
