@@ -24,9 +24,9 @@ __device__ inline i64 peel(i64& index, i64 count) {
   return rest;
 }
 
-// N neighbours in memory, moved by one instruction.
+// N neighbours in memory, of which one instruction moves up to four.
 template <int N>
-struct alignas(4 * N) Run {
+struct alignas(N < 4 ? 4 * N : 16) Run {
   float at[N];
 
   __device__ static Run of(const float* address) { return *reinterpret_cast<const Run*>(address); }

@@ -25,10 +25,10 @@ TILE_ROWS = (0, 10, 8, 0, 6) if MOST_VECTORS == 4 else (0, 10, 6)
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _VECTOR, _INDICES = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_I32, LANES)
-_ZERO, _FMA = ir.Constant(_VECTOR, None), f"llvm.fma.v{LANES}f32"
+_ZERO = ir.Constant(_VECTOR, None)
 
 
-class _Emitter:
+class Emitter:
     def __init__(self, builder: Any) -> None:
         self.builder = builder
 
@@ -63,6 +63,9 @@ class _Emitter:
             self.builder.store(value, address, align=4)
         else:
             self.call(f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, address, _I32(4), mask)
+
+    def fma(self, a: Any, b: Any, c: Any) -> Any:
+        return self.call(f"llvm.fma.v{LANES}f32", _VECTOR, a, b, c)
 
     def prefetch(self, pointer: Any, vector: int) -> None:
         self.call("llvm.prefetch.p0", ir.VoidType(), self.vector_at(pointer, vector), *map(_I32, (0, 3, 1)))
@@ -104,7 +107,7 @@ class _Emitter:
                 for i in rows:
                     left = self.splat(builder.load(self.at(starts[i], along)))
                     for j in across:
-                        grown = self.call(_FMA, _VECTOR, left, right[j], builder.load(sums[i, j]))
+                        grown = self.fma(left, right[j], builder.load(sums[i, j]))
                         builder.store(grown, sums[i, j])
         with builder.if_then(cgutils.is_not_null(builder, bias)):
             each(lambda value, _, j: builder.fadd(value, self.load(bias, j, masks[j])))
@@ -136,7 +139,7 @@ def multiply_tile(_typing: Any, vectors: Any, factors: Any, finish: Any) -> Any:
             ):
                 for branch, is_whole in zip(branches, (True, False), strict=True):
                     with branch:
-                        _Emitter(builder).tile(count, factors, finish, is_whole)
+                        Emitter(builder).tile(count, factors, finish, is_whole)
 
     return types.void(types.int64, factors, finish), emit
 
@@ -146,7 +149,7 @@ def copy_lanes(_typing: Any, source: Any, target: Any, first: Any, end: Any) -> 
     """Fill one vector from `source`, but with zeros before lane `first` and from lane `end` on."""
 
     def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
-        emitter = _Emitter(builder)
+        emitter = Emitter(builder)
         mask = builder.and_(builder.not_(emitter.mask(values[2], 0)), emitter.mask(values[3], 0))
         value = emitter.load(values[0], 0, mask)
         builder.store(value, emitter.vector_at(values[1], 0), align=4)
@@ -159,7 +162,7 @@ def sum_lanes(_typing: Any, source: Any, stride: Any, rows: Any, target: Any) ->
     """Add one vector of each row, in order and from zero."""
 
     def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
-        emitter, total = _Emitter(builder), cgutils.alloca_once_value(builder, _ZERO)
+        emitter, total = Emitter(builder), cgutils.alloca_once_value(builder, _ZERO)
         with cgutils.for_range(builder, values[2]) as row:
             term = emitter.load(emitter.at(values[0], builder.mul(row.index, values[1])), 0, None)
             builder.store(builder.fadd(builder.load(total), term), total)

@@ -56,6 +56,12 @@ class Kernel:
     constants: Mapping[str, Sequence[int]] = field(default_factory=dict)
     #: Named tuples of template arguments for the CUDA twin alone. It gives the CPU's bits under each.
     tunings: Sequence[Any] = ((),)
+    #: Whether the CUDA twin picks its instructions by GENERATION.
+    tensor_cores: bool = False
+    #: The bytes of dynamic shared memory that its path for Hopper takes.
+    hopper_shared: str = "0"
+    #: Whether its blocks go through the grid in a loop, so that only those that fit at once are launched.
+    persistent: bool = False
     #: Gives the CUDA source that comes before the twin's file, for a tuning.
     preamble: Callable[[Any], str] = lambda _tuning: ""
     #: The name that `mesh kernels` lists, where that is not the file's and the function's.

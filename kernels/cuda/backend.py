@@ -4,7 +4,7 @@ import ctypes
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import driver
@@ -38,10 +38,32 @@ def identify(device: object) -> tuple[str, str]:
     return arch, name
 
 
-def load(variant: Variant, image: nvrtc.Image) -> object:
+class Loaded(NamedTuple):
+    function: object
+    shared_bytes: int
+    most_blocks: float
+
+    def sizes(self, launch: Launch) -> tuple[int, int, int]:
+        """The grid, the block and the dynamic shared memory."""
+        grid = int(min(launch.grid, self.most_blocks))
+        return grid, launch.variant.evaluate(launch.kernel.block), self.shared_bytes
+
+
+def load(variant: Variant, image: nvrtc.Image, device: object, arch: str) -> Loaded:
     """Into the current context."""
     module = call(driver.cuModuleLoadData, image.cubin)
-    return call(driver.cuModuleGetFunction, module, nvrtc.entry_name(variant).encode())
+    function = call(driver.cuModuleGetFunction, module, nvrtc.entry_name(variant).encode())
+    if shared_bytes := nvrtc.dynamic_shared_bytes(variant, arch):
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        call(driver.cuFuncSetAttribute, function, limit, shared_bytes)
+    if not variant.kernel.persistent:
+        return Loaded(function, shared_bytes, math.inf)
+    block, count = (
+        variant.evaluate(variant.kernel.block),
+        driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+    )
+    each = call(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, block, shared_bytes)
+    return Loaded(function, shared_bytes, each * call(driver.cuDeviceGetAttribute, count, device))
 
 
 class _Graph:
@@ -82,13 +104,13 @@ class CudaBackend:
             call(driver.cuInit, 0)
         except RuntimeError as error:
             raise DeviceError("the NVIDIA driver's library, libcuda, was not found") from error
-        device = call(driver.cuDeviceGet, 0)
+        self._device = device = call(driver.cuDeviceGet, 0)
         self.arch, self.description = identify(device)
         call(driver.cuCtxSetCurrent, call(driver.cuDevicePrimaryCtxRetain, device))
         self.capacity = int(call(driver.cuDeviceTotalMem, device))
         self.pass_bytes = self.capacity // 8
         self.stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        self._functions: dict[Variant, object] = {}
+        self._functions: dict[Variant, Loaded] = {}
         self._pinned: dict[int, Array] = {}
         self._lent: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
@@ -176,14 +198,14 @@ class CudaBackend:
     def _load(self, variants: set[Variant]) -> None:
         missing = list(variants - self._functions.keys())
         for variant, image in zip(missing, nvrtc.images(missing, self.arch), strict=True):
-            self._functions[variant] = load(variant, image)
+            self._functions[variant] = load(variant, image, self._device, self.arch)
 
     def _add_node(self, graph: object, launch: Launch, after: list[object]) -> object:
         values = [_argument(value) for name, value in launch.values().items() if name in launch.kernel.layout]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        node = driver.CUDA_KERNEL_NODE_PARAMS()
-        node.func, node.kernelParams = self._functions[launch.variant], ctypes.addressof(pointers)
-        node.gridDimX, node.blockDimX = launch.grid, launch.variant.evaluate(launch.kernel.block)
+        node, loaded = driver.CUDA_KERNEL_NODE_PARAMS(), self._functions[launch.variant]
+        node.func, node.kernelParams = loaded.function, ctypes.addressof(pointers)
+        node.gridDimX, node.blockDimX, node.sharedMemBytes = loaded.sizes(launch)
         node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
         return call(driver.cuGraphAddKernelNode, graph, after or None, len(after), node)
 

@@ -13,14 +13,15 @@ from cuda.bindings import driver
 from mesh.kernels.core.backend import Relaunch
 from mesh.kernels.core.manifest import Launch, Variant
 from mesh.kernels.cuda import nvrtc
-from mesh.kernels.cuda.backend import call, identify, load
+from mesh.kernels.cuda.backend import Loaded, call, identify, load
 
 
 def prepare(launch: Launch, ordinal: int) -> Relaunch:
     """For that device's primary context, which is the one that CUDA's runtime uses."""
     launch.require_device("cuda")
-    context, function = _context(ordinal), _function(launch.variant, ordinal)
-    sizes = launch.grid, 1, 1, launch.variant.evaluate(launch.kernel.block), 1, 1, 0
+    context, loaded = _context(ordinal), _loaded(launch.variant, ordinal)
+    grid, block, shared_bytes = loaded.sizes(launch)
+    function, sizes = loaded.function, (grid, 1, 1, block, 1, 1, shared_bytes)
     words, lock = struct.Struct(launch.kernel.word_format), threading.Lock()
     cells = ctypes.create_string_buffer(words.size)
     places = [8 * place for place, name in enumerate(launch.arguments) if name in launch.kernel.layout]
@@ -41,10 +42,10 @@ def _context(ordinal: int) -> Any:
 
 
 @cache
-def _function(variant: Variant, ordinal: int) -> object:
-    arch, _ = identify(call(driver.cuDeviceGet, ordinal))
+def _loaded(variant: Variant, ordinal: int) -> Loaded:
+    arch, _ = identify(device := call(driver.cuDeviceGet, ordinal))
     with _current(_context(ordinal)):
-        return load(variant, *nvrtc.images([variant], arch))
+        return load(variant, nvrtc.images([variant], arch)[0], device, arch)
 
 
 @contextmanager

@@ -22,6 +22,9 @@ _OPTIONS = (
     *("--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"),
 )
 _USAGE = struct.Struct("<II")
+_HOPPER = 90
+#: The newest instructions that tensor cores are given. Lowering it runs an older card's path on a newer one.
+newest_generation = _HOPPER
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,16 @@ def source(variant: Variant) -> str:
         f'\nextern "C" __global__ void __launch_bounds__({bounds}) {entry_name(variant)}({parameters}) {{\n'
         f"  twin::{call}({', '.join(f'{name}_' for name in layout)});\n}}\n"
     )
+
+
+def generation(arch: str) -> int:
+    """No later card has Hopper's own instructions."""
+    capability = int(arch.removeprefix("sm_"))
+    return min(capability if capability <= _HOPPER else 80, newest_generation)
+
+
+def dynamic_shared_bytes(variant: Variant, arch: str) -> int:
+    return variant.evaluate(variant.kernel.hopper_shared) if generation(arch) == _HOPPER else 0
 
 
 def images(variants: Iterable[Variant], arch: str) -> list[Image]:
@@ -74,7 +87,9 @@ def _image(variant: Variant, arch: str) -> Image:
     """Cached by its source, the options, the compiler's version and `arch`."""
     text = source(variant).encode()
     headers = _headers()
-    options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={arch}")]
+    target = f"--gpu-architecture={arch}" + "a" * bool(dynamic_shared_bytes(variant, arch))
+    paths = [f"-DGENERATION={generation(arch)}"] * variant.kernel.tensor_cores
+    options = [option.encode() for option in (*_OPTIONS, target, *paths)]
     key = hashlib.sha256(repr((text, headers, options, version())).encode()).hexdigest()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep-mesh"
     cached = cache / f"{variant.kernel.name}-{key[:32]}.image"

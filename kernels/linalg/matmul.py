@@ -29,14 +29,17 @@ def piece_length(terms: int, pieces: int) -> int:
     return 4 * blocks(terms, 4 * pieces)
 
 
-def matmul(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> Launch:
-    """out = a b + bias, for matrices or stacks of them, with any strides but that of out's columns."""
-    return _launch(_stacked(a), _stacked(b), out.widen(5).permute(1, 2, 0, 3, 4), bias)
+def matmul(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None, resume: bool = False) -> Launch:
+    """out = a b + bias, for matrices or stacks of them, with any strides but that of out's columns.
+
+    With `resume`, the chains go on from `out`, so a sum in several launches has the bits of one.
+    """
+    return _launch(_stacked(a), _stacked(b), out.widen(5).permute(1, 2, 0, 3, 4), bias, resume)
 
 
 def matmul_in_pieces(a: Tensor, b: Tensor, out: Tensor) -> Launch:
     """For stacks with one axis. `out` has a second one, with a matrix for each piece."""
-    return _launch(_stacked(a), _stacked(b), out.widen(5), None)
+    return _launch(_stacked(a), _stacked(b), out.widen(5), None, False)
 
 
 def _stacked(matrices: Tensor) -> Tensor:
@@ -51,7 +54,7 @@ def _has_quads(matrices: Tensor) -> bool:
     return rows.strides[3] == 1 and not any(n % 4 for n in (rows.offset, rows.shape[3], *rows.strides[:3]))
 
 
-def _launch(a: Tensor, b: Tensor, c: Tensor, bias: Tensor | None) -> Launch:
+def _launch(a: Tensor, b: Tensor, c: Tensor, bias: Tensor | None, resume: bool) -> Launch:
     (outer, inner, m, k), n, pieces = a.shape, b.shape[3], c.shape[2]
     assert b.shape == (outer, inner, k, n) and c.shape == (outer, inner, pieces, m, n)
     assert n == 1 or c.strides[4] == 1
@@ -59,13 +62,13 @@ def _launch(a: Tensor, b: Tensor, c: Tensor, bias: Tensor | None) -> Launch:
     b_along_k = b.strides[3] != 1 and b.strides[2] == 1
     length, quads = piece_length(k, pieces), _has_quads(a) and _has_quads(b)
     return product(
-        *(a, b, c, bias, None, outer, inner, pieces, m, n, k, length, False),
+        *(a, b, c, bias, None, outer, inner, pieces, m, n, k, length, False, resume),
         *(*a.strides, *b.strides, *c.strides[:4]),
         tuning=choose_tiling(outer * inner * pieces, m, n, length, a_along_k, b_along_k, quads),
     )
 
 
-_C_EXTENT = "(outer - 1) * c_outer + (inner - 1) * c_inner + (pieces - 1) * c_piece + (m - 1) * c_row + n"
+C_EXTENT = "(outer - 1) * c_outer + (inner - 1) * c_inner + (pieces - 1) * c_piece + (m - 1) * c_row + n"
 
 
 @kernel(
@@ -76,16 +79,16 @@ _C_EXTENT = "(outer - 1) * c_outer + (inner - 1) * c_inner + (pieces - 1) * c_pi
         "a": "(outer - 1) * a_outer + (inner - 1) * a_inner + (m - 1) * a_row + (k - 1) * a_step + 1",
         "b": "(outer - 1) * b_outer + (inner - 1) * b_inner + (k - 1) * b_step + (n - 1) * b_column + 1",
         "bias": "n",
-        "gate": _C_EXTENT,
+        "gate": C_EXTENT,
     },
-    writes={"c": _C_EXTENT},
+    writes={"c": C_EXTENT},
     optional=("bias", "gate"),
     strided=("a", "b", "c", "gate"),
     tunings=TILINGS,
 )
 def product(
     team: Team, a: F32, b: F32, c: F32, bias: F32, gate: F32,
-    outer: int, inner: int, pieces: int, m: int, n: int, k: int, length: int, rectify: int,
+    outer: int, inner: int, pieces: int, m: int, n: int, k: int, length: int, rectify: int, resume: int,
     a_outer: int, a_inner: int, a_row: int, a_step: int,
     b_outer: int, b_inner: int, b_step: int, b_column: int,
     c_outer: int, c_inner: int, c_piece: int, c_row: int,
@@ -133,7 +136,7 @@ def product(
                     for j in range(j0, j0 + width, columns):
                         factors = start, a_offsets, 1, 0, a_steps, packed + (j - j0) * depth, 1, depth
                         finish = (
-                            c + c_at + j, c_offsets, min(columns, n - j), turn > 0,
+                            c + c_at + j, c_offsets, min(columns, n - j), turn > 0 or resume != 0,
                             bias + j if is_last and bias else nothing, is_last and rectify != 0,
                             gate + c_at + j if is_last and gate else nothing,
                         )  # fmt: skip

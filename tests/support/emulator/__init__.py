@@ -1,7 +1,7 @@
-"""Run exact mode's launches from their CUDA source, compiled for the host by g++.
+"""Run launches from their CUDA source, compiled for the host by g++.
 
 That finds faults in a twin's indices and order without a GPU. It says nothing of NVRTC, of the driver, of
-races, or of PyTorch's own CUDA operators.
+races, of PyTorch's own CUDA operators, or of whether tensor_cores.cuh here matches the hardware.
 """
 
 import ctypes
@@ -17,19 +17,21 @@ import pytest
 
 from mesh.kernels import source_files
 from mesh.kernels.cpu import eager
+from mesh.kernels.cpu.backend import CpuBackend
 
 _FOLDER = tempfile.TemporaryDirectory(prefix="mesh-emulator-")
 # A GPU faults on a vector that is not aligned.
 _OPTIONS = "-O1", "-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-w"
 _OPTIONS += "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-shared", "-fPIC"
+_MULTIPROCESSORS = 2
 _on_the_cpu, _is_on = eager.prepare, []
 
 
 @functools.cache
-def _compiled(variant):
+def _compiled(variant, generation):
     from mesh.kernels.cuda import nvrtc
 
-    kernel, library = variant.kernel, Path(_FOLDER.name, f"{nvrtc.entry_name(variant)}.so")
+    kernel, library = variant.kernel, Path(_FOLDER.name, f"{nvrtc.entry_name(variant)}-{generation}.so")
     places = {name: place for place, name in enumerate(kernel.parameters)}
     arguments = ", ".join(f"*({kind}*)(words + {8 * places[name]})" for name, kind in kernel.layout.items())
     source = f"""{nvrtc.source(variant)}
@@ -38,31 +40,36 @@ extern "C" void emulate(char* given, unsigned grid, unsigned size) {{
   words = given;
   emulator::run(grid, size, [] {{ {nvrtc.entry_name(variant)}({arguments}); }});
 }}"""
-    headers = [f"-I{folder}" for folder in {path.parent for path in source_files("*.cuh")}]
-    command = (
-        "g++",
-        *_OPTIONS,
-        *headers,
-        "-include",
-        Path(__file__).with_suffix(".h"),
-        "-xc++",
-        "-",
-        "-o",
-        library,
-    )
+    folders = Path(__file__).parent, *{path.parent for path in source_files("*.cuh")}
+    macros = f"-DGENERATION={generation}", f"-DSHARED_BYTES={variant.evaluate(kernel.hopper_shared)}"
+    headers = *(f"-I{folder}" for folder in folders), "-include", "cuda.h"
+    command = "g++", *_OPTIONS, *macros, *headers, "-xc++", "-", "-o", library
     subprocess.run(command, input=source, text=True, check=True)
     return ctypes.CDLL(library).emulate
 
 
+def _emulate(launch, values, generation=90):
+    kernel = launch.kernel
+    grid = min(launch.grid, _MULTIPROCESSORS) if kernel.persistent else launch.grid
+    run = _compiled(launch.variant, generation * kernel.tensor_cores)
+    run(struct.pack(kernel.word_format, *values), grid, launch.variant.evaluate(kernel.block))
+
+
+class EmulatedBackend(CpuBackend):
+    def __init__(self, generation=90):
+        pytest.importorskip("cuda")
+        if not shutil.which("g++"):
+            pytest.skip("needs g++")
+        super().__init__()
+        self._generation = generation
+
+    def bind(self, launches):
+        return lambda: [_emulate(launch, launch.values().values(), self._generation) for launch in launches]
+
+
 def _prepare(launch, openmp):
-    usual, sizes = _on_the_cpu(launch, openmp), (launch.grid, launch.variant.evaluate(launch.kernel.block))
-
-    def relaunch(values, threads):
-        if not _is_on:
-            return usual(values, threads)
-        return _compiled(launch.variant)(struct.pack(launch.kernel.word_format, *values), *sizes)
-
-    return relaunch
+    usual = _on_the_cpu(launch, openmp)
+    return lambda values, threads: _emulate(launch, values) if _is_on else usual(values, threads)
 
 
 @contextmanager

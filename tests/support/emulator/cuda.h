@@ -11,7 +11,7 @@
 #define __shared__ static
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
-static struct { unsigned x; } threadIdx, blockIdx, blockDim;
+static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
 
 template <typename To, typename From>
 static To same_bits(From from) {
@@ -24,6 +24,14 @@ static float __int_as_float(int x) { return same_bits<float>(x); }
 static long long __double_as_longlong(double x) { return same_bits<long long>(x); }
 static double __longlong_as_double(long long x) { return same_bits<double>(x); }
 static unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
+static int __ffs(unsigned x) { return __builtin_ffs(x); }
+static unsigned atomicAdd(unsigned* word, unsigned more) { return (*word += more) - more; }
+static void __threadfence_block() {}
+static unsigned __byte_perm(unsigned a, unsigned b, unsigned picks) {
+  unsigned result = 0;
+  for (int i = 0; i < 4; i++) result |= ((1ull * b << 32 | a) >> 8 * (picks >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}
 template <typename T> static T min(T a, T b) { return a < b ? a : b; }
 template <typename T> static T max(T a, T b) { return a > b ? a : b; }
 
@@ -39,19 +47,23 @@ static bool has_ended[MOST], needs_coroutines;
 static jmp_buf restart;
 static void (*body)();
 
+static void yield() {
+  if (!_setjmp(threads[threadIdx.x])) _longjmp(scheduler, 1);
+}
+
 static void wait_at(Barrier& barrier) {
   // Threads run as plain calls until one first waits. No kernel has written global memory by then.
   if (!needs_coroutines) longjmp(restart, 1);
   unsigned turn = barrier.turn;
   for (barrier.waiting++; barrier.turn == turn;) {
     if (barrier.waiting == barrier.live) barrier.waiting = 0, barrier.turn++;
-    else if (!_setjmp(threads[threadIdx.x])) _longjmp(scheduler, 1);
+    else yield();
   }
 }
 
 static void run_thread() {
   for (;;) {
-    if (!_setjmp(threads[threadIdx.x])) _longjmp(scheduler, 1);
+    yield();
     body();
     has_ended[threadIdx.x] = true, block.live--, warps[threadIdx.x / 32].live--;
   }
@@ -76,7 +88,7 @@ static void run_block() {
 }
 
 static void run(unsigned grid, unsigned size, void (*kernel)()) {
-  body = kernel, blockDim.x = size;
+  body = kernel, blockDim.x = size, gridDim.x = grid;
   if (setjmp(restart)) needs_coroutines = true, start_threads();
   // Backwards, since no order of blocks may matter.
   for (blockIdx.x = grid; blockIdx.x--;) {
@@ -85,16 +97,27 @@ static void run(unsigned grid, unsigned size, void (*kernel)()) {
   }
 }
 
+// What each lane of this warp gives. Calls take turns with two tables, so one wait is enough.
+template <typename T>
+static const T* from_warp(T value) {
+  static T tables[2][MOST];
+  T* table = tables[warps[threadIdx.x / 32].turn % 2];
+  table[threadIdx.x] = value;
+  wait_at(warps[threadIdx.x / 32]);
+  return table + threadIdx.x / 32 * 32;
+}
+
 }  // namespace emulator
 
 static void __syncthreads() { emulator::wait_at(emulator::block); }
+static void __syncwarp() { emulator::wait_at(emulator::warps[threadIdx.x / 32]); }
 
 template <typename T>
-static T __shfl_xor_sync(unsigned, T value, int gap) {
-  static T values[emulator::MOST];
-  values[threadIdx.x] = value;
-  emulator::wait_at(emulator::warps[threadIdx.x / 32]);
-  value = values[threadIdx.x ^ gap];
-  emulator::wait_at(emulator::warps[threadIdx.x / 32]);
-  return value;
+static T __shfl_xor_sync(unsigned, T value, int gap) { return emulator::from_warp(value)[threadIdx.x % 32 ^ gap]; }
+
+static unsigned __ballot_sync(unsigned, bool vote) {
+  unsigned bits = 0;
+  const bool* votes = emulator::from_warp(vote);
+  for (int lane = 0; lane < 32; lane++) bits |= unsigned(votes[lane]) << lane;
+  return bits;
 }

@@ -1,0 +1,187 @@
+"""Quantise the factor of a product into bricks. Both factors have a row for each result, along the terms.
+
+A brick is 64 rows of one block, padded with zeros, as Hopper's tensor cores read it from shared memory:
+8 groups of rows, 2 planes (hi and lo), 8 chunks of terms, 8 rows and 16 bytes; then the rows' scales.
+A matrix is its bricks, by rows and then by block.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mesh.kernels.common.tile import transpose_four
+from mesh.kernels.core.jit import F32, I32, F, Team, blocks, inline, pointer_to, share
+from mesh.kernels.core.manifest import Launch, kernel
+from mesh.kernels.core.tensor import Shape, Tensor
+from mesh.kernels.fixed16.codes import BLOCK, halves, largest, scale_of
+from mesh.kernels.linalg.convolution import Window
+
+BRICK_ROWS = 64
+#: In words: a chunk of 8 rows, a plane of a group, a group, where the scales start, and a brick.
+CHUNK, PLANE, GROUP, SCALES, BRICK = 32, 256, 512, 4096, 4096 + BRICK_ROWS
+_TILE = BRICK_ROWS * BLOCK
+
+
+class _Reading(NamedTuple):
+    """Whether neighbours in memory are rows, and not terms."""
+
+    across: bool
+
+
+_READINGS = _Reading(False), _Reading(True)
+
+
+def brick_words(*shape: int) -> int:
+    """The int32s for a stack of matrices, whose last two axes are rows and terms."""
+    *stack, rows, terms = shape
+    return int(np.prod(stack)) * blocks(rows, BRICK_ROWS) * blocks(terms, BLOCK) * BRICK
+
+
+def quantize(x: Tensor, out: Tensor) -> Launch:
+    """`x` is a matrix or a stack of them, with any strides."""
+    x = x.widen(4)
+    return _matrices(x, out, *x.shape, *x.strides, tuning=_Reading(x.strides[2] == 1 != x.strides[3]))
+
+
+def window_shape(window: Window, images: Shape, places: Shape, shards: int = 0) -> Shape:
+    """Of the matrix that `quantize_windows` stands for."""
+    count, slots = images[0] * places[0] * places[1], window.size**2 * images[3]
+    return (shards, slots, count // shards) if shards else (count, slots)
+
+
+def quantize_windows(
+    window: Window, images: Tensor, places: Shape, spreads: bool, shards: int, out: Tensor
+) -> Launch:
+    """The matrix with a row for each of an image's `places`, and a term for each tap and channel.
+
+    The images are the window's large ones or, if it `spreads`, its small ones. A tap that meets no pixel
+    gives zeros. With `shards`, it is each shard's transpose, as a weight's gradient needs it.
+    """
+    count, *sizes = images.shape
+    stack, across = max(shards, 1), bool(shards)
+    rows, terms = window_shape(window, images.shape, places, shards)[-2:]
+    return _windows(
+        *(images, out, stack, rows, terms, count // stack, *sizes, *places, *window, spreads, across),
+        tuning=_Reading(across),
+    )
+
+
+@inline
+def _encode(tile: F32, pitch: int, rows: int, brick: I32, spare: F32) -> None:
+    """`tile` has a whole block of each real row."""
+    planes, chunks = pointer_to(np.int8, spare), pointer_to(np.int64, spare)
+    scales = pointer_to(np.float32, brick + SCALES)
+    for row in range(BRICK_ROWS):
+        if row < rows:
+            x = tile + row * pitch
+            scales[row], inverse = scale_of(largest(x, BLOCK))
+            for term in range(BLOCK):
+                planes[term], planes[BLOCK + term] = halves(x[term], inverse, term)
+        elif row == rows:
+            for word in range(BLOCK // 4):
+                chunks[word] = 0
+        if row >= rows:
+            scales[row] = scale_of(np.int32(0))[0]
+        target = pointer_to(np.int64, brick + (row >> 3) * GROUP + (row & 7) * 4)
+        for chunk in range(16):
+            first, second = chunks[2 * chunk], chunks[2 * chunk + 1]
+            target[chunk * (CHUNK // 2)], target[chunk * (CHUNK // 2) + 1] = first, second
+
+
+@inline
+def _gather(x: F32, x_row: int, x_term: int, rows: int, terms: int, tile: F32) -> None:
+    down, along = (rows & -4, terms & -4) if x_row == 1 else (0, 0)
+    for term in range(0, along, 4):
+        for row in range(0, down, 4):
+            transpose_four(x + term * x_term + row, x_term, tile + row * BLOCK + term, BLOCK)
+    for row in range(rows):
+        for term in range(along if row < down else 0, terms):
+            tile[row * BLOCK + term] = x[row * x_row + term * x_term]
+        for term in range(terms, BLOCK):
+            tile[row * BLOCK + term] = F(0)
+
+
+_COUNT = f"blocks(rows, {BRICK_ROWS}) * blocks(terms, {BLOCK})"
+
+
+@kernel(
+    f"outer * inner * {_COUNT}",
+    reads={
+        "x": "(outer - 1) * x_outer + (inner - 1) * x_inner + (rows - 1) * x_row + (terms - 1) * x_term + 1"
+    },
+    writes={"out": f"outer * inner * {_COUNT} * {BRICK}"},
+    strided=("x",),
+    resident="4",
+    tunings=_READINGS,
+)
+def _matrices(
+    team: Team, x: F32, out: I32, outer: int, inner: int, rows: int, terms: int,
+    x_outer: int, x_inner: int, x_row: int, x_term: int,
+) -> None:  # fmt: skip
+    down, along = blocks(rows, BRICK_ROWS), blocks(terms, BLOCK)
+    for item in share(team, outer * inner * down * along):
+        matrix, top, first = item // (down * along), item // along % down * BRICK_ROWS, item % along * BLOCK
+        tile = x + matrix // inner * x_outer + matrix % inner * x_inner + top * x_row + first * x_term
+        height, width, pitch = min(BRICK_ROWS, rows - top), min(BLOCK, terms - first), x_row
+        if x_term != 1 or width < BLOCK:
+            _gather(tile, x_row, x_term, height, width, team.scratch)
+            tile, pitch = team.scratch, BLOCK
+        _encode(tile, pitch, height, out + item * BRICK, team.scratch + _TILE)
+
+
+@kernel(
+    f"shards * {_COUNT}",
+    reads={"x": "shards * images * height * width * channels"},
+    writes={"out": f"shards * {_COUNT} * {BRICK}"},
+    resident="4",
+    tunings=_READINGS,
+)
+def _windows(
+    team: Team, x: F32, out: I32, shards: int, rows: int, terms: int,
+    images: int, height: int, width: int, channels: int, places_down: int, places_across: int,
+    size: int, stride: int, offset: int, spreads: int, is_transposed: int,
+) -> None:  # fmt: skip
+    down, along = blocks(rows, BRICK_ROWS), blocks(terms, BLOCK)
+    tile, lines = team.scratch, team.scratch + 2 * _TILE if is_transposed else team.scratch
+    for item in share(team, shards * down * along):
+        shard, top, first = item // (down * along), item // along % down * BRICK_ROWS, item % along * BLOCK
+        real_rows, real_terms = min(BRICK_ROWS, rows - top), min(BLOCK, terms - first)
+        place, slot, places, slots, pitch = top, first, real_rows, real_terms, BLOCK
+        if is_transposed:
+            place, slot, places, slots, pitch = first, top, real_terms, real_rows, BRICK_ROWS
+        for i in range(_TILE):
+            lines[i] = F(0)
+        done = 0
+        while done < slots:
+            tap, channel = divmod(slot + done, channels)
+            (tap_y, tap_x), run = divmod(tap, size), min(channels - channel, slots - done)
+            line, place_x = divmod(place, places_across)
+            image, place_y = divmod(line, places_down)
+            for i in range(places):
+                at_y, at_x = (
+                    _pixel(place_y, tap_y, stride, offset, spreads),
+                    _pixel(place_x, tap_x, stride, offset, spreads),
+                )
+                if 0 <= at_y < height and 0 <= at_x < width:
+                    pixel = ((shard * images + image) * height + at_y) * width + at_x
+                    source, target = x + pixel * channels + channel, lines + i * pitch + done
+                    for j in range(run):
+                        target[j] = source[j]
+                place_x += 1
+                if place_x == places_across:
+                    place_x, place_y = 0, place_y + 1
+                    if place_y == places_down:
+                        place_y, image = 0, image + 1
+            done += run
+        if is_transposed:
+            _gather(lines, 1, BRICK_ROWS, real_rows, real_terms, tile)
+        _encode(tile, BLOCK, real_rows, out + item * BRICK, team.scratch + _TILE)
+
+
+@inline
+def _pixel(place: int, tap: int, stride: int, offset: int, spreads: int) -> int:
+    """Along one axis; negative if there is none."""
+    if not spreads:
+        return place * stride + tap - offset
+    reach = place + offset - tap
+    return reach if stride == 1 else -1 if reach % stride else reach // stride
