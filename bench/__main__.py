@@ -11,7 +11,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from bench import service
+from bench import large, service
 from bench.works import ROOT, SCRATCH, TEXT, Row, Trial, dismiss_rivals, ours, output_of, ranks
 from mesh.kernels import DeviceError
 from mesh.kernels.devices import open_backend
@@ -48,17 +48,17 @@ def lora(shards: int, steps: int = 30) -> Trial:
     return float(figure.read_text()), ranks("bench.lora", 2, text, steps)
 
 
-def exact(work: str, device: str, figure: str) -> Trial:
+def exact(work: str, device: str, figure: str, precision: str = "fp32", rival: str = "float32") -> Trial:
     """Each side has a process of its own, and ResNet tries both layouts."""
     layouts = ("contiguous_format", "channels_last")[: 1 + (work == "resnet")]
     mine, theirs = (
         {
-            f"eager, {layout}": json.loads(
+            f"eager {mode}, {layout}": json.loads(
                 output_of(sys.executable, "-m", "bench.exact", work, device, mode, layout)
             )[figure]
             for layout in (layouts if figure == "rate" else layouts[:1])
         }
-        for mode in ("exact", "plain")
+        for mode in (precision, rival)
     )
     return max(mine.values()), theirs
 
@@ -94,6 +94,14 @@ ROWS: dict[str, Row] = {
         for work in ("gpt2", "resnet")
         for figure, unit in (("rate", "steps/s"), ("memory", "MB"))
     },
+    **{
+        f"{machine} fixed16 exact {work} / {rival}": partial(exact, work, device, "rate", "fixed16", rival)
+        for machine, device, rivals in (("cpu", "cpu", ["float32"]), ("gpu", "cuda", ["float32", "TF32"]))
+        for work in ("gpt2", "resnet")
+        for rival in rivals
+    },
+    "cpu fixed16 product 1024 GFLOP/s": kernel("fixed16_product", "cpu", 1024),
+    "gpu fixed16 product 4096 GFLOP/s": kernel("fixed16_product", "cuda", 4096),
     "cpu gpt one peer / one process": versus("gpt", 60, "--peers 1", 1),
     **{f"cpu product {size} GFLOP/s": kernel("product", "cpu", *size) for size in SIZES},
     "cpu start-up s / torchrun": partial(service.start_up, 0),
@@ -114,6 +122,7 @@ ROWS: dict[str, Row] = {
     "gpu cross-entropy both calls/s": kernel("loss", True),
     "gpu cross-entropy both / copy": kernel("loss", True, True),
     "gpu sampler draws/s": kernel("sample"),
+    **large.ROWS,
     **service.ROWS,
 }
 

@@ -1,5 +1,6 @@
-"""Train GPT-2 small or ResNet-18 in float32: `python -m bench.exact gpt2|resnet DEVICE exact|plain LAYOUT`.
+"""Train GPT-2 small or ResNet-18: `python -m bench.exact gpt2|resnet DEVICE MODE LAYOUT`.
 
+The mode is fp32 or fixed16 for exact mode, and float32 or TF32 for plain PyTorch.
 Prints the steps a second, and the most MB that the device or the process held.
 """
 
@@ -37,11 +38,12 @@ def build(work: str, device: str, layout: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def main(work: str, device: str, mode: str, layout: str) -> None:
-    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = mode == "TF32"
+    torch.backends.cudnn.benchmark = True
     torch.manual_seed(0)
     model, batch = build(work, device, getattr(torch, layout))
     optimizer, times = torch.optim.AdamW(model.parameters(), 3e-4, fused=True), []
-    with exact() if mode == "exact" else nullcontext():
+    with exact(precision=mode) if mode in ("fp32", "fixed16") else nullcontext():
         for _ in range(WARM_STEPS + (3 if device == "cpu" else 10)):
             started = time.perf_counter()
             optimizer.zero_grad()

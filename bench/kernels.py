@@ -11,6 +11,8 @@ from bench.works import Trial
 from mesh.kernels.core.backend import Backend
 from mesh.kernels.core.manifest import Launch
 from mesh.kernels.devices import open_backend
+from mesh.kernels.fixed16.bricks import brick_words, quantize
+from mesh.kernels.fixed16.multiply import multiply
 from mesh.kernels.linalg.matmul import matmul
 from mesh.kernels.nn.cross_entropy import cross_entropy, mean_of_rows
 from mesh.views.inference.sampler import Draws, Sampling
@@ -62,6 +64,19 @@ def product(device: str, m: int, k: int, n: int) -> Trial:
     )
     a, b, out = a.to(device), b.to(device), torch.empty(m, n, device=device)
     return ours * work, {"torch.mm": their_rate(device, lambda: torch.mm(a, b, out=out)) * work}
+
+
+def fixed16_product(device: str, n: int) -> Trial:
+    """GFLOP/s, with both factors quantised in each call. The right one lies as a dense layer's weight does."""
+    backend = backend_of(device)
+    a, b = (backend.upload(torch.randn(n, n).numpy()) for _ in range(2))
+    left, right = (backend.zeros((brick_words(n, n),), np.int32) for _ in range(2))
+    launches = [
+        quantize(a, left),
+        quantize(b.transpose(), right),
+        multiply(left, right, n, backend.zeros((n, n))),
+    ]
+    return our_rate(backend, launches) * 2e-9 * n**3, product(device, n, n, n)[1]
 
 
 def tensor_cores(n: int = 4096) -> Trial:

@@ -25,13 +25,16 @@ Data = tuple[Tensor, Tensor, int]
 
 
 class Block(nn.Module):  # type: ignore[misc]
-    def __init__(self) -> None:
+    def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.norm, self.inward, self.outward = nn.LayerNorm(128), nn.Linear(128, 384), nn.Linear(128, 128)
-        self.mlp = nn.Sequential(nn.LayerNorm(128), nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128))
+        self.norm, self.heads = nn.LayerNorm(width), heads
+        self.inward, self.outward = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.inward(self.norm(x)).unflatten(2, (3, 4, 32)).permute(2, 0, 3, 1, 4)
+        q, k, v = self.inward(self.norm(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         x = x + self.outward(
             fn.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
         )
@@ -39,10 +42,14 @@ class Block(nn.Module):  # type: ignore[misc]
 
 
 class Gpt(nn.Module):  # type: ignore[misc]
-    def __init__(self) -> None:
+    def __init__(self, vocabulary: int, context: int, width: int, heads: int, blocks: int) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(256, 128), nn.Parameter(torch.randn(64, 128))
-        self.rest = nn.Sequential(*(Block() for _ in range(4)), nn.LayerNorm(128), nn.Linear(128, 256))
+        self.tokens, self.positions = (
+            nn.Embedding(vocabulary, width),
+            nn.Parameter(torch.randn(context, width)),
+        )
+        stack = (Block(width, heads) for _ in range(blocks))
+        self.rest = nn.Sequential(*stack, nn.LayerNorm(width), nn.Linear(width, vocabulary))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.rest(self.tokens(x) + self.positions).flatten(0, 1)
@@ -56,7 +63,7 @@ def model_of(work: str) -> nn.Module:
             nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10)
         )
     if work == "gpt":
-        return Gpt()
+        return Gpt(256, 64, 128, 4, 4)
     convolutions = nn.Conv2d(1, 16, 3, 1, 1), nn.Conv2d(16, 32, 3, 2, 1), nn.Conv2d(32, 32, 3, 2, 1)
     rectified = (part for layer in convolutions for part in (layer, nn.ReLU(inplace=True)))
     return nn.Sequential(*rectified, nn.Flatten(), nn.Linear(1568, 10))

@@ -1,6 +1,6 @@
 """What the round loop needs from a program."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -80,6 +80,19 @@ class Stepwise(Protocol):
 
     def begin(self, step: int) -> None:
         """Run the step's code up to its first round, or to its end."""
+
+
+@runtime_checkable
+class Freezing(Protocol):
+    """A Program whose state can be compared without leaving its device."""
+
+    state_bytes: int
+
+    def checksum(self) -> bytes:
+        """Of the state's bytes alone, and the same on every device."""
+
+    def freeze(self) -> Iterable[Piece] | None:
+        """The state whose checksum was just taken, for any thread to read once, later. None if it cannot."""
 
 
 def reduce_on_host(nodes: tuple[Span, ...], parts: Sequence[Floats], out: Floats) -> None:

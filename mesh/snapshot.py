@@ -1,11 +1,17 @@
 """A state as bytes, with its digest and with how far it can be trusted."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
+from mesh.errors import StorageError
 from mesh.limits import Step
 
 STEP_BYTES = 8
+STRETCH_BYTES = 32 << 20
+#: From this size on, a state is audited by its checksum, and held outside the process's memory.
+LARGE_STATE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -25,14 +31,55 @@ def hull(*stretches: StepRange | None) -> StepRange | None:
     return StepRange(min(s.first for s in filled), max(s.end for s in filled)) if filled else None
 
 
+def stretches(data: bytes | memoryview, start: int = 0, end: int | None = None) -> Iterator[memoryview]:
+    """If the data lies in a file, each stretch leaves the process's memory when the next is taken."""
+    view = memoryview(data).cast("B")[start:end]
+    for first in range(0, len(view), STRETCH_BYTES):
+        yield view[first : first + STRETCH_BYTES]
+        if let_go := getattr(view.obj, "let_go", None):
+            let_go()
+
+
+def digest_of(data: bytes | memoryview) -> bytes:
+    digest = hashlib.sha256()
+    for stretch in stretches(data):
+        digest.update(stretch)
+    return digest.digest()
+
+
+class Content(Protocol):
+    """The step, the loss ring and the program's state, with their digest."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def is_ready(self) -> bool:
+        """Until then, `data` and `digest` block. Both raise StorageError if they could not be made."""
+
+    @property
+    def data(self) -> bytes | memoryview: ...
+
+    @property
+    def digest(self) -> bytes: ...
+
+
+class InHand(NamedTuple):
+    data: bytes | memoryview = b""
+    digest: bytes = b""
+    is_ready: bool = True
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+
 @dataclass(frozen=True)
 class Snapshot:
     step: int
     #: The control log under which the state was reached.
     tag: int
-    #: The step, the loss ring and the program's state.
-    data: bytes | memoryview
-    digest: bytes
+    content: Content = field(default_factory=InHand)
     #: Whether any peer may start from it: an audit confirmed it, or `unaudited` says what none did.
     #: Any other state is only for the peer that reached it.
     is_base: bool = False
@@ -40,8 +87,31 @@ class Snapshot:
     unaudited: StepRange | None = None
     #: The ranks whose gradients went into it since the base.
     sources: frozenset[int] = frozenset()
+    #: A large state's, once a program has held it.
+    checksum: bytes = b""
+
+    @property
+    def data(self) -> bytes | memoryview:
+        return self.content.data
+
+    @property
+    def digest(self) -> bytes:
+        return self.content.digest
+
+    @property
+    def known_digest(self) -> bytes:
+        """Empty while it is being taken."""
+        return self.digest if self.content.is_ready else b""
+
+    @property
+    def mark(self) -> bytes:
+        """What an audit compares."""
+        return self.checksum or self.digest
 
     @property
     def intact(self) -> bool:
-        step = int.from_bytes(self.data[:STEP_BYTES], "little")
-        return step == self.step and hashlib.sha256(self.data).digest() == self.digest
+        try:
+            step = int.from_bytes(self.data[:STEP_BYTES], "little")
+        except StorageError:
+            return False
+        return step == self.step and digest_of(self.data) == self.digest

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mesh.errors import StorageError
+from mesh.snapshot import stretches
 
 PARTIAL_SUFFIX = ".partial"
-# Gigabytes of unsynced data would stall the ledger's next write, and the heartbeats behind it.
-_SYNCED_BYTES = 32 << 20
 
 
 def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
@@ -17,10 +16,11 @@ def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
     try:
         with partial.open("wb") as file:
             for piece in pieces:
-                for start in range(0, len(piece), _SYNCED_BYTES):
-                    if start:
+                for place, stretch in enumerate(stretches(piece)):
+                    # Gigabytes of unsynced data would stall the ledger's next write, and so the heartbeats.
+                    if place:
                         os.fsync(file.fileno())
-                    file.write(memoryview(piece)[start : start + _SYNCED_BYTES])
+                    file.write(stretch)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

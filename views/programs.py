@@ -69,4 +69,4 @@ def load_model(folder: Path, card: Card, device: str) -> SavedModel:
         return _SavedCubic(params)
     from mesh.views.inference.saved import SavedNetwork
 
-    return SavedNetwork(spec, card.features, read_weights(path), backend)
+    return SavedNetwork(spec, card.features, read_weights(path), backend, card.precision)

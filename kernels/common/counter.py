@@ -11,6 +11,7 @@ from mesh.kernels.core.jit import inline
 U = np.uint64
 _FEISTEL_ROUNDS = 6
 _MASK = 2**64 - 1
+_DRAWS_AT_ONCE = 1 << 16
 
 
 def _draw(key: Any, place: Any) -> Any:
@@ -39,8 +40,11 @@ def derive_key(seed: int, *places: int) -> int:
 
 def uniform(key: int, count: int, bound: float) -> Floats:
     """(u / 2^23 - 1) bound, where u is the top 24 bits of each draw."""
-    top = (_draw(U(key), np.arange(count, dtype=U)) >> U(40)).astype(np.float32)
-    values: Floats = (top * np.float32(2.0**-23) - np.float32(1)) * np.float32(bound)
+    values = np.empty(count, np.float32)
+    for start in range(0, count, _DRAWS_AT_ONCE):
+        places = np.arange(start, min(count, start + _DRAWS_AT_ONCE), dtype=U)
+        top = (_draw(U(key), places) >> U(40)).astype(np.float32)
+        values[start : start + top.size] = (top * np.float32(2.0**-23) - np.float32(1)) * np.float32(bound)
     return values
 
 

@@ -1,6 +1,6 @@
 """What a device offers: memory, copies, and sequences of kernel launches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -66,6 +66,12 @@ class Backend(Protocol):
 
     def peek(self, tensor: Tensor) -> Array:
         """A dense tensor's values until the next launch: its own memory, if the host reaches that."""
+
+    def freeze(self, vector: Tensor, stretch: int) -> Iterator[Array] | None:
+        """Its present values, so many at a time, for any thread to take later. Each lasts until the next.
+
+        None if the device would gain nothing by it, or has no room for a copy.
+        """
 
     def bind(self, launches: Sequence["Launch"]) -> Callable[[], None]:
         """Compile launches into one call, which allocates nothing."""

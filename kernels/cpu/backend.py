@@ -96,6 +96,9 @@ class CpuBackend:
         start = tensor.offset * tensor.dtype.itemsize
         return np.ndarray(tensor.shape, tensor.dtype, np.asarray(tensor.memory.owner), start)
 
+    def freeze(self, vector: Tensor, stretch: int) -> None:
+        """A copy in memory would cost as much as one to a file."""
+
     def bind(self, launches: Sequence[Launch]) -> Callable[[], None]:
         words, aliases = [len(launches)], []
         for launch in launches:

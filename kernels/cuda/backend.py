@@ -3,7 +3,7 @@
 import ctypes
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,7 +106,8 @@ class CudaBackend:
             raise DeviceError("the NVIDIA driver's library, libcuda, was not found") from error
         self._device = device = call(driver.cuDeviceGet, 0)
         self.arch, self.description = identify(device)
-        call(driver.cuCtxSetCurrent, call(driver.cuDevicePrimaryCtxRetain, device))
+        self._context = call(driver.cuDevicePrimaryCtxRetain, device)
+        call(driver.cuCtxSetCurrent, self._context)
         self.capacity = int(call(driver.cuDeviceTotalMem, device))
         self.pass_bytes = self.capacity // 8
         self.stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
@@ -118,7 +119,8 @@ class CudaBackend:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         status, address = driver.cuMemAlloc(min(size, 2**63))
         if status:
-            raise OutOfMemory(f"out of GPU memory: a buffer of {size:,} bytes does not fit ({status.name})")
+            free = f"{driver.cuMemGetInfo()[1] or 0:,} are free ({status.name})"
+            raise OutOfMemory(f"out of GPU memory: a buffer needs {size:,} bytes, and {free}")
         call(driver.cuMemsetD8Async, address, 0, size, self.stream)
         return self._memory(int(address), size, driver.cuMemFree).tensor(shape, dtype)
 
@@ -175,6 +177,15 @@ class CudaBackend:
     def peek(self, tensor: Tensor) -> Array:
         return download(self, tensor)
 
+    def freeze(self, vector: Tensor, stretch: int) -> Iterator[Array] | None:
+        try:
+            copy = self.zeros(vector.shape, vector.dtype)
+        except OutOfMemory:
+            return None
+        call(driver.cuMemcpyDtoDAsync, copy.address, vector.address, copy.memory.size, self.stream)
+        self.wait()
+        return self._copy_out(copy, stretch)
+
     def bind(self, launches: Sequence[Launch]) -> Callable[[], None]:
         for launch in launches:
             launch.require_device(self.name)
@@ -189,6 +200,21 @@ class CudaBackend:
 
     def wait(self) -> None:
         call(driver.cuStreamSynchronize, self.stream)
+
+    def _copy_out(self, vector: Tensor, stretch: int) -> Iterator[Array]:
+        """On a stream of its own, and through pinned memory, so that no launch waits for it."""
+        call(driver.cuCtxSetCurrent, self._context)
+        _, buffer = self.mailbox((stretch,), vector.dtype)
+        stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        try:
+            for start in range(0, vector.size, stretch):
+                part = buffer[: vector.size - start]
+                source = vector.narrow(0, start, part.size).address
+                call(driver.cuMemcpyDtoHAsync, part.ctypes.data, source, part.nbytes, stream)
+                call(driver.cuStreamSynchronize, stream)
+                yield part
+        finally:
+            driver.cuStreamDestroy(stream)
 
     def _memory(self, address: int, size: int, free: Callable[[int], object]) -> Memory:
         memory = Memory(self.name, address, size)

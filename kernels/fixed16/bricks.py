@@ -5,6 +5,7 @@ A brick is 64 rows of one block, padded with zeros, as Hopper's tensor cores rea
 A matrix is its bricks, by rows and then by block.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from mesh.kernels.core.jit import F32, I32, F, Team, blocks, inline, pointer_to,
 from mesh.kernels.core.manifest import Launch, kernel
 from mesh.kernels.core.tensor import Shape, Tensor
 from mesh.kernels.fixed16.codes import BLOCK, halves, largest, scale_of
-from mesh.kernels.linalg.convolution import Window
+from mesh.kernels.linalg.convolution import Window, require_small
 
 BRICK_ROWS = 64
 #: In words: a chunk of 8 rows, a plane of a group, a group, where the scales start, and a brick.
@@ -34,7 +35,7 @@ _READINGS = _Reading(False), _Reading(True)
 def brick_words(*shape: int) -> int:
     """The int32s for a stack of matrices, whose last two axes are rows and terms."""
     *stack, rows, terms = shape
-    return int(np.prod(stack)) * blocks(rows, BRICK_ROWS) * blocks(terms, BLOCK) * BRICK
+    return math.prod(stack) * blocks(rows, BRICK_ROWS) * blocks(terms, BLOCK) * BRICK
 
 
 def quantize(x: Tensor, out: Tensor) -> Launch:
@@ -58,12 +59,11 @@ def quantize_windows(
     gives zeros. With `shards`, it is each shard's transpose, as a weight's gradient needs it.
     """
     count, *sizes = images.shape
+    require_small(window, images.shape, (count, *places, 1))
     stack, across = max(shards, 1), bool(shards)
     rows, terms = window_shape(window, images.shape, places, shards)[-2:]
-    return _windows(
-        *(images, out, stack, rows, terms, count // stack, *sizes, *places, *window, spreads, across),
-        tuning=_Reading(across),
-    )
+    sizes = [stack, rows, terms, count // stack, *sizes, *places, *window, spreads, across]
+    return _windows(images, out, *sizes, tuning=_Reading(across))
 
 
 @inline
@@ -81,7 +81,7 @@ def _encode(tile: F32, pitch: int, rows: int, brick: I32, spare: F32) -> None:
             for word in range(BLOCK // 4):
                 chunks[word] = 0
         if row >= rows:
-            scales[row] = scale_of(np.int32(0))[0]
+            scales[row] = F(0)
         target = pointer_to(np.int64, brick + (row >> 3) * GROUP + (row & 7) * 4)
         for chunk in range(16):
             first, second = chunks[2 * chunk], chunks[2 * chunk + 1]

@@ -19,10 +19,11 @@ struct Scale {
   // Of the block whose values the four threads hold.
   template <int COUNT>
   __device__ static Scale of(const float (&values)[COUNT]) {
-    int top = (127 - 100) << 23;
+    int top = 0;
 #pragma unroll
     for (int i = 0; i < COUNT; i++) top = max(top, magnitude(values[i]));
     top = across_four(top, [](int a, int b) { return max(a, b); });
+    if (top < (127 - 100) << 23) return {};
     float size = top < 0x7f800000 ? __int_as_float(top) : not_a_number();
     return {size / 2032.0f, 32512.0f / size};
   }

@@ -37,9 +37,9 @@ def largest(x: F32, count: int) -> Any:
 @inline
 def scale_of(top: Any) -> tuple[Any, Any]:
     """From a block's largest magnitude: its scale, and what turns its values into codes."""
-    size = from_bits(max(top, np.int32(_LEAST_BITS)))
-    size = size if top < _INFINITY_BITS else NAN
-    return size / (_LIMIT / F(16)), _LIMIT / size
+    size = from_bits(top) if top < _INFINITY_BITS else NAN
+    scale, inverse = size / (_LIMIT / F(16)), _LIMIT / size
+    return (F(0), F(0)) if top < _LEAST_BITS else (scale, inverse)
 
 
 @inline

@@ -51,7 +51,7 @@ struct Totals {
   __device__ void add(int i, int j, const float (&sums)[4], const float (&rows)[2], const int* columns) {
     Run<2> scales = Run<2>::of(reinterpret_cast<const float*>(columns) + threadIdx.x % 4 * 2);
 #pragma unroll
-    for (int e = 0; e < 4; e++) at[i][j][e] = fmaf(sums[e] * rows[e / 2], scales.at[e % 2], at[i][j][e]);
+    for (int e = 0; e < 4; e++) at[i][j][e] = fmaf(sums[e], rows[e / 2] * scales.at[e % 2], at[i][j][e]);
   }
 };
 

@@ -1,6 +1,7 @@
 """The product of two matrices of bricks.
 
-From zero and block by block, a result takes total = fma(T left scale, right scale, total); then its bias.
+From zero and block by block, a result takes total = fma(T, scale scale', total); then its bias.
+That treats both factors alike, and must: PyTorch picks a b or (b' a')' by their strides.
 A long sum with few results is cut into pieces of whole blocks, which the fixed tree then adds.
 """
 
@@ -158,7 +159,8 @@ def _begin(totals: F32, pitch: int, c: F32, c_row: int, resumed_rows: int, width
 
 @inline
 def _extend(
-    bricks: I32, group: int, rows: int, strip: I32, panels: I32, depth: int, terms: int, totals: F32, pitch: int
+    bricks: I32, group: int, rows: int, strip: I32, panels: I32, depth: int, terms: int,
+    totals: F32, pitch: int,
 ) -> None:  # fmt: skip
     """Add `depth` blocks of one group of rows to its totals."""
     for block in range(depth):

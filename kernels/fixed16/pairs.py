@@ -88,16 +88,15 @@ def store_sums(_typing: Any, factors: Any, out: Any, out_row: Any) -> Any:
 def add_scaled(
     _typing: Any, factors: Any, row_scales: Any, column_scales: Any, out: Any, out_row: Any
 ) -> Any:
-    """out = fma(T row's scale, column's scale, out)."""
+    """out = fma(T, row's scale times column's, out)."""
 
     def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
         emitter = Emitter(builder)
         for (i, j), total in _sums(builder, values[0]).items():
             row = emitter.at(values[3], builder.mul(_I64(i), values[4]))
-            scaled = builder.fmul(
-                builder.sitofp(total, _FLOATS), emitter.splat(builder.load(emitter.at(values[1], i)))
-            )
-            grown = emitter.fma(scaled, emitter.load(values[2], j, None), emitter.load(row, j, None))
+            left = emitter.splat(builder.load(emitter.at(values[1], i)))
+            scale = builder.fmul(left, emitter.load(values[2], j, None))
+            grown = emitter.fma(builder.sitofp(total, _FLOATS), scale, emitter.load(row, j, None))
             emitter.store(grown, row, j, None)
 
     return types.void(factors, row_scales, column_scales, out, types.int64), emit

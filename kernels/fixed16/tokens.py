@@ -11,7 +11,7 @@ import numpy as np
 from mesh.kernels.common.tile import transpose_four
 from mesh.kernels.core.jit import F32, I32, F, Team, blocks, fma, inline, pointer_to, share
 from mesh.kernels.core.manifest import Launch, kernel
-from mesh.kernels.core.tensor import Tensor
+from mesh.kernels.core.tensor import Shape, Tensor
 from mesh.kernels.fixed16.codes import halves, largest, scale_of
 
 TILE = 64
@@ -27,7 +27,8 @@ def pitch_for(*depths: int) -> int:
     return next((pitch for pitch in PITCHES if pitch >= max(depths)), 0)
 
 
-def token_words(examples: int, heads: int, tokens: int, pitch: int) -> int:
+def token_words(shape: Shape, pitch: int) -> int:
+    examples, heads, tokens, _ = shape
     return examples * heads * blocks(tokens, TILE) * TILE * (pitch + 2)
 
 
@@ -36,7 +37,8 @@ def tiles_extent(tokens: str) -> str:
 
 
 def heads_extent(name: str, tokens: str, depth: str) -> str:
-    return f"(examples - 1) * {name}_example + (heads - 1) * {name}_head + ({tokens} - 1) * {name}_token + {depth}"
+    last_head = f"(examples - 1) * {name}_example + (heads - 1) * {name}_head"
+    return f"{last_head} + ({tokens} - 1) * {name}_token + {depth}"
 
 
 def quantize_tokens(x: Tensor, pitch: int, out: Tensor, partner: Tensor | None = None) -> Launch:
@@ -58,7 +60,8 @@ def quantize_tokens(x: Tensor, pitch: int, out: Tensor, partner: Tensor | None =
     tunings=tuple(map(_Pitch, PITCHES)),
 )
 def _encode(
-    team: Team, x: F32, partner: F32, out: I32, examples: int, heads: int, tokens: int, depth: int, pitch: int,
+    team: Team, x: F32, partner: F32, out: I32,
+    examples: int, heads: int, tokens: int, depth: int, pitch: int,
     x_example: int, x_head: int, x_token: int, partner_example: int, partner_head: int, partner_token: int,
 ) -> None:  # fmt: skip
     tiles, plane, values = blocks(tokens, TILE), TILE * pitch, team.scratch

@@ -13,7 +13,7 @@ from mesh.kernels.common.tile import multiply_tile
 from mesh.kernels.common.tilings import CORRELATIONS, SLIDES, choose_correlation, choose_slide
 from mesh.kernels.core.jit import F32, I64, Const, Team, blocks, inline, pointer_to, share
 from mesh.kernels.core.manifest import Launch, kernel
-from mesh.kernels.core.tensor import Tensor
+from mesh.kernels.core.tensor import Shape, Tensor
 from mesh.kernels.linalg.im2col import (
     GROUP,
     MOST_TAPS,
@@ -81,11 +81,16 @@ def _has_quads(images: Tensor) -> bool:
     return images.shape[3] % 4 == images.offset % 4 == 0
 
 
-def _sizes(window: Window, large: Tensor, small: Tensor) -> tuple[int, ...]:
-    for images, height, width, channels in (large.shape, small.shape):
+def require_small(window: Window, *shapes: Shape) -> None:
+    """Kernels count pixels in 32 bits."""
+    for images, height, width, channels in shapes:
         area = (height + window.size + window.stride) * (width + window.size + window.stride)
         if area * max(images, channels) >= 2**31:
             raise OutOfMemory("out of memory: a shard has over 2^31 pixels, or an image over 2^31 values")
+
+
+def _sizes(window: Window, large: Tensor, small: Tensor) -> tuple[int, ...]:
+    require_small(window, large.shape, small.shape)
     assert window.offset >= 0 and large.shape[0] == small.shape[0]
     return *large.shape, *small.shape[1:], *window
 

@@ -42,7 +42,25 @@ def column_sums(term: Term, batch: Batch, x: Tensor, other: Tensor | None, out: 
     shards, pieces, width = out.shape
     each = x.size // (shards * batch.examples * width)
     assert (other is None) == (term is Term.PLAIN)
-    return _column_sums(term, x, other, batch.cursor, out, shards, batch.examples, each, pieces, width)
+    return _column_sums(
+        term,
+        x,
+        other,
+        batch.cursor,
+        out,
+        shards,
+        batch.examples,
+        each,
+        pieces,
+        width,
+        0,
+        batch.examples * each,
+    )
+
+
+def resume_column_sums(x: Tensor, start: int, rows: int, out: Tensor) -> Launch:
+    """Go on with the plain sums, as (pieces, width), of a shard's `rows`. `x` has some from `start` on."""
+    return _column_sums(Term.PLAIN, x, None, None, out, 1, rows, 1, *out.shape, start, x.shape[0])
 
 
 def affine(x: Tensor, scale: Tensor | None, shift: Tensor | None, y: Tensor) -> Launch:
@@ -69,33 +87,34 @@ def scale_and_shift(x: F32, scale: F32, shift: F32, y: F32, width: int) -> None:
     "blocks(shards * pieces * width, 64)",
     block="64",
     reads={
-        "x": "shards * examples * each * width",
+        "x": "shards * count * width",
         "other": f"shards * width * (1 if term == {Term.SPREAD} else examples * each)",
         "cursor": "4",
     },
     writes={"out": "shards * pieces * width"},
-    optional=("other",),
+    optional=("other", "cursor"),
     constants={"term": list(Term)},
 )
 def _column_sums(
     team: Team, term: Const, x: F32, other: F32, cursor: I64, out: F32,
-    shards: int, examples: int, each: int, pieces: int, width: int,
+    shards: int, examples: int, each: int, pieces: int, width: int, start: int, count: int,
 ) -> None:  # fmt: skip
-    rows = examples * each
-    length = blocks(rows, pieces)
+    length = blocks(examples * each, pieces)
     for item in share(team, shards * pieces):
         shard, first, sums = item // pieces, item % pieces * length, out + item * width
-        real = real_examples(cursor, shard, examples) * each
+        if not start - length < first < start + count:
+            continue
+        real = (real_examples(cursor, shard, examples) if cursor else examples) * each
         inverse = F(1) / F(max(real, 1))
-        end = min(first + length, real)
+        end = min(first + length, real, start + count)
         # A narrow row's sums would wait for their own stores, so they stay in registers.
-        done = width - width % LANES if term == Term.PLAIN and width <= 64 else 0
+        done = width - width % LANES if term == Term.PLAIN and width <= 64 and first >= start else 0
         for j in range(0, done, LANES):
-            sum_lanes(x + (shard * rows + first) * width + j, width, end - first, sums + j)
-        for j in range(done, width):
+            sum_lanes(x + (shard * count + first - start) * width + j, width, end - first, sums + j)
+        for j in range(done, width if first >= start else 0):
             sums[j] = F(0)
-        for row in range(first, end if done < width else first):
-            at = (shard * rows + row) * width
+        for row in range(max(first, start), end if done < width else first):
+            at = (shard * count + row - start) * width
             for j in range(done, width):
                 if term == Term.PLAIN:
                     sums[j] += x[at + j]

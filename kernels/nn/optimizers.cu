@@ -9,8 +9,8 @@ struct Scalars {
 
 __device__ inline float flush(float moment) { return fabsf(moment) < 0x1p-100f ? 0.0f : moment; }
 
-template <int RULE, int HALVED>
-__device__ __forceinline__ void update_weight(const float* __restrict__ old, float* __restrict__ next,
+template <int RULE, int HALVED, int WRITES = 1>
+__device__ __forceinline__ void update_weight(const float* old, float* next,
                                               const float* left, const float* right, const float* squares,
                                               const float* scalars, float* journal, i64 size, i64 trained, i64 tracked,
                                               i64 decayed, float clip, float decay, float keep1, float take1,
@@ -36,9 +36,9 @@ __device__ __forceinline__ void update_weight(const float* __restrict__ old, flo
     }
   }
   if (is_halted) return;
-  next[i] = w;
-  if (RULE >= MOMENTUM && i < trained) next[size + i] = m;
-  if (RULE == ADAM && i < trained) next[size + trained + i] = v;
+  if (WRITES) next[i] = w;
+  if (WRITES && RULE >= MOMENTUM && i < trained) next[size + i] = m;
+  if (WRITES && RULE == ADAM && i < trained) next[size + trained + i] = v;
   bool finite = is_finite(w) && is_finite(v) && is_finite(norm);
   if (i == 0) {
     journal[1 + int(step.slot)] = sum(trained + tracked) * step.inv_count;
@@ -64,6 +64,14 @@ TWIN update_exempting(const float* __restrict__ old, float* __restrict__ next, c
                       float take2, float eps) {
   update_weight<RULE, HALVED>(old, next, left, right, squares, scalars, journal, size, trained, tracked, decayed, clip,
                               decay, keep1, take1, keep2, take2, eps);
+}
+
+template <int RULE, int HALVED, int WRITES>
+TWIN update_in_place(float* state, const float* left, const float* right, const float* squares, const float* scalars,
+                     float* journal, i64 size, i64 trained, i64 tracked, i64 decayed, i64 slots, float clip,
+                     float decay, float keep1, float take1, float keep2, float take2, float eps) {
+  update_weight<RULE, HALVED, WRITES>(state, state, left, right, squares, scalars, journal, size, trained, tracked,
+                                      decayed, clip, decay, keep1, take1, keep2, take2, eps);
 }
 
 }  // namespace twin

@@ -45,8 +45,8 @@ def _sum(halved: int, left: F32, right: F32, i: int) -> Any:
 
 @inline
 def _update(
-    team: Team, rule: int, halved: int, old: F32, new: F32, left: F32, right: F32, squares: F32,
-    scalars: F32, journal: F32, size: int, trained: int, tracked: int, decayed: int, slots: int,
+    team: Team, rule: int, halved: int, writes: int, old: F32, new: F32, left: F32, right: F32,
+    squares: F32, scalars: F32, journal: F32, size: int, trained: int, tracked: int, decayed: int, slots: int,
     clip: float, decay: float, keep1: float, take1: float, keep2: float, take2: float, eps: float,
 ) -> None:  # fmt: skip
     if journal[0] != 0:
@@ -64,34 +64,40 @@ def _update(
             m = _flush(keep1 * old[size + i] + take1 * g)
             v = _flush(keep2 * old[size + trained + i] + take2 * (g * g))
             w = old[i] * shrink - (rate * m) / (np.sqrt(v) * inv_root + eps)
-            new[size + i], new[size + trained + i] = m, v
+            if writes:
+                new[size + i], new[size + trained + i] = m, v
             finite &= v <= FLOAT_MAX
         elif rule == Rule.MOMENTUM:
             m = _flush(keep1 * old[size + i] + g)
             w = old[i] * shrink - rate * m
-            new[size + i] = m
+            if writes:
+                new[size + i] = m
         else:
             w = old[i] * shrink - rate * g
-        new[i] = w
+        if writes:
+            new[i] = w
         finite &= abs(w) <= FLOAT_MAX
     for i in share(team, tracked):
-        new[trained + i] = _sum(halved, left, right, trained + i) * scalars[INV_EXAMPLES]
-        finite &= abs(new[trained + i]) <= FLOAT_MAX
+        mean = _sum(halved, left, right, trained + i) * scalars[INV_EXAMPLES]
+        if writes:
+            new[trained + i] = mean
+        finite &= abs(mean) <= FLOAT_MAX
     if team.part == 0:
         journal[1 + int(scalars[SLOT])] = loss * inv_count
     if not (finite and abs(loss) <= FLOAT_MAX and norm <= FLOAT_MAX):
         journal[0] = scalars[SLOT] + F(1)
 
 
+_STATE = "size + rule * trained"
+_READS = {
+    **dict.fromkeys(("left", "right"), "trained + tracked + 1"),
+    "squares": "1",
+    "scalars": str(SCALARS),
+}
 _update_kernel = kernel(
     "blocks(trained + tracked)",
-    reads={
-        "old": "size + rule * trained",
-        **dict.fromkeys(("left", "right"), "trained + tracked + 1"),
-        "squares": "1",
-        "scalars": str(SCALARS),
-    },
-    writes={"new": "size + rule * trained", "journal": "1 + slots"},
+    reads={"old": _STATE, **_READS},
+    writes={"new": _STATE, "journal": "1 + slots"},
     optional=("right", "squares"),
     constants={"rule": list(Rule), "halved": (0, 1)},
 )
@@ -112,8 +118,8 @@ def update(
                w = w shrink - (rate m) / (sqrt(v) inv_root + eps), with 1 / (1 - beta1^t) in the rate
     """
     _update(
-        team, rule, halved, old, new, left, right, squares, scalars, journal, size, trained, tracked, trained,
-        slots, clip, decay, keep1, take1, keep2, take2, eps,
+        team, rule, halved, 1, old, new, left, right, squares, scalars, journal, size, trained, tracked,
+        trained, slots, clip, decay, keep1, take1, keep2, take2, eps,
     )  # fmt: skip
 
 
@@ -125,6 +131,25 @@ def update_exempting(
 ) -> None:  # fmt: skip
     """As `update`, but past the first `decayed` weights, decay is 0 and shrink is 1."""
     _update(
-        team, rule, halved, old, new, left, right, squares, scalars, journal, size, trained, tracked, decayed,
-        slots, clip, decay, keep1, take1, keep2, take2, eps,
+        team, rule, halved, 1, old, new, left, right, squares, scalars, journal, size, trained, tracked,
+        decayed, slots, clip, decay, keep1, take1, keep2, take2, eps,
+    )  # fmt: skip
+
+
+@kernel(
+    "blocks(trained + tracked)",
+    reads=_READS,
+    writes={"state": _STATE, "journal": "1 + slots"},
+    optional=("right", "squares"),
+    constants={"rule": list(Rule), "halved": (0, 1), "writes": (0, 1)},
+)
+def update_in_place(
+    team: Team, rule: Const, halved: Const, writes: Const, state: F32, left: F32, right: F32, squares: F32,
+    scalars: F32, journal: F32, size: int, trained: int, tracked: int, decayed: int, slots: int,
+    clip: float, decay: float, keep1: float, take1: float, keep2: float, take2: float, eps: float,
+) -> None:  # fmt: skip
+    """As `update_exempting`. A first launch without `writes` marks a bad step, and so stops the second."""
+    _update(
+        team, rule, halved, writes, state, state, left, right, squares, scalars, journal, size, trained,
+        tracked, decayed, slots, clip, decay, keep1, take1, keep2, take2, eps,
     )  # fmt: skip

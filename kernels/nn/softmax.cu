@@ -5,11 +5,11 @@
 namespace twin {
 
 template <int CROWD>
-TWIN causal(const float* __restrict__ x, float* p, i64 rows, i64 width, float scale) {
+TWIN causal(const float* __restrict__ x, const i64* place, float* p, i64 rows, i64 queries, i64 width, float scale) {
   using Team = Row<CROWD>;
   i64 row = Team::index(), at = row * width;
   if (row >= rows) return;
-  i64 seen = peel(row, width) + 1;
+  i64 seen = place ? min(*place + 1, width) : width - queries + peel(row, queries) + 1;
   float top = Team::template extreme<true>(x + at, seen);
   auto raised = [&](i64 j) {
     Quad a = load_quad(x + at + j, width - j);
@@ -24,11 +24,12 @@ TWIN causal(const float* __restrict__ x, float* p, i64 rows, i64 width, float sc
 }
 
 template <int CROWD>
-TWIN derivative(const float* __restrict__ g, const float* __restrict__ p, float* out, i64 rows, i64 width, float scale) {
+TWIN derivative(const float* __restrict__ g, const float* __restrict__ p, float* out, i64 rows, i64 queries, i64 width,
+                float scale) {
   using Team = Row<CROWD>;
   i64 row = Team::index(), at = row * width;
   if (row >= rows) return;
-  i64 seen = peel(row, width) + 1;
+  i64 seen = width - queries + peel(row, queries) + 1;
   auto part_of = [&](const float* matrix, i64 j) { return load_quad(matrix + at + j, j < seen ? width - j : 0); };
   float dot = Team::sum(seen, [&](i64 j, i64) {
     Quad a = part_of(g, j), b = part_of(p, j);

@@ -1,7 +1,7 @@
 """What a peer must remember through a crash, and the rule that it is stored before it is believed."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -10,7 +10,7 @@ from mesh.errors import StorageError
 from mesh.log import VACANT, ControlLog, Entry
 from mesh.messages import PausePoint, Proposal
 from mesh.schema import added
-from mesh.snapshot import Snapshot
+from mesh.snapshot import Content, Snapshot
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,9 @@ class Store(Protocol):
 
     def checkpoint(self, run: int, snapshot: Snapshot) -> None:
         """Begin to save a checkpoint."""
+
+    def hold(self, size: int, pieces: Iterable[bytes | memoryview], may_wait: bool) -> Content:
+        """Keep a large state while anybody refers to it. If the pieces `may_wait`, they are taken later."""
 
     def discard_after(self, run: int, step: int) -> None:
         """Drop the run's checkpoints of later steps, which are suspect."""

@@ -29,6 +29,7 @@ from mesh.messages import (
 from mesh.ops import Op
 from mesh.program import Program
 from mesh.state.activity import Activity, Lock
+from mesh.state.replica import HASHING
 
 T = TypeVar("T")
 
@@ -215,7 +216,8 @@ class Lockstep:
 
     def take_digest(self) -> bytes:
         """Of the present state, which must be intact. It stays in the status until the next step."""
-        return self._replica.snapshot().digest
+        snapshot = self._replica.snapshot()
+        return snapshot.known_digest or self.call(HASHING, lambda: snapshot.digest)
 
     def call(self, activity: str, function: Callable[[], T]) -> T:
         """Run a long call of the caller's, such as an evaluation, with the lock released."""
@@ -353,7 +355,7 @@ class Lockstep:
             step=replica.step,
             frontier=self._frontier,
             tag=0 if phase is Phase.STARTING else replica.tag,
-            digest=replica.current.digest if replica.current and self._is_at_rest else b"",
+            digest=replica.current.mark if replica.current and self._is_at_rest else b"",
             alarm=auditor.alarm,
             finding=auditor.finding,
             is_settled=auditor.settled,

@@ -36,7 +36,7 @@ class Parts:
         self.agreement = Agreement(context, contacts)
         self.heartbeats = Heartbeats(context, contacts, self.agreement, rng)
         # The replica's own copy of the log gets new entries only between two calls of the program.
-        self.replica = replica = Replica(program, ControlLog(self.log.entries), activity)
+        self.replica = replica = Replica(program, ControlLog(self.log.entries), activity, self.storage.store)
         self.auditor = auditor = Auditor(context, contacts, replica)
         self.checkpointer = Checkpointer(context, replica, auditor, now_s)
         self.transfer = Transfer(context, contacts, replica, auditor)

@@ -45,6 +45,7 @@ class ExchangePage:
         """Empty a slot, and return its memory. `seal` completes it."""
         place = 2 * rank + (step + 1) % 2
         self._rounds[place] = 0
+        self._gradients.pop(place, None)
         if not self.inline:
             payload = self._buffer(step, self._size(span))
             slot = Slot(payload, self._split(payload, span))

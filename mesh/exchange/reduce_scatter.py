@@ -55,6 +55,7 @@ class ReduceScatter:
         return peers > 1 and 4 * width >= (PAIR_BYTES if peers == 2 else GROUP_BYTES)
 
     def publish(self, own: Gradients) -> None:
+        self._rounds = {place: held for place, held in self._rounds.items() if held.step >= own.step}
         if own.step <= self._fallback.ask_until:
             self._fallback.publish(own)
             return

@@ -202,7 +202,7 @@ class Rounds:
         replica, auditor, step = self._replica, self._auditor, self._replica.serial
         replica.heading = replica.step + 1
         is_wanted = self._audit_now or not auditor.settled
-        digest = replica.snapshot().digest if is_wanted and self._can_audit() else b""
+        digest = replica.snapshot().mark if is_wanted and self._can_audit() else b""
         audit_next = not digest and now_s >= auditor.due_s
         own = Gradients(step, replica.tag, auditor.alarm.epoch, self.assignment.own, audit_next, digest, b"")
         own.is_marked = bool(digest and auditor.base.unaudited)

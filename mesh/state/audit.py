@@ -22,7 +22,7 @@ from mesh.state.replica import HASHING, Replica
 from mesh.state.restore import discard_checkpoints, read_checkpoints
 from mesh.tree import Span, subtrees
 
-# Hashing runs at about 1 GB/s, so spacing audits by this keeps a large model's under 1% of the time.
+# Each audit keeps a copy of the state. Spacing them by this spares the disk, and costs about 1% of the time.
 _AUDITED_BYTES_PER_S = 10e6
 _MAX_STRIKES = 3
 _LARGE_BYTES = 1 << 20
@@ -45,7 +45,7 @@ class Auditor:
         self._contacts, self._replica = contacts, replica
         self.alarm = Alarm()
         #: The newest state that any peer may start from, and when it became that.
-        self.base = Snapshot(0, 0, b"", b"")
+        self.base = Snapshot(0, 0)
         self.based_s = -math.inf
         #: The ranks whose gradients we have applied since.
         self.sources: set[int] = set()
@@ -118,7 +118,7 @@ class Auditor:
     def compare(self, digests: Mapping[int, PeerDigest], now_s: float) -> bool:
         """Check others' digests of the current step. Return whether the run may go on."""
         own = self._replica.snapshot()
-        if differing := [rank for rank, theirs in digests.items() if theirs.digest != own.digest]:
+        if differing := [rank for rank, theirs in digests.items() if theirs.digest != own.mark]:
             self.sound(f"our state differs from that of {name_ranks(differing)}", now_s)
             return False
         if digests and self.sources <= digests.keys():
@@ -197,9 +197,7 @@ class Auditor:
             replica.run_alone(min([suspect.step, *(s for s in self._published if s > replica.step)]))
         if is_behind and not replica.fault:
             return
-        was_wrong = bool(suspect.digest) and not (
-            replica.has_state and replica.snapshot().digest == suspect.digest
-        )
+        was_wrong = bool(suspect.mark) and not (replica.has_state and replica.snapshot().mark == suspect.mark)
         self.finding = Finding(self._first_wrong_sums, was_wrong, self._suspect_sources, self._has_record)
         self.suspect, self._has_record, self._outbox.news = None, True, True
         self._published.clear()
@@ -233,7 +231,7 @@ class Auditor:
     def _begin(self, alarm: Alarm, cause: str, now_s: float) -> None:
         replica = self._replica
         suspect = self.suspect or (
-            replica.snapshot() if replica.has_state else Snapshot(replica.step, replica.tag, b"", b"")
+            replica.snapshot() if replica.has_state else Snapshot(replica.step, replica.tag)
         )
         if not self.suspect:
             self._suspect_sources, self._first_wrong_sums = tuple(sorted(self.sources)), None

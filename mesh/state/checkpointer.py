@@ -9,7 +9,7 @@ class Checkpointer:
     def __init__(self, context: Context, replica: Replica, auditor: Auditor, now_s: float) -> None:
         self._interval_s, self._storage = context.settings.checkpoint_s, context.storage
         self._replica, self._auditor = replica, auditor
-        # The digests last saved: of a base under True, and of a later state of our own under False.
+        # The marks last saved: of a base under True, and of a later state of our own under False.
         self._saved: dict[bool, bytes] = {}
         self._due_s, self._own_due_s = now_s + self._interval_s, now_s
 
@@ -27,8 +27,8 @@ class Checkpointer:
         if with_own and replica.has_state and (replica.step > auditor.base.step or is_initial):
             snapshots.append(auditor.own_state())
         for snapshot in snapshots:
-            if self._saved.get(snapshot.is_base) != snapshot.digest:
-                self._saved[snapshot.is_base] = snapshot.digest
+            if self._saved.get(snapshot.is_base) != snapshot.mark:
+                self._saved[snapshot.is_base] = snapshot.mark
                 self._due_s, self._own_due_s = now_s + self._interval_s, now_s + auditor.interval_s
                 self._storage.store.checkpoint(replica.run, snapshot)
 

@@ -1,16 +1,19 @@
 """One copy of the training state, advanced under the control log."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import chain
 
 import numpy as np
+from xxhash import xxh3_128
 
+from mesh.control.storage import Store
 from mesh.limits import NEVER
 from mesh.log import ControlLog
 from mesh.page import LOSS_RING
-from mesh.program import DIVERGED, Floats, Program, Ready, Stepwise
-from mesh.snapshot import STEP_BYTES, Snapshot
+from mesh.program import DIVERGED, Floats, Freezing, Piece, Program, Ready, Stepwise
+from mesh.snapshot import LARGE_STATE_BYTES, STEP_BYTES, Content, InHand, Snapshot, digest_of, stretches
 from mesh.state.activity import Activity
 from mesh.tree import Span, tiling
 
@@ -23,7 +26,13 @@ _tiling = lru_cache(maxsize=256)(tiling)
 class Replica:
     """Every call of the program goes through `activity`, and the fields change only outside one."""
 
-    def __init__(self, program: Program, log: ControlLog, activity: Activity | None = None) -> None:
+    large_bytes = LARGE_STATE_BYTES
+
+    def __init__(
+        self, program: Program, log: ControlLog, activity: Activity | None = None, store: Store | None = None
+    ) -> None:
+        """Without a store, every snapshot is kept in memory."""
+        self._store = store
         self.program, self.page, self.log = program, program.page, log
         self.activity = activity or Activity()
         self.stepwise = stepwise = program if isinstance(program, Stepwise) else None
@@ -90,15 +99,24 @@ class Replica:
         self._leave(snapshot.step)
         self.page.losses[:] = np.frombuffer(data[STEP_BYTES:_HEAD_BYTES], np.float32)
         self.activity.call_once("loading a state", self.program.load, data[_HEAD_BYTES:])
+        checksum = self.activity.call_once(HASHING, self._checksum, [data[:_HEAD_BYTES], data[_HEAD_BYTES:]])
         self._land(snapshot.step)
         self.state_bytes = len(data)
-        self.current = Snapshot(snapshot.step, self.tag, snapshot.data, snapshot.digest)
+        self.current = Snapshot(snapshot.step, self.tag, snapshot.content, checksum=checksum)
 
     def snapshot(self) -> Snapshot:
         assert self.has_state
         if self.current is None:
             self.current = self.activity.call_once(HASHING, self._capture)
         return self.current
+
+    def keep(self, parts: Sequence[Piece]) -> Content:
+        """A copy of a state's bytes, for a snapshot."""
+        if self._store and self._is_large(size := _size(parts)):
+            return self._store.hold(size, parts, False)
+        # NumPy lets other threads run while it copies gigabytes, and `bytes` would not.
+        data = np.concatenate([np.frombuffer(part, np.uint8) for part in parts]).data
+        return InHand(data, digest_of(data))
 
     def follow_log(self) -> None:
         """Put the rate that the log now gives for the next step into the page."""
@@ -152,11 +170,36 @@ class Replica:
         return done
 
     def _capture(self) -> Snapshot:
-        parts = self.step.to_bytes(STEP_BYTES, "little"), self.page.losses, *self.program.save()
-        # NumPy lets other threads run while it copies gigabytes, and `bytes` would not.
-        data = np.concatenate([np.frombuffer(part, np.uint8) for part in parts]).data
-        self.state_bytes = len(data)
-        return Snapshot(self.step, self.tag, data, hashlib.sha256(data).digest())
+        program, head = self.program, self.step.to_bytes(STEP_BYTES, "little") + self.page.losses.tobytes()
+        if (
+            self._store
+            and isinstance(program, Freezing)
+            and self._is_large(size := len(head) + program.state_bytes)
+        ):
+            checksum, frozen = self._checksum([head]), program.freeze()
+            pieces = chain([head], program.save() if frozen is None else frozen)
+            content = self._store.hold(size, pieces, frozen is not None)
+        else:
+            parts = [head, *program.save()]
+            checksum, content = self._checksum(parts), self.keep(parts)
+        self.state_bytes = content.size
+        return Snapshot(self.step, self.tag, content, checksum=checksum)
+
+    def _is_large(self, size: int) -> bool:
+        return self._store is not None and size >= self.large_bytes
+
+    def _checksum(self, parts: Sequence[Piece]) -> bytes:
+        """Of the program's present state. For a Freezing program, the parts need only have the head."""
+        program = self.program
+        if isinstance(program, Freezing):
+            is_large = self._is_large(_HEAD_BYTES + program.state_bytes)
+            return hashlib.sha256(bytes(parts[0]) + program.checksum()).digest() if is_large else b""
+        if not self._is_large(_size(parts)):
+            return b""
+        checksum = xxh3_128()
+        for stretch in chain.from_iterable(map(stretches, parts)):
+            checksum.update(stretch)
+        return hashlib.sha256(checksum.digest()).digest()
 
     def _leave(self, heading: int) -> None:
         self.heading, self.current, self._is_jumping = heading, None, True
@@ -168,6 +211,10 @@ class Replica:
         self.fault, self._is_jumping, self.is_past_first_round = "", False, False
         self.jumps += 1
         self.follow_log()
+
+
+def _size(parts: Sequence[Piece]) -> int:
+    return sum(memoryview(part).nbytes for part in parts)
 
 
 @cache

@@ -12,7 +12,7 @@ from mesh.control.contacts import Contacts
 from mesh.control.context import Context
 from mesh.limits import CHUNK_BYTES
 from mesh.messages import Chunk, Progress, WantState
-from mesh.snapshot import Snapshot
+from mesh.snapshot import Snapshot, stretches
 from mesh.state.audit import Auditor
 from mesh.state.replica import HASHING, Replica
 
@@ -79,14 +79,19 @@ class Transfer:
 
     def serve(self, rank: int, want: WantState, now_s: float) -> None:
         auditor, offer, offset = self._auditor, self._offers.pop(rank, None), want.offset
-        if offer is None or offer.digest != want.digest or offset >= len(offer.data):
+        if offer is None or offer.digest != want.digest or offset >= offer.content.size:
             if want.after is not None and auditor.base.step <= want.after:
                 auditor.concede(rank, now_s)
             offer, offset = auditor.base, 0
+        if not offer.content.is_ready:
+            self._replica.activity.call_once(HASHING, lambda: offer.digest)
         end = offset + self.chunk_bytes
         if end < len(offer.data):
             self._offers[rank] = offer
-        data, size = bytes(offer.data[offset:end]), len(offer.data) if self._replica.stepwise else 0
+        data, size = (
+            b"".join(stretches(offer.data, offset, end)),
+            len(offer.data) if self._replica.stepwise else 0,
+        )
         origin = offer.step, offer.tag, auditor.alarm.epoch, offer.digest
         self._outbox.send((rank,), Chunk(*origin, offset, data, offer.unaudited, size))
 
@@ -95,7 +100,7 @@ class Transfer:
         if rank != self.donor or chunk.epoch != self._auditor.alarm.epoch:
             return None
         if chunk.offset == 0 and chunk.digest != self._digest and chunk.step > self._replica.step:
-            size = chunk.size if self._replica.stepwise else len(self._auditor.base.data)
+            size = chunk.size if self._replica.stepwise else self._auditor.base.content.size
             self._digest, self._data, self._filled = chunk.digest, np.empty(size, np.uint8), 0
         end, size = self._filled + len(chunk.data), len(self._data)
         if chunk.digest != self._digest or chunk.offset != self._filled or end > size:
@@ -104,9 +109,12 @@ class Transfer:
         if end < size:
             self._request(now_s)
             return None
-        snapshot = Snapshot(chunk.step, chunk.tag, self._data.data, chunk.digest, True, chunk.unaudited)
+        content = self._replica.activity.call_once(HASHING, self._replica.keep, [self._data.data])
+        snapshot = Snapshot(chunk.step, chunk.tag, content, True, chunk.unaudited)
         self._stop_copying()
-        if not self._replica.activity.call_once(HASHING, lambda: snapshot.intact):
+        if not self._replica.activity.call_once(
+            HASHING, lambda: snapshot.digest == chunk.digest and snapshot.intact
+        ):
             self._outbox.warnings.append(f"the state copied from rank {rank} fails its digest")
             self._spoilt[rank] = chunk.step
             return None

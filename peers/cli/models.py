@@ -98,13 +98,18 @@ def verify(
     job: Annotated[
         Path | None, Option(metavar="FILE", help="The job file or the script, if it has moved.")
     ] = None,
+    first: Annotated[
+        int | None, Option("--from", metavar="STEP", min=0, help="Start from this step's checkpoint.")
+    ] = None,
+    until: Annotated[int | None, Option(metavar="STEP", min=0, help="Replay no further.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Replay a run from its first step, and confirm its digests."""
+    """Replay a run, or a range of its steps, and confirm its digests."""
     from mesh.peers.cli.verify import verify as replay
 
-    result = replay(folder, job, device.value)
+    result = replay(folder, job, device.value, first, until)
     sentence = "recorded digests: {confirmed} confirmed on {device}; step {step} has {digest}"
+    sentence += "" if first is None else ". The state of step {from} was taken on trust"
     print(json.dumps(result) if as_json else sentence.format(**result))
 
 

@@ -65,7 +65,7 @@ def saved_module(folder: Path, card: Card, weights: Path, device: str) -> "Saved
         raise BadValue(f"{folder} does not say where {card.model.torch} is; use load_state_dict, or --to")
     identity = history.run_identity
     origin = Origin(Path(identity.job_folder), identity.facts, identity.facts.get("data.collate", ""))
-    return SavedModule(card.model, card.features, read_weights(weights), device, origin)
+    return SavedModule(card.model, card.features, read_weights(weights), device, origin, card.precision)
 
 
 def print_predictions(outputs: Floats, features: Features, as_json: bool) -> None:

@@ -1,4 +1,4 @@
-"""`mesh verify`: replay a stored run from its first step, and compare every digest that it recorded."""
+"""`mesh verify`: replay a stored run, or a range of its steps, and compare every digest that it recorded."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -17,16 +17,22 @@ from mesh.views.spec.job import Job
 from mesh.views.spec.workload import Workload
 
 
-def verify(folder: Path, job: Path | None, device: str) -> dict[str, Any]:
+def verify(
+    folder: Path, job: Path | None, device: str, first: int | None = None, last: int | None = None
+) -> dict[str, Any]:
     """`folder` is a run's --out or one peer's --state. Raises MeshError at the first digest that differs."""
     history = history_in(folder)
     if not history.digests:
         raise BadValue(f"the run in {folder} has recorded no digest yet")
+    # Before the job is loaded, which may take minutes.
+    history.digests_between(first, last)
     if has_script(history):
-        return read_with_script(history, ReaderOrders("verify", str(folder.absolute())), job, device)
+        return read_with_script(
+            history, ReaderOrders("verify", str(folder.absolute()), first=first, last=last), job, device
+        )
     program = stored_program(history, job, device)
     tune_for_training()
-    return confirm(folder, history, program)
+    return confirm(folder, history, program, first, last)
 
 
 def stored_program(history: History, job: Path | None, device: str, only_reads: bool = False) -> Workload:

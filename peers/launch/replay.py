@@ -9,26 +9,38 @@ from mesh.peers.files import write_atomically
 from mesh.peers.fingerprint import difference_from_stored
 from mesh.peers.launch.progress import TrainingBar
 from mesh.peers.store.history import History
+from mesh.snapshot import Snapshot
 from mesh.views.spec.saved import WEIGHTS_FILE, model_files, weights_file
 from mesh.views.spec.workload import Keeping, Workload
 
 _STEPS_A_REFRESH = 64
 
 
-def confirm(folder: Path, history: History, program: Workload) -> dict[str, Any]:
-    """Raises MeshError at the first recorded digest that differs."""
+def confirm(
+    folder: Path, history: History, program: Workload, first: int | None, last: int | None
+) -> dict[str, Any]:
+    """Replay from the checkpoint of step `first`, or from the start, to the last digest up to `last`.
+
+    Raises MeshError at the first recorded digest that differs.
+    """
     if difference := difference_from_stored(program.fingerprint, history.run_identity.facts):
         raise BadValue(f"the stored run cannot be replayed here: {difference}")
-    replica = Replica(program, history.log)
+    replica, records = Replica(program, history.log), history.digests_between(first, last)
     replica.reset()
+    if first is not None and first > replica.step:
+        _load(replica, history.checkpoint_at(first))
+    start, has_weights = (
+        replica.step,
+        records[-1].step == history.digests[-1].step and (folder / WEIGHTS_FILE).exists(),
+    )
     weights, weights_seen, confirmed = folder / WEIGHTS_FILE, False, None
     with TrainingBar(not replica.stepwise) as bar:
-        for record in history.digests:
+        for record in records:
             while replica.step < record.step and not replica.fault:
                 before = replica.step
                 replica.run_alone(record.step)
                 if before // _STEPS_A_REFRESH != replica.step // _STEPS_A_REFRESH:
-                    bar.show({"state": "replaying", "step": replica.step, "end": history.digests[-1].step})
+                    bar.show({"state": "replaying", "step": replica.step, "end": records[-1].step})
             if (digest := replica.snapshot().digest if replica.has_state else b"") != record.digest:
                 since = "" if confirmed is None else f"; step {confirmed} is the last that agrees"
                 raise MeshError(
@@ -37,12 +49,13 @@ def confirm(folder: Path, history: History, program: Workload) -> dict[str, Any]
                     f"and the replay on {program.backend.name} gives {digest.hex() or replica.fault}{since}"
                 )
             confirmed = record.step
-            if weights.exists() and not weights_seen and (serving := program.serving):
+            if has_weights and not weights_seen and (serving := program.serving):
                 weights_seen = weights.read_bytes() == weights_file(serving.weights())
-    if weights.exists() and not weights_seen:
+    if has_weights and not weights_seen:
         raise MeshError(f"every digest agrees, but {weights} is not what the run gave at any recorded step")
-    steps = {record.step for record in history.digests}
+    steps = {record.step for record in records}
     return {
+        "from": start,
         "step": replica.step,
         "digest": digest.hex(),
         "confirmed": len(steps),
@@ -55,11 +68,15 @@ def unpack(history: History, program: Workload, target: Path) -> dict[str, Any]:
     replica, (base, own) = Replica(program, history.log), history.starting_points()
     replica.reset()
     if snapshot := own or base:
-        if not replica.stepwise and len(snapshot.data) != len(replica.snapshot().data):
-            raise BadValue("the run's checkpoint is not of the model that its job builds now")
-        replica.load(snapshot)
+        _load(replica, snapshot)
     write_model(program, target)
     return {"step": replica.step}
+
+
+def _load(replica: Replica, snapshot: Snapshot) -> None:
+    if not replica.stepwise and snapshot.content.size != replica.snapshot().content.size:
+        raise BadValue("the run's checkpoint is not of the model that its job builds now")
+    replica.load(snapshot)
 
 
 def write_model(program: Workload, folder: Path) -> None:

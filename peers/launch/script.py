@@ -75,6 +75,9 @@ class ReaderOrders:
     target: str = ""
     #: The file that gets the result, or the refusal.
     report: str = ""
+    #: The range to verify.
+    first: int | None = None
+    last: int | None = None
 
 
 @dataclass(frozen=True)

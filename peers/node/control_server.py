@@ -18,6 +18,7 @@ from mesh.peers.node.budget import Budget
 from mesh.peers.node.commands import COMMANDS, Command, InitialState, Needs, RequestContext, Status
 from mesh.peers.node.status import Reporter
 from mesh.schema import parse, suggest
+from mesh.snapshot import LARGE_STATE_BYTES
 
 if TYPE_CHECKING:
     from mesh.views.spec.workload import Workload
@@ -28,8 +29,6 @@ _TRAINING = (Phase.RUNNING, Phase.REPLAYING, Phase.CATCHING_UP)
 # In these, a digest comes without a step, so a status waits for it. In others it waits only so long.
 _STILL = (Phase.STARTING, Phase.PAUSED, Phase.FINISHED, Phase.HALTED)
 _DIGEST_WAIT_S = 0.5
-# A larger state is not hashed for a status while it trains.
-_QUICKLY_HASHED_BYTES = 64 << 20
 
 
 class ControlServer:
@@ -137,8 +136,9 @@ class ControlServer:
     def _answer_statuses(self, core: Lockstep, is_main: bool) -> None:
         now_s = time.monotonic()
         training = (status := core.status(now_s)).training
+        # A large state is not hashed for a status while it trains.
         is_worth_it = status.phase not in _TRAINING or bool(
-            training and training.state_bytes <= _QUICKLY_HASHED_BYTES
+            training and training.state_bytes < LARGE_STATE_BYTES
         )
         has_digest, phase = bool(training and training.digest), status.phase
         if is_main and is_worth_it and training and core.is_intact and self._may_spend(self._digests, now_s):

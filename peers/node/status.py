@@ -48,7 +48,7 @@ class Reporter:
             progress.popleft()
         if training := status.training:
             audit = training.run_tag, training.base_step, training.base_digest.hex()
-            if audit not in self._audits:
+            if training.base_digest and audit not in self._audits:
                 self._audits.append(audit)
         if self._published:
             self._published = self.fields(status)

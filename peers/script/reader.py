@@ -20,7 +20,7 @@ def read_run(program: LoopProgram, orders: ReaderOrders) -> dict[str, Any]:
         raise StorageError(f"{folder} has lost the file of its initial state")
     give_initial(program, path)
     return (
-        confirm(folder, history, program)
+        confirm(folder, history, program, orders.first, orders.last)
         if orders.task == "verify"
         else unpack(history, program, Path(orders.target))
     )

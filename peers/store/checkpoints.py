@@ -10,7 +10,8 @@ from pathlib import Path
 from mesh.errors import StorageError
 from mesh.limits import MAX_PEERS
 from mesh.peers.files import write_atomically
-from mesh.snapshot import Snapshot, StepRange, hull
+from mesh.peers.store.spill import mapped
+from mesh.snapshot import LARGE_STATE_BYTES, InHand, Snapshot, StepRange, hull
 
 CHECKPOINT_VERSION = 2
 KEPT_OF_THIS_RUN = 3
@@ -57,19 +58,19 @@ def _decode_head(raw: bytes) -> tuple[Snapshot, int, int]:
     if version > CHECKPOINT_VERSION:
         raise StorageError(f"has format {version}, from a newer lockstep-mesh; upgrade")
     if version == 1:
-        return Snapshot(step, tag, b"", digest, is_base), start, size
+        return Snapshot(step, tag, InHand(b"", digest), is_base), start, size
     end = check(start + _TRUST.size)
     mask, first, last = _TRUST.unpack_from(raw, start)
     sources, unaudited = frozenset(r for r in range(MAX_PEERS) if mask >> r & 1), StepRange(first, last)
-    return Snapshot(step, tag, b"", digest, is_base, hull(unaudited), sources), end, size
+    return Snapshot(step, tag, InHand(b"", digest), is_base, hull(unaudited), sources), end, size
 
 
-def decode(raw: bytes) -> Snapshot:
+def decode(raw: bytes | memoryview) -> Snapshot:
     """Raises StorageError, with the fault as the end of a sentence about the file."""
-    head, start, size = _decode_head(raw)
+    head, start, size = _decode_head(bytes(raw[:_MOST_HEAD_BYTES]))
     if len(raw) - start != size:
         raise Damaged(f"holds {len(raw) - start} bytes of state, not {size}")
-    snapshot = replace(head, data=memoryview(raw)[start:])
+    snapshot = replace(head, content=InHand(memoryview(raw)[start:], head.digest))
     if not snapshot.intact:
         raise Damaged("fails its digest")
     return snapshot
@@ -77,7 +78,8 @@ def decode(raw: bytes) -> Snapshot:
 
 def read(path: Path) -> Snapshot:
     try:
-        return decode(path.read_bytes())
+        with path.open("rb") as file:
+            return decode(file.read() if path.stat().st_size < LARGE_STATE_BYTES else mapped(file))
     except FileNotFoundError as error:
         raise Damaged(f"the checkpoint {path} is gone") from error
     except OSError as error:

@@ -4,7 +4,7 @@ import logging
 import os
 import random
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,8 @@ from mesh.peers.files import PARTIAL_SUFFIX, lock_folder, sync_folder
 from mesh.peers.fingerprint import difference_from_stored
 from mesh.peers.store import checkpoints
 from mesh.peers.store.ledger import DigestRecord, Ledger, RunIdentity, Seal
-from mesh.snapshot import Snapshot
+from mesh.peers.store.spill import Spilled
+from mesh.snapshot import Content, Snapshot
 
 _log = logging.getLogger("mesh")
 _RETRY_S = 1.0
@@ -92,6 +93,9 @@ class StateFolder:
                 del self._waiting[run, True]
             self._waiting[run, not snapshot.is_base] = snapshot
             self._changed.notify_all()
+
+    def hold(self, size: int, pieces: Iterable[bytes | memoryview], may_wait: bool) -> Content:
+        return Spilled(self.path, size, pieces, may_wait)
 
     def drain(self) -> None:
         """Wait until every checkpoint is written, or one has failed."""

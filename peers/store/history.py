@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mesh.core import choose_start
-from mesh.errors import StorageError
+from mesh.errors import BadValue, StorageError
 from mesh.log import ControlLog
 from mesh.peers.store import checkpoints
 from mesh.peers.store.ledger import LEDGER_NAME, DigestRecord, Ledger, RunIdentity
@@ -28,15 +28,36 @@ class History:
         """The newest base, and the newest state after it that one peer reached alone and none disputes."""
         return choose_start(filter(self._is_usable, self._checkpoints()), self.log)
 
+    def digests_between(self, first: int | None, last: int | None) -> list[DigestRecord]:
+        """After `first`, and up to `last`. Raises BadValue if there are none."""
+        found = [
+            r for r in self.digests if (first is None or r.step > first) and (last is None or r.step <= last)
+        ]
+        if not found:
+            steps = sorted({record.step for record in self.digests})
+            raise BadValue(f"the run recorded no digest in that range; its latest are of steps {steps[-8:]}")
+        return found
+
+    def checkpoint_at(self, step: int) -> Snapshot:
+        """Raises BadValue if none is kept."""
+        for snapshot in self._checkpoints(step):
+            if self.log.supports(snapshot.tag, snapshot.step):
+                return snapshot
+        steps = sorted({its_step for _, its_step, _ in self._listing()})
+        raise BadValue(f"the run has no good checkpoint of step {step}; its folder has those of {steps}")
+
     def _is_usable(self, snapshot: Snapshot) -> bool:
         is_disputed = any(m.step == snapshot.step and m.digest != snapshot.digest for m in self.digests)
         return snapshot.is_base or not (snapshot.sources or is_disputed)
 
-    def _checkpoints(self) -> Iterator[Snapshot]:
+    def _listing(self) -> list[tuple[int, int, Path]]:
         found = (item for folder in self.folders for item in checkpoints.listing(folder))
-        for run, _, path in sorted(found, reverse=True):
+        return sorted((item for item in found if item[0] == self.log.run), reverse=True)
+
+    def _checkpoints(self, step: int | None = None) -> Iterator[Snapshot]:
+        for _, its_step, path in self._listing():
             try:
-                if run == self.log.run:
+                if step in (None, its_step):
                     yield checkpoints.read(path)
             except checkpoints.Damaged as error:
                 _log.warning("%s; using another", error)

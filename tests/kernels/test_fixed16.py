@@ -86,6 +86,7 @@ def test_a_product_has_the_bits_of_its_definition(backend, stack, m, n, k):
     wanted = fixed16.product(a, b)
     assert_same(product(backend, a, b), wanted)
     assert_same(product(backend, a, b, bias, turned=(True, True)), wanted + bias)
+    assert_same(product(backend, b, a).swapaxes(-1, -2), wanted)
     exact = np.float64(a) @ np.float64(b).swapaxes(-1, -2)
     assert np.linalg.norm(wanted - exact) < 6e-5 * np.linalg.norm(exact)
 
@@ -108,7 +109,7 @@ def test_a_product_rectifies_gates_resumes_and_is_cut_into_pieces(backend):
 
 def test_rows_of_zeros_outliers_subnormals_and_nan(backend):
     rows = noise(1, 12, 200)
-    rows[0], rows[1], rows[2], rows[3] = 0, -0.0, rows[2] * 1e-42, rows[3] * 1e-32
+    rows[0], rows[1], rows[2], rows[3] = 0, -0.0, rows[2] * 1e-42, rows[3] * 1e-25
     rows[4, 7], rows[5], rows[6], rows[7] = 1e9, 1, -1, np.sign(rows[7]) * 1e15
     rows[9, 130], rows[10, 0], rows[11, 199] = np.nan, np.inf, -np.inf
     out = product(backend, rows, rows)
@@ -157,7 +158,7 @@ def attention(backend, q, k, v, g, is_causal, mask=None, rate=0.0, place=None):
     launches, results = [], [soiled(backend, *x.shape) for x in (g, q, k, v)]
 
     def tokens(x, partner=None):
-        out = soiled(backend, token_words(*x.shape[:3], pitch), dtype=np.int32)
+        out = soiled(backend, token_words(x.shape, pitch), dtype=np.int32)
         launches.append(
             quantize_tokens(backend.upload(x.swapaxes(1, 2).copy()).permute(0, 2, 1, 3), pitch, out, partner)
         )

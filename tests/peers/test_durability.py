@@ -114,7 +114,7 @@ def test_a_folder_from_a_backup_is_not_trusted_until_all_have_admitted_it(make_g
 def test_later_states_do_not_push_out_the_last_audited_checkpoint(tmp_path):
     marked = StepRange(2, 3)
     for step in range(1, 9):
-        snapshot = Snapshot(step, 0, b"", b"", is_base=step <= 4, unaudited=marked if step > 2 else None)
+        snapshot = Snapshot(step, 0, is_base=step <= 4, unaudited=marked if step > 2 else None)
         checkpoints.write(tmp_path, 1, snapshot)
         checkpoints.prune(tmp_path)
     assert [step for _, step, _ in checkpoints.listing(tmp_path)] == [8, 7, 6, 4, 2]

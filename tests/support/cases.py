@@ -19,6 +19,7 @@ class Case(NamedTuple):
     vocabulary: int = 0
     spread: float = 1.0
     training: bool = True
+    precision: str = "fp32"
 
 
 def layer(kind, **keys):
@@ -131,6 +132,23 @@ CASES = {
         for n in (1, 10, 131, 256, 1024, 1031, 4100, 12288, 13001, 16388)
     },
 }
+CASES |= {
+    f"fixed16 {name}": case._replace(precision="fixed16")
+    for name, case in {
+        **{
+            name: case
+            for name, case in CASES.items()
+            if name.startswith(("dense", "attention", "gpt", "sn "))
+        },
+        **{
+            name: CASES[name] for kind in ("conv", "conv_transpose") for name, _ in list(windowed(kind))[1::2]
+        },
+        "rectifiers": Case([CONV, RELU, layer("conv", filters=20, stride=2)], (3, 9, 8, 1)),
+        "dense in pieces": Case([layer("dense", units=5)], (21, 131, 3)),
+        "attention with wide heads": Case([layer("attention", heads=2)], (1, 70, 144)),
+        "attention with heads past 128": Case([layer("attention", heads=1)], (1, 5, 130)),
+    }.items()
+}
 #: PyTorch draws other masks, so only the backends are compared.
 UNTWINNED = {"dropout": Case([layer("dropout", p=0.3)], (7, 131))}
 
@@ -140,6 +158,7 @@ class Trial:
 
     def __init__(self, case, device="cpu"):
         options = {"vocabulary": case.vocabulary, "training": case.training, "device": device}
+        options["precision"] = case.precision
         plain = define(case.layers, case.shape[1:], **options)
         scored = define(case.layers, case.shape[1:], loss=case.loss, **options)
         self.weights = {

@@ -5,6 +5,7 @@ import heapq
 import itertools
 import random
 from dataclasses import replace
+from unittest import mock
 from unittest.mock import patch
 
 import numpy as np
@@ -17,6 +18,8 @@ from mesh.exchange import reduce_scatter
 from mesh.log import Entry
 from mesh.messages import Gradients, Heartbeat, Reply
 from mesh.ops import rate_to_bits
+from mesh.snapshot import LARGE_STATE_BYTES
+from mesh.state.replica import Replica
 from mesh.tree import subtrees
 from tests.support.invariants import Invariants
 from tests.support.toy import MemoryStore, Toy
@@ -130,7 +133,7 @@ class Cluster:
         self.replies = {}
         self.invariants = Invariants(self)
         self.acknowledged = self.invariants.acknowledged
-        self._board = {}
+        self._board, self._large_bytes = {}, 0 if seed % 3 == 2 else LARGE_STATE_BYTES
         self._heap, self._order = [], itertools.count()
         self.nodes = [Node(self, rank, self._new_store()) for rank in range(peers)]
         for node in self.nodes:
@@ -156,7 +159,9 @@ class Cluster:
         program, rng, node.machine = self.toy(self.width), random.Random(node.boot), None
         fuses = settings.shares_memory and self.width == 1 and self.toy is Toy
         fused = Words(node.rank, program, self._board) if fuses else None
-        node.machine = OpenLockstep(settings, program, node.store, node, rng, self.now, fused, node)
+        with mock.patch.object(Replica, "large_bytes", self._large_bytes):
+            node.machine = OpenLockstep(settings, program, node.store, node, rng, self.now, fused, node)
+        node.machine.replica.large_bytes = self._large_bytes
         node.machine.transfer.chunk_bytes = 400
         node.machine.transfer.allowed_timeouts *= self.recomputing
         node.machine.transfer.allowed_audits *= self.recomputing

@@ -18,12 +18,12 @@ def fma(a, b, c):
 def quantize(x):
     """Along the last axis: the codes, and the scale."""
     x = np.ascontiguousarray(x, f32)
-    top = np.maximum(np.abs(x).max(-1, keepdims=True), f32(2.0**-100))
+    top = np.abs(x).max(-1, keepdims=True)
     top = np.where(np.isfinite(top), top, f32("nan"))
     hashed = (x.view(np.uint32) + np.arange(x.shape[-1], dtype=np.uint32)) * np.uint32(0x9E3779B1)
     dither = (hashed >> 9).astype(f32) * f32(2.0**-23) - f32(0.5)
-    codes = np.rint(np.nan_to_num(fma(x, f32(32512) / top, dither)))
-    return codes.astype(np.int64), top / f32(2032)
+    codes = np.rint(np.nan_to_num(fma(x, np.where(top < 2.0**-100, 0, f32(32512) / top), dither)))
+    return codes.astype(np.int64), np.where(top < 2.0**-100, 0, top / f32(2032))
 
 
 def sums(a, b):
@@ -39,7 +39,7 @@ def product(a, b):
     total = f32(0)
     for first in range(0, a.shape[-1], 128):
         (left, left_scale), (right, right_scale) = (quantize(x[..., first : first + 128]) for x in (a, b))
-        total = fma(sums(left, right) * left_scale, right_scale.swapaxes(-1, -2), total)
+        total = fma(sums(left, right), left_scale * right_scale.swapaxes(-1, -2), total)
     return total
 
 

@@ -25,7 +25,7 @@ from mesh.messages import (
 )
 from mesh.ops import Op
 from mesh.peers.store import checkpoints
-from mesh.snapshot import Snapshot, StepRange
+from mesh.snapshot import InHand, Snapshot, StepRange
 
 ENTRY = Entry(Op.SET_LR, 2**40, (5, 6), "request", 0x3A83126F, is_immediate=True)
 MESSAGES = [
@@ -72,7 +72,7 @@ MESSAGES = [
 ]
 _STATE = (77).to_bytes(8, "little") + bytes(range(200))
 SNAPSHOT = Snapshot(
-    77, 5, _STATE, hashlib.sha256(_STATE).digest(), False, StepRange(3, 9), frozenset({1, 63})
+    77, 5, InHand(_STATE, hashlib.sha256(_STATE).digest()), False, StepRange(3, 9), frozenset({1, 63})
 )
 CHECKPOINT = checkpoints.encode_head(SNAPSHOT) + _STATE
 

@@ -7,6 +7,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -15,15 +16,15 @@ from mesh.kernels.core.manifest import KERNELS
 from mesh.kernels.devices import open_backend
 from mesh.views.api import Sampler, Sampling, Tensors
 from mesh.views.cubic import Cubic
-from mesh.views.engine.fusion import fuse
 from mesh.views.engine.plan import Plan
+from mesh.views.inference.saved import SavedNetwork
 from mesh.views.programs import load_program
-from tests.support.cases import CASES, UNTWINNED, Trial, layer
+from mesh.views.training import updater
+from tests.support.cases import CASES, GPT, UNTWINNED, Trial, layer
 from tests.support.jobs import noise, write_job
 
 
-def finish_apart(plan):
-    launches = fuse(plan._launches, plan._kept)
+def settle_apart(plan, launches):
     for memory in {access.tensor.memory for launch in launches for access in launch.accesses}:
         if not memory.device:
             own = plan.arena.backend.zeros((memory.size,), np.uint8).memory
@@ -43,6 +44,18 @@ def train(device):
             network.compute(2, node, out)
         assert network.apply(2, nodes, list(gradients))
         network.serving.statistics()
+
+
+def large_and_generating(device):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(updater, "_LEAST_IN_PLACE_BYTES", 0):
+        np.save(Path(folder, "ids.npy"), np.arange(999) % 11)
+        data = {"train": "ids.npy", "vocabulary": 11, "context": 5}
+        (backend := open_backend(device)).pass_bytes = 0
+        with mock.patch("mesh.views.programs.open_backend", lambda *_: backend):
+            network = load_program(write_job(Path(folder), GPT, data=data), device)
+    assert network.run_alone(0, 1) and network.checksum()
+    card, weights = network.serving.card, network.serving.weights()
+    list(SavedNetwork(card.model, card.features, weights, backend).generate([1, 2], Sampling(budget=6)))
 
 
 def cubic(device):
@@ -80,12 +93,13 @@ def exact_mode(device, used):
 
 
 def main(device="cuda"):
-    Plan.finish, backend, used = finish_apart, type(open_backend(device)), set()
+    Plan._settle, backend, used = settle_apart, type(open_backend(device)), set()
     bind = backend.bind
     backend.bind = lambda self, launches: used.update(x.kernel.name for x in launches) or bind(self, launches)
     for case in (CASES | UNTWINNED).values():
         Trial(case, device)
     train(device)
+    large_and_generating(device)
     cubic(device)
     for size in (1, 257, 300_001):
         Sampler(size, Sampling(top_k=5, top_p=0.9), device=device).draw(noise(1, size))

@@ -9,6 +9,7 @@ from greenlet import getcurrent
 from mesh.core import HardState
 from mesh.errors import StorageError
 from mesh.page import LOSS_RING, ViewPage
+from mesh.snapshot import InHand, digest_of
 from mesh.tree import additions
 from mesh.views.caller import CallerProgram
 
@@ -151,6 +152,18 @@ class LoopToy(CallerProgram):
         return holder.state
 
 
+class Unready:
+    """A large state's content, which is ready only once somebody has waited for its digest."""
+
+    def __init__(self, data):
+        self.data, self.size, self.is_ready, self._digest = data, len(data), False, digest_of(data)
+
+    @property
+    def digest(self):
+        self.is_ready = True
+        return self._digest
+
+
 class MemoryStore:
     def __init__(self, identity):
         self.hard_state, self.entries, self.saved, self.full = HardState(identity), [], {}, False
@@ -172,7 +185,11 @@ class MemoryStore:
 
     def checkpoint(self, run, snapshot):
         if not self.full:
-            self.saved[run, snapshot.step] = replace(snapshot, data=bytes(snapshot.data))
+            content = InHand(bytes(snapshot.data), snapshot.digest)
+            self.saved[run, snapshot.step] = replace(snapshot, content=content, checksum=b"")
+
+    def hold(self, size, pieces, may_wait):
+        return Unready(bytearray(b"".join(pieces)))
 
     def discard_after(self, run, step):
         self.saved = {key: value for key, value in self.saved.items() if key[0] != run or key[1] <= step}

@@ -1,6 +1,7 @@
 """Each layer and loss against PyTorch in float64, and to the bit on every backend and instruction set."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -12,16 +13,21 @@ from mesh.views.api import define
 from mesh.views.layers import LAYERS
 from tests.support.cases import CASES, UNTWINNED, Trial, layer
 from tests.support.daemons import environment
+from tests.support.emulator import EmulatedBackend
 from tests.support.jobs import ROOT
 
-# An H100 gave these as well. A change to one means a new NUMERICS_VERSION.
+# A change to one means a new version of the numerics.
 DIGESTS = json.loads((ROOT / "tests/digests.json").read_text())
 
 
-def assert_near(ours, exact, floor=0.0):
+# Of the largest value. TF32 rounds each factor by up to 5e-4.
+ERRORS = {"fp32": 2e-5, "fixed16": 5e-4}
+
+
+def assert_near(ours, exact, case, floor=0.0):
     exact = exact.detach().numpy()
     assert ours.shape == exact.shape and ours.dtype == np.float32
-    assert np.abs(ours - exact).max() <= 2e-5 * np.abs(exact).max() + floor
+    assert np.abs(ours - exact).max() <= ERRORS[case.precision] * np.abs(exact).max() + floor
 
 
 @pytest.mark.needs("torch")
@@ -42,26 +48,26 @@ def test_outputs_and_derivatives_follow_pytorch(name):
         return values, output, twin.LOSSES[case.loss](output, torch.tensor(trial.y).double())
 
     values, output, loss = run(lambda key, value: value.requires_grad_(key in trial.wrt))
-    assert_near(trial.output, output)
-    assert_near(trial.loss, loss)
+    assert_near(trial.output, output, case)
+    assert_near(trial.loss, loss, case)
     exact = torch.autograd.grad(loss, [values[key] for key in trial.wrt])
     for ours, gradient in zip(trial.gradients, exact, strict=True):
-        assert_near(ours, gradient, floor=1e-8)
+        assert_near(ours, gradient, case, floor=1e-8)
     tangents = {key: torch.tensor(t).double() for key, t in zip(trial.wrt, trial.tangents, strict=True)}
     with forward_ad.dual_level():
         _, output, _ = run(
             lambda key, value: forward_ad.make_dual(value, tangents[key]) if key in tangents else value
         )
-        assert_near(trial.output_tangent, forward_ad.unpack_dual(output).tangent)
+        assert_near(trial.output_tangent, forward_ad.unpack_dual(output).tangent, case)
 
 
 @pytest.mark.parametrize("name", CASES | UNTWINNED)
 def test_every_backend_gives_the_recorded_bytes_and_jvp_agrees_with_grad(name, device):
-    trial = Trial((CASES | UNTWINNED)[name], device)
+    trial = Trial(case := (CASES | UNTWINNED)[name], device)
     terms = np.concatenate(
         [(g.astype(float) * t).ravel() for g, t in zip(trial.gradients, trial.tangents, strict=True)]
     )
-    assert abs(trial.loss_tangent - terms.sum()) <= 1e-5 * np.abs(terms).sum()
+    assert abs(trial.loss_tangent - terms.sum()) <= ERRORS[case.precision] / 2 * np.abs(terms).sum()
     assert trial.digest() == DIGESTS[name]
 
 
@@ -76,6 +82,13 @@ def test_the_bytes_hold_on_older_instruction_sets(cpu_name, features):
     command = sys.executable, "-c", f"{probe}; print(tile.LANES); cases.main()"
     lanes, digests = subprocess.check_output(command, env=limits, text=True).split("\n", 1)
     assert int(lanes) == (8 if features else 4) and json.loads(digests) == DIGESTS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in CASES if re.search("fixed16|attention|gpt|norm 7", name)])
+def test_the_cuda_source_gives_the_recorded_bytes_in_an_emulator(name, monkeypatch):
+    monkeypatch.setattr("mesh.views.functional.functions.open_backend", lambda _: EmulatedBackend())
+    assert Trial(CASES[name]).digest() == DIGESTS[name]
 
 
 def test_the_cases_and_the_docs_have_every_layer():

@@ -1,7 +1,7 @@
 """Collect the launches of one pass, and give its buffers their places once all are known."""
 
 import math
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -10,16 +10,15 @@ from numpy.typing import DTypeLike
 
 from mesh.kernels import OutOfMemory
 from mesh.kernels.core.backend import Backend
-from mesh.kernels.core.jit import blocks
 from mesh.kernels.core.manifest import Launch
 from mesh.kernels.core.tensor import Memory, Tensor
 from mesh.views.engine.fusion import fuse
+from mesh.views.engine.placement import place
 
 T = TypeVar("T")
 
-_ALIGNMENT = 256
-# Smaller buffers are not reused: that would save little, and make independent launches wait on each other.
-_REUSED_BYTES = 1 << 20
+# A launch over more would have too large a grid.
+_MOST_BUFFER_BYTES = 1 << 38
 
 
 class Arena:
@@ -51,9 +50,8 @@ class Plan:
         self._kept: set[Memory] = set()
 
     def buffer(self, *shape: int, dtype: DTypeLike = np.float32) -> Tensor:
-        size, capacity = math.prod(shape) * np.dtype(dtype).itemsize, self.arena.backend.capacity
-        if size > capacity:
-            raise OutOfMemory(f"out of memory: one buffer needs {size:,} bytes, and there are {capacity:,}")
+        if (size := math.prod(shape) * np.dtype(dtype).itemsize) > _MOST_BUFFER_BYTES:
+            raise OutOfMemory(f"out of memory: one buffer needs {size:,} bytes")
         return Memory("", 0, size).tensor(shape, dtype)
 
     def add(self, *launches: Launch) -> None:
@@ -72,34 +70,38 @@ class Plan:
 
     @property
     def size(self) -> int:
-        return self._offsets(fuse(self._launches, self._kept))[1]
+        return place(fuse(self._launches, self._kept), self._kept)[1]
 
     def finish(self) -> list[Launch]:
-        launches = fuse(self._launches, self._kept)
-        offsets, size = self._offsets(launches)
-        arena = self.arena.memory(size)
-        for memory, offset in offsets.items():
-            memory.device, memory.address, memory.owner = arena.device, arena.address + offset, arena
-        return launches
+        return self._settle(fuse(self._launches, self._kept))
 
     def bind(self) -> Callable[[], None]:
         return self.arena.backend.bind(self.finish())
 
-    def _offsets(self, launches: list[Launch]) -> tuple[dict[Memory, int], int]:
-        uses = [dict.fromkeys(a.tensor.memory for a in launch.accesses) for launch in launches]
-        last_use = {memory: index for index, memories in enumerate(uses) for memory in memories}
-        offsets: dict[Memory, int] = {}
-        free: defaultdict[int, list[int]] = defaultdict(list)
-        end = 0
-        for index, memories in enumerate(uses):
-            for memory in memories:
-                if memory.device or memory in offsets:
-                    continue
-                if free[memory.size]:
-                    offsets[memory] = free[memory.size].pop(0)
-                else:
-                    offsets[memory], end = end, end + _ALIGNMENT * blocks(memory.size, _ALIGNMENT)
-            for memory in offsets.keys() & memories:
-                if last_use[memory] == index and memory.size >= _REUSED_BYTES and memory not in self._kept:
-                    free[memory.size] = sorted([*free[memory.size], offsets[memory]])
-        return offsets, end
+    def bind_in_two(self, steady: Memory) -> tuple[Callable[[], None], Callable[[], None]]:
+        """What depends on that memory alone, such as quantised weights, and then the rest.
+
+        The rest may run many times, while no other plan uses the arena.
+        """
+        known, early, late = {steady}, list[Launch](), list[Launch]()
+        launches = fuse(self._launches, self._kept)
+        writers = Counter(a.tensor.memory for launch in launches for a in launch.accesses if a.is_write)
+        for launch in launches:
+            read, written = (
+                {a.tensor.memory for a in launch.accesses if a.is_write is kind} for kind in (False, True)
+            )
+            if is_early := read <= known and all(
+                writers[memory] == 1 and not memory.device for memory in written
+            ):
+                known |= written
+            (early if is_early else late).append(launch)
+        self._kept |= known
+        self._settle([*early, *late])
+        return self.arena.backend.bind(early) if early else lambda: None, self.arena.backend.bind(late)
+
+    def _settle(self, launches: list[Launch]) -> list[Launch]:
+        offsets, size = place(launches, self._kept)
+        arena = self.arena.memory(size)
+        for memory, offset in offsets.items():
+            memory.device, memory.address, memory.owner = arena.device, arena.address + offset, arena
+        return launches

@@ -9,8 +9,10 @@ from mesh.kernels.basic.elementwise import add
 from mesh.kernels.basic.tree_reduce import tree_reduce
 from mesh.kernels.core.tensor import Tensor
 from mesh.kernels.nn.columns import Batch, Term, column_pieces, column_sums
+from mesh.views.engine.decoding import Decoding
 from mesh.views.engine.parameters import Parameters
 from mesh.views.engine.plan import Plan
+from mesh.views.engine.products import Fixed16Products, Float32Products
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -49,7 +51,12 @@ class Tape:
         batch: Batch,
         training: bool,
         wrt: Collection[str] = (),
+        precision: str = "fp32",
     ) -> None:
+        self.precision = precision
+        self.products = (Fixed16Products if precision == "fixed16" else Float32Products)(plan)
+        #: Set for a pass over only some of a sequence's positions.
+        self.decoding: Decoding | None = None
         self.plan, self.batch, self.training = plan, batch, training
         self.examples = batch.shards * batch.examples
         #: Layers' outputs by name, for those that fork.

@@ -16,7 +16,6 @@ from mesh.kernels.nn.cross_entropy import PARTIAL_ROWS, mean_of_rows
 from mesh.program import Floats
 from mesh.views.data.inputs import as_numbers, check_ids, fit_shape
 from mesh.views.engine.plan import Arena, Plan
-from mesh.views.engine.tape import Tape
 from mesh.views.model.model import Model
 from mesh.views.model.objective import Objective
 
@@ -48,7 +47,7 @@ class Derivatives:
         weights, weight_tangents = (backend.zeros((max(1, parameters.size),)) for _ in range(2))
         x, x_tangent = (backend.zeros((examples, *model.features.shape)) for _ in range(2))
         y = objective and backend.zeros((examples, objective.terms), objective.target_type)
-        tape = Tape(plan, parameters, weights, Batch(cursor, 1, examples), self.training, wrt)
+        tape = model.tape(plan, weights, Batch(cursor, 1, examples), self.training, wrt)
         output = model.forward(tape, x)
         results, scale = [output.data], 1 / (examples * objective.terms) if objective else 1.0
         if objective and y:

@@ -12,14 +12,14 @@ from mesh.kernels.common.counter import derive_key, draw_once
 from mesh.kernels.core.backend import Array
 from mesh.kernels.devices import open_backend
 from mesh.program import Floats
-from mesh.schema import parse
+from mesh.schema import choose, parse
 from mesh.views.engine.layout import Key, Layout
 from mesh.views.engine.parameters import NOISE_STREAM
 from mesh.views.functional.derivatives import Derivatives, Mode
 from mesh.views.model.model import Model
 from mesh.views.model.objective import Objective
 from mesh.views.spec.features import Features
-from mesh.views.spec.job import ModelSpec
+from mesh.views.spec.job import PRECISIONS, ModelSpec
 
 Wrt = Iterable[Key] | str
 
@@ -86,6 +86,7 @@ def define(
     training: bool = False,
     seed: int = 0,
     device: str = "cpu",
+    precision: str = "fp32",
 ) -> Function:
     """The function of a job file's layers, for examples of one shape.
 
@@ -93,7 +94,8 @@ def define(
     returns the mean loss. With `training`, dropout and batch norm act as in a run's first step.
     """
     spec = parse(ModelSpec, {"loss": loss or "mse", "layers": [dict(layer) for layer in layers]}, "model")
-    model = Model(spec, parse(Features, {"shape": list(shape), "vocabulary": vocabulary}))
+    features = parse(Features, {"shape": list(shape), "vocabulary": vocabulary})
+    model = Model(spec, features, precision=choose(precision, PRECISIONS, "precision"))
     seed = parse(int, seed, "seed")
     noise = draw_once(derive_key(seed, NOISE_STREAM), 0) >> 1
     objective = Objective(spec.loss, model) if loss else None

@@ -47,9 +47,7 @@ class Inference:
     def _forward(self, weights: Tensor, data: Tensor) -> tuple[Tape, Tensor]:
         model = self._model
         rows = max(1, min(_MOST_ROWS, data.shape[0], _MOST_ACTIVATIONS // model.activations))
-        tape = Tape(
-            Plan(self._arena), model.parameters, weights, Batch(self._cursor, 1, rows), training=False
-        )
+        tape = model.tape(Plan(self._arena), weights, Batch(self._cursor, 1, rows), training=False)
         return tape, tape.plan.keep(model.forward(tape, model.gather(tape, data)).data)
 
     def _sweep(self, tape: Tape, count: int) -> Iterator[tuple[int, int]]:

@@ -73,6 +73,8 @@ class Draws:
             state = np.zeros(BLOCK_WORDS, np.int64)
             state[MAGIC], state[GENERATOR] = STATE_MAGIC, settings.seed
         self.state = backend.upload(state.copy())
+        #: The context's last place that is filled.
+        self.place = self.state.narrow(0, PLACE, 1)
         self._result, self._words = backend.mailbox((BLOCK_WORDS,), np.int64)
         self._words[:], self._taken = state, int(state[EMITTED])
         self._words[MAGIC] = RESULT_MAGIC
@@ -82,15 +84,14 @@ class Draws:
         return Stop(self._words[STOP])
 
     def start_at(self, place: int) -> None:
-        """Say which is the context's last place that is filled."""
-        self._backend.write(self.state.narrow(0, PLACE, 1), np.array([place]))
+        self._backend.write(self.place, np.array([place]))
 
     def launches(
         self, logits: Tensor, context: Tensor | None, buffer: Callable[[int], Tensor]
     ) -> list[Launch]:
         settings, (rows, size) = self._settings, logits.shape
         best = min(settings.candidates, size) if settings.temperature else 1
-        selection, keys = select(logits, self.state.narrow(0, PLACE, 1), best, buffer)
+        selection, keys = select(logits, self.place, best, buffer)
         ends = (*settings.end_tokens, *[-1] * _MAX_END_TOKENS)[:_MAX_END_TOKENS]
         choice = draw(
             *(logits, keys, self.state, self._result, context),

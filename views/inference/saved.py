@@ -14,9 +14,14 @@ from mesh.views.spec.job import ModelSpec
 
 class SavedNetwork:
     def __init__(
-        self, spec: ModelSpec, features: Features, weights: dict[str, Array], backend: Backend
+        self,
+        spec: ModelSpec,
+        features: Features,
+        weights: dict[str, Array],
+        backend: Backend,
+        precision: str = "fp32",
     ) -> None:
-        self._model, self._backend = Model(spec, features), backend
+        self._model, self._backend = Model(spec, features, precision=precision), backend
         self._weights = backend.upload(self._model.parameters.flatten(weights))
 
     def predict(self, inputs: Array) -> Floats:

@@ -15,7 +15,7 @@ Slope = Annotated[float, Range(-1e6, 1e6)]
 
 
 class Identity(Layer):
-    is_transparent = True
+    is_transparent = decodes = True
 
     def forward(self, tape: Tape, x: Value) -> Value:
         return x
@@ -23,7 +23,7 @@ class Identity(Layer):
 
 class Activation(Layer):
     curve: ClassVar[Curve]
-    slope = 0.0
+    slope, decodes = 0.0, True
 
     def forward(self, tape: Tape, x: Value) -> Value:
         y = tape.plan.make(x.data, lambda out: activate(self.curve, x.data, out, out.size, self.slope))
@@ -68,7 +68,7 @@ class LeakyRelu(Prelu):
 
 @dataclass(frozen=True, kw_only=True)
 class Dropout(Layer):
-    is_transparent = True
+    is_transparent = decodes = True
     p: Annotated[float, Range(0, 1)] = 0.5
 
     def forward(self, tape: Tape, x: Value) -> Value:

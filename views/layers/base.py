@@ -40,6 +40,8 @@ class Layer:
     is_rectifier: ClassVar[bool] = False
     #: Whether that choice looks through this layer to the next.
     is_transparent: ClassVar[bool] = False
+    #: Whether it can take a sequence one position at a time, so that generating may use a cache.
+    decodes: ClassVar[bool] = False
 
     name: str
 

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from mesh.kernels.core.tensor import Shape, Tensor
-from mesh.kernels.linalg.convolution import Window, convolve, convolve_transposed, weight_gradient
-from mesh.kernels.linalg.matmul import pieces_for
+from mesh.kernels.linalg.convolution import Window
 from mesh.kernels.linalg.padding import pad, unpad
 from mesh.schema import Range
 from mesh.views.engine.tape import Edge, Tape, Value
@@ -25,21 +24,17 @@ class _Windows:
 
     def convolve(self, large: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         small = self.tape.plan.buffer(self.tape.examples, *self.small)
-        self.tape.plan.add(convolve(self.window, large, weight, small, bias))
+        self.tape.products.convolve(self.window, large, weight, small, bias)
         return small
 
     def transposed(self, small: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         large = self.tape.plan.buffer(self.tape.examples, *self.large)
-        self.tape.plan.add(convolve_transposed(self.window, small, weight, large, bias))
+        self.tape.products.spread(self.window, small, weight, large, bias)
         return large
 
     def weight_grad(self, large: Tensor, small: Tensor) -> Tensor:
         """One image is the layer's input, and the other its output's gradient."""
-        shards, terms, filters = self.tape.batch.shards, self.window.size**2 * self.large[2], self.small[2]
-        pieces = pieces_for(small.size // (shards * filters), terms * filters)
-        out = self.tape.plan.buffer(shards, pieces, terms, filters)
-        self.tape.plan.add(weight_gradient(self.window, large, small, out))
-        return out
+        return self.tape.products.correlate(self.window, large, small, self.tape.batch.shards)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from mesh.errors import BadValue
 from mesh.kernels.core.tensor import Shape, Tensor
-from mesh.kernels.linalg.matmul import matmul, matmul_in_pieces, pieces_for
 from mesh.views.engine.tape import Edge, Tape, Value
 from mesh.views.layers.base import Site, shift_edge
 from mesh.views.layers.weighted import Weighted
@@ -14,6 +13,7 @@ from mesh.views.spec.features import Size
 
 @dataclass(frozen=True, kw_only=True)
 class Dense(Weighted):
+    decodes = True
     units: Size
 
     def fit(self, site: Site) -> Shape:
@@ -34,16 +34,13 @@ def project(tape: Tape, x: Value, weight: Value, bias: Value | None) -> Value:
 
     def times(rows: Tensor, matrix: Tensor, shift: Tensor | None = None) -> Tensor:
         out = tape.plan.buffer(*rows.shape[:-1], matrix.shape[1])
-        tape.plan.add(
-            matmul(rows.reshape(-1, matrix.shape[0]), matrix, out.reshape(-1, matrix.shape[1]), shift)
-        )
+        tape.products.by(matrix)(rows.reshape(-1, matrix.shape[0]), out.reshape(-1, matrix.shape[1]), shift)
         return out
 
     def vjp_weight(g: Tensor) -> Tensor:
-        rows = x.data.reshape(shards, -1, inputs)
-        out = tape.plan.buffer(shards, pieces_for(rows.shape[1], inputs * units), inputs, units)
-        tape.plan.add(matmul_in_pieces(rows.transpose(), g.reshape(shards, -1, units), out))
-        return out
+        return tape.products.in_pieces(
+            x.data.reshape(shards, -1, inputs).transpose(), g.reshape(shards, -1, units)
+        )
 
     y = times(x.data, weight.data, bias.data if bias else None)
     return tape.result(

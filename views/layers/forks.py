@@ -13,6 +13,7 @@ from mesh.views.layers.base import Layer, Site
 
 @dataclass(frozen=True, kw_only=True)
 class Add(Layer):
+    decodes = True
     from_: str
     beta: Annotated[float, Range(-3e38, 3e38)] = 1.0
 
@@ -36,6 +37,7 @@ class Add(Layer):
 
 @dataclass(frozen=True, kw_only=True)
 class Cat(Layer):
+    decodes = True
     from_: str
 
     def fit(self, site: Site) -> Shape:

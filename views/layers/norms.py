@@ -30,6 +30,8 @@ def _scaled(tape: Tape, x: Tensor, scale: Tensor) -> Tensor:
 
 
 class LayerNorm(_Norm):
+    decodes = True
+
     def forward(self, tape: Tape, x: Value) -> Value:
         plan, width = tape.plan, x.data.shape[-1]
         scale, shift = self.own(tape, "weight"), self.own(tape, "bias")

@@ -18,6 +18,7 @@ _BOUND = math.sqrt(3)
 
 @dataclass(frozen=True, kw_only=True)
 class Embedding(Layer):
+    decodes = True
     dim: Size
 
     def fit(self, site: Site) -> Shape:
@@ -45,11 +46,14 @@ class Embedding(Layer):
 
 
 class PositionEmbedding(Layer):
+    decodes = True
+
     def fit(self, site: Site) -> Shape:
         site.declare(Parameter("weight", site.require_axes("positions", "features"), _BOUND))
         return site.shape
 
     def forward(self, tape: Tape, x: Value) -> Value:
         table = self.own(tape, "weight")
-        y = tape.plan.make(x.data, lambda out: affine(x.data, None, table.data, out))
+        rows = tape.decoding.rows_of(tape.plan, table.data, x.data.shape[1]) if tape.decoding else table.data
+        y = tape.plan.make(x.data, lambda out: affine(x.data, None, rows, out))
         return tape.result(y, Edge(x, lambda t: t, lambda g: g), shift_edge(tape, table, y))

@@ -1,14 +1,16 @@
 """A job's layers, checked against the data's shape."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from mesh.errors import BadValue
 from mesh.kernels.basic.batches import gather
 from mesh.kernels.core.tensor import Tensor
+from mesh.kernels.nn.columns import Batch
 from mesh.views.engine.parameters import Parameter, Parameters, names_under, undecayed_names
+from mesh.views.engine.plan import Plan
 from mesh.views.engine.tape import Tape, Value
 from mesh.views.layers.base import Site
 from mesh.views.model.blueprint import INPUT, expand
@@ -17,8 +19,10 @@ from mesh.views.spec.job import ModelSpec
 
 
 class Model:
-    def __init__(self, spec: ModelSpec, features: Features, no_decay: Sequence[str] = ()) -> None:
-        self.features, self.placed = features, expand(spec.layers)
+    def __init__(
+        self, spec: ModelSpec, features: Features, no_decay: Sequence[str] = (), precision: str = "fp32"
+    ) -> None:
+        self.features, self.placed, self._precision = features, expand(spec.layers), precision
         self.layers = [placed.layer for placed in self.placed]
         if features.vocabulary and self.placed[0].type != "embedding":
             raise BadValue("the inputs are token ids, so model.layers must start with an embedding")
@@ -40,6 +44,11 @@ class Model:
         frozen = names_under(spec.freeze, list(axes), "model.freeze")
         self.parameters = Parameters(declared, frozen, undecayed_names(no_decay, axes))
 
+    def tape(
+        self, plan: Plan, weights: Tensor, batch: Batch, training: bool, wrt: Collection[str] = ()
+    ) -> Tape:
+        return Tape(plan, self.parameters, weights, batch, training, wrt, self._precision)
+
     def gather(self, tape: Tape, data: Tensor) -> Tensor:
         """The scaled examples of `data` that the batch's cursor names."""
         features, plan = self.features, tape.plan
@@ -54,8 +63,9 @@ class Model:
         plan.add(gather(data, tape.batch.cursor, x, by_feature(features.shift), by_feature(features.scale)))
         return x
 
-    def forward(self, tape: Tape, x: Tensor) -> Value:
+    def forward(self, tape: Tape, x: Tensor, until: int | None = None) -> Value:
+        """Through the layers before that index, or through all."""
         value = tape.outputs[INPUT] = tape.source("x", x)
-        for layer in self.layers:
+        for layer in self.layers[:until]:
             value = tape.outputs[layer.name] = layer.forward(tape, value)
         return value

@@ -19,6 +19,7 @@ _REARRANGING = ("flatten", "reshape", "linear", "max_pool")
 class Objective:
     def __init__(self, loss: str, model: Model) -> None:
         self.model, self._loss = model, Loss.__members__.get(loss.upper())
+        self.is_cross_entropy = self._loss is None
         #: How many terms one example adds to the mean.
         self.terms = math.prod(model.output_shape[:-1]) if self._loss is None else model.outputs
         self.target_type = np.int32 if self._loss is None else np.float32
@@ -49,13 +50,18 @@ class Objective:
             if len(shape) != 1 or top >= shape[0]:
                 raise BadValue(f"{gives}, but labels go from 0 to {top}, which needs shape {(top + 1,)}")
 
+    def wanted(self, tape: Tape, targets: Tensor) -> Tensor:
+        """The batch's own targets."""
+        out = tape.plan.buffer(tape.examples, self.terms, dtype=self.target_type)
+        tape.plan.add(gather(targets, tape.batch.cursor, out))
+        return out
+
     def plan(self, tape: Tape, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return the losses, with a row for each example, and their sum's gradient for `outputs`."""
         plan, cursor, examples = tape.plan, tape.batch.cursor, tape.examples
-        wanted = plan.buffer(examples, self.terms, dtype=self.target_type)
+        wanted = self.wanted(tape, targets)
         losses = plan.buffer(examples, self.terms if self._loss is None else 1)
         gradient = plan.buffer(*outputs.shape)
-        plan.add(gather(targets, cursor, wanted))
         if self._loss is None:
             logits = outputs.reshape(losses.size, -1)
             plan.add(cross_entropy(logits, wanted, losses, gradient, cursor=cursor, each=self.terms))

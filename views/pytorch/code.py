@@ -18,9 +18,9 @@ from mesh.views.pytorch.exact.mode import exact
 class Code:
     """A file may import its neighbours, as if it were run as a script."""
 
-    def __init__(self, folder: Path, is_exact: bool = False) -> None:
-        """If it `is_exact`, all of it runs in exact mode, from its imports on."""
-        self._mode: AbstractContextManager[None] = exact() if is_exact else nullcontext()
+    def __init__(self, folder: Path, precision: str = "") -> None:
+        """With a `precision`, all of it runs in exact mode, from its imports on."""
+        self._mode: AbstractContextManager[None] = exact(precision=precision) if precision else nullcontext()
         self._folder, self._imported_before = folder, set(sys.modules)
         self._modules: dict[Path, ModuleType] = {}
 

@@ -14,7 +14,7 @@ import torch
 
 from mesh.kernels import DeviceError
 from mesh.views.pytorch.compiling import compile_repeatably
-from mesh.views.spec.fingerprint import EXACT_PART, runtime_part
+from mesh.views.spec.fingerprint import exact_part, runtime_part
 
 _TF32_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
 
@@ -35,11 +35,9 @@ class Runtime:
     Precision stays PyTorch's own, with TF32 in cuDNN: the bits of stored runs depend on it.
     """
 
-    def __init__(
-        self, device: torch.device, threads: int, description: str = "", is_exact: bool = False
-    ) -> None:
-        """If it `is_exact`, the caller runs the model in exact mode."""
-        self.device, self.name, self.threads, self.is_exact = device, device.type, threads, is_exact
+    def __init__(self, device: torch.device, threads: int, description: str = "", exact: str = "") -> None:
+        """If the caller runs the model in exact mode, `exact` is its precision."""
+        self.device, self.name, self.threads, self._exact = device, device.type, threads, exact
         self._generators = [torch.default_generator]
         if self.name == "cuda":
             torch.cuda.init()
@@ -50,7 +48,7 @@ class Runtime:
         self._undo = undo = ExitStack()
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
-        if is_exact:
+        if exact:
             return
         warns_only = torch.is_deterministic_algorithms_warn_only_enabled()
         undo.callback(
@@ -73,8 +71,8 @@ class Runtime:
 
     @property
     def fingerprint(self) -> dict[str, str]:
-        if self.is_exact:
-            return EXACT_PART
+        if self._exact:
+            return exact_part(self._exact)
         build = f"{torch.__version__} ({torch.version.git_version[:10]})"
         if self.name != "cuda":
             return runtime_part(build, _processor(), self.threads, None)

@@ -15,8 +15,6 @@ EXAMPLES_KEY = "the content of data.train"
 TF32_KEY = "the environment's TF32 setting"
 #: Only a job that the first release trained wrongly has this one, and its value says how.
 CORRECTED_KEY = "what is corrected"
-#: In exact mode, this stands for PyTorch's build, the device and the threads. A change of bits raises it.
-EXACT_PART = {"exact mode": "fp32, version 1"}
 SCRIPT_KIND = "a PyTorch script"
 #: These start the keys of a script's files, which peers must share, but which may be edited before a resume.
 SCRIPT_FILE = "the script's file "
@@ -71,6 +69,11 @@ def runtime_part(build: str, device_kind: str, threads: int, tf32: Sequence[str]
     return part if tf32 is None else part | {TF32_KEY: " ".join(tf32) or "none"}
 
 
+def exact_part(precision: str) -> dict[str, str]:
+    """In exact mode, this stands for PyTorch's build, the device and the threads. New bits raise it."""
+    return {"exact mode": f"{precision}, version 1"}
+
+
 def changed_sources(sources: Mapping[str, str], stored: Mapping[str, str]) -> list[str]:
     """The keys of those files that a stored fingerprint has with another digest."""
     return [key for key, digest in _source_part(sources).items() if stored.get(key, digest) != digest]
@@ -84,6 +87,8 @@ def _job_part(job: Job) -> dict[str, str]:
     """What decides the bits, by the name that it has in a job file. OP_INIT carries the rest."""
     part = {"seed": job.seed, "batch": job.batch, "model.loss": job.model.loss}
     part |= {f"optimizer.{key}": value for key, value in changed_fields(job.optimizer).items()}
+    if job.precision != "fp32":
+        part["precision"] = f"{job.precision}, version 1"
     if job.drop_last:
         part["drop_last"] = True
     if job.decay_steps:

@@ -4,7 +4,7 @@ import re
 import tomllib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from mesh.errors import BadValue
 from mesh.limits import Shards, Step
@@ -15,6 +15,8 @@ MAX_JOB_BYTES = 1 << 20
 MAX_WORKERS = 64
 DEFAULT_SHARDS = 4
 _DECAYING = ("cosine", "linear")
+Precision = Literal["fp32", "fixed16"]
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 _LOSSES = ("cross_entropy", "mse", "mae", "bce", "bce_with_logits")
 
 Fraction = Annotated[float, Range(0, 0.999999)]
@@ -159,8 +161,12 @@ class Job:
     #: In place of steps.
     epochs: Annotated[int, Range(1, 1 << 30)] | None = added(None)
     drop_last: bool = added(False)
+    #: Of products and convolutions.
+    precision: Precision = added("fp32")
 
     def __post_init__(self) -> None:
+        if self.precision != "fp32" and self.model.torch and not self.model.exact:
+            raise BadValue(f"for model.torch, the precision {self.precision} needs model.exact = true")
         if self.epochs and self.steps is not None:
             raise BadValue("give `steps` or `epochs`, and not both")
         if (schedule := self.optimizer.schedule) in _DECAYING and not (
@@ -183,6 +189,11 @@ class Job:
     @property
     def is_classifier(self) -> bool:
         return self.data.classes or self.model.loss == "cross_entropy"
+
+    @property
+    def exact(self) -> str:
+        """The precision of a PyTorch model's exact mode, or empty without that mode."""
+        return self.precision if self.model.exact else ""
 
     @property
     def decay_steps(self) -> int:

@@ -38,12 +38,13 @@ class Workspace:
         """Walk a subtree down to the parts whose number of shards `fits`, using vectors from `spare` on.
 
         For each (part, target, addends), the caller sets target = addends[0] + (addends[1] + ... + the
-        part's gradients). Only the last target is `out`.
+        part's gradients). The target is also the first addend, if there are any. The last one is `out`.
         """
         while not fits(node[1] - node[0]):
             left, node = children(node)
-            yield from self.passes(left, fits, self.vector(spare), spare + 1)
-            addends, spare = (*addends, self.vector(spare)), spare + 1
+            target, spare = (self.vector(spare), spare + 1) if addends else (out, spare)
+            yield from self.passes(left, fits, target, spare)
+            addends = *addends, target
         yield node, out, addends
 
     def reduce(self, nodes: tuple[Span, ...], parts: Sequence[Floats]) -> Vectors:

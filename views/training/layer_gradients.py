@@ -49,9 +49,11 @@ class LayerGradients:
         return self._initial(self._job.seed)
 
     def prepare(self, state: Tensor) -> None:
-        # Each number of shards may need other kernels.
-        for shards in filter(self._fits, {-(-self._schedule.shards >> level) for level in range(11)}):
-            self._bound(shards, state, self.workspace.vector(0), (), False)
+        counts = {-(-self._schedule.shards >> level) for level in range(11)}
+        total = self.workspace.vector(0)
+        # Each number of shards may need other kernels. The largest pass comes first, and sizes the arena.
+        for shards in sorted(filter(self._fits, counts), reverse=True):
+            self._bound(shards, state, total, (total,) * (not self._fits(self._schedule.shards)), False)
 
     def fingerprint(self) -> dict[str, str]:
         parameters = self._model.parameters
@@ -105,9 +107,9 @@ class LayerGradients:
     ) -> None:
         for (first, end), target, addends in self.workspace.passes(node, self._fits, out, spare):
             self._backend.write(self._cursor, np.array(self._schedule.filled_in_order(step, first), np.int64))
-            for run, start in self._bound(end - first, state, target, addends, staged and target is out):
+            for run, start in self._bound(end - first, state, target, addends, staged and end == node[1]):
                 run()
-                if hand_on and target is out:
+                if hand_on and end == node[1]:
                     hand_on(start)
 
     def _plan(
@@ -129,11 +131,14 @@ class LayerGradients:
             return True
         if not self._fits((shards + 1) // 2):
             return False
-        # This plan is only measured, so its weights need no address.
-        plan, size = Plan(self.workspace.arena), self._model.parameters.size
-        weights = Memory(self._backend.name, 0, 4 * size).tensor((size,))
         try:
-            self._plan(plan, self._cursor, shards, weights, self.workspace.vector(0), ())
+            return self.pass_bytes(shards, self._rows) <= self._backend.pass_bytes
         except OutOfMemory:
             return False
-        return plan.size <= self._backend.pass_bytes
+
+    def pass_bytes(self, shards: int, rows: int) -> int:
+        """This plan is only measured, so its vectors need no memory."""
+        plan, sizes = Plan(self.workspace.arena), (self._model.parameters.size, self.workspace.width)
+        weights, out = (Memory(self._backend.name, 0, 4 * size).tensor((size,)) for size in sizes)
+        plan_pass(plan, self._objective, self.train, weights, Batch(self._cursor, shards, rows), out)
+        return plan.size

@@ -4,7 +4,7 @@ from functools import cache
 
 from mesh.errors import BadValue
 from mesh.kernels import OutOfMemory
-from mesh.kernels.core.backend import Backend, download
+from mesh.kernels.core.backend import Backend
 from mesh.program import Floats
 from mesh.views.data.datasets import Data
 from mesh.views.inference.forward import Inference
@@ -13,26 +13,28 @@ from mesh.views.model.objective import Objective
 from mesh.views.model.resident import place
 from mesh.views.spec.card import card_of
 from mesh.views.spec.job import Job
+from mesh.views.training.footprint import TooLarge, require_room
 from mesh.views.training.layer_gradients import LayerGradients
 from mesh.views.training.trainer import Trainer
 from mesh.views.training.updater import Updater
 
 
 def network_program(job: Job, data: Data, backend: Backend, pretrained: dict[str, Floats]) -> Trainer:
-    model = Model(job.model, data.features, job.optimizer.no_decay)
+    model = Model(job.model, data.features, job.optimizer.no_decay, job.precision)
     if not model.parameters.trained:
         raise BadValue("model.layers has nothing to train; add a dense layer, or freeze less")
     objective = Objective(job.model.loss, model)
     objective.check(data)
     source = LayerGradients(job, objective, data, backend, pretrained)
     try:
+        require_room(job, source)
         updater = Updater(job.in_steps(source.epoch_examples), source.workspace, source.terms)
         return Trainer(job, source, updater, LayerServing(job, objective, data, backend, updater))
     except OutOfMemory as error:
+        advice = "" if isinstance(error, TooLarge) else "; shrink it or the batch, or use more shards"
         raise OutOfMemory(
             f"{error}. The model has {model.parameters.size:,} parameters, and {model.activations:,} "
-            f"activations for each of a shard's {-(-job.batch // job.shards):,} examples; "
-            "shrink it or the batch, or use more shards"
+            f"activations for each of a shard's {-(-job.batch // job.shards):,} examples{advice}"
         ) from error
 
 
@@ -40,7 +42,7 @@ class LayerServing:
     def __init__(
         self, job: Job, objective: Objective, data: Data, backend: Backend, updater: Updater
     ) -> None:
-        self.card, model = card_of(job.model, data.features), objective.model
+        self.card, model = card_of(job.model, data.features, precision=job.precision), objective.model
         self._objective, self._backend, self._updater = objective, backend, updater
         self._parameters, self._inference = model.parameters, Inference(model, backend)
         self._test = cache(lambda: data.test and place(backend, data.test, model, each_once=True))
@@ -54,7 +56,7 @@ class LayerServing:
 
     def weights(self) -> dict[str, Floats]:
         flat = self._updater.state.narrow(0, 0, self._parameters.size)
-        return self._parameters.export(download(self._backend, flat))
+        return self._parameters.export(self._backend.peek(flat))
 
     def statistics(self) -> dict[str, dict[str, float]]:
         return self._parameters.statistics(self._backend, self._updater.state)

@@ -8,7 +8,7 @@ from mesh.kernels.basic.reductions import Reduce
 from mesh.kernels.basic.statistics import reduce_whole
 from mesh.kernels.common.trigonometry import cos_pi
 from mesh.kernels.core.tensor import Tensor
-from mesh.kernels.nn.optimizers import Rule, update, update_exempting
+from mesh.kernels.nn.optimizers import Rule, update, update_exempting, update_in_place
 from mesh.views.engine.parameters import Parameters
 from mesh.views.engine.plan import Plan
 from mesh.views.spec.job import Job
@@ -55,7 +55,7 @@ class Optimizer:
         scalars: Tensor,
         journal: Tensor,
     ) -> None:
-        """`gradients` has the tree's total, or its two halves."""
+        """`gradients` has the tree's total, or its two halves. `new` may be `old`."""
         spec, parameters, squares = self._spec, self._parameters, None
         width = parameters.trained_size + parameters.tracked_size + 1
         gradients = [vector if vector.size == width else vector.narrow(0, 0, width) for vector in gradients]
@@ -71,6 +71,25 @@ class Optimizer:
         exempting = [parameters.decayed_size] * (parameters.decayed_size < parameters.trained_size)
         decay = 0.0 if spec.type == "adamw" else self._decay
         constants = spec.clip, decay, first, 1 - first, second, 1 - second, spec.eps
+        if new is old:
+            rest = (
+                old,
+                left,
+                right,
+                squares,
+                scalars,
+                journal,
+                *sizes,
+                parameters.decayed_size,
+                journal.size - 1,
+            )
+            plan.add(
+                *(
+                    update_in_place(self._rule, right is not None, writes, *rest, *constants)
+                    for writes in (0, 1)
+                )
+            )
+            return
         tensors = old, new, left, right, squares, scalars, journal
         kernel = update_exempting if exempting else update
         plan.add(

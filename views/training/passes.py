@@ -1,6 +1,7 @@
 """Plan a training pass: from a cursor to the reduced gradients of some shards."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from mesh.kernels.basic.elementwise import add
 from mesh.kernels.basic.reductions import Reduce, reduce
@@ -9,9 +10,9 @@ from mesh.kernels.core.manifest import Launch
 from mesh.kernels.core.tensor import Tensor
 from mesh.kernels.nn.columns import Batch
 from mesh.views.engine.plan import Plan
-from mesh.views.engine.tape import Tape
 from mesh.views.model.objective import Objective
 from mesh.views.model.resident import ResidentData
+from mesh.views.training.head import plan_head, stretch_rows
 
 # Gradients are handed on in stretches of at least this many floats.
 _STAGE_FLOATS = 1 << 17
@@ -39,13 +40,18 @@ def plan_pass(
 
         total = plan.buffer(stretch(out).size) if addends else stretch(out)
         plan.add(tree_reduce(pieces.reshape(1, batch.shards, -1, total.size), total))
-        for place, addend in reversed(list(enumerate(addends))):
-            part, total = total, plan.buffer(total.size) if place else stretch(out)
-            plan.add(add(stretch(addend), part, total))
+        # The CPU adds quickest onto its first operand, and the operands' order changes no bits.
+        plan.add(*(add(total, stretch(addend), total) for addend in reversed(addends[1:])))
+        plan.add(*(add(stretch(addend), total, stretch(out)) for addend in addends[:1]))
 
-    tape = Tape(plan, parameters, weights, batch, training=True, wrt=parameters.trained)
-    output = model.forward(tape, model.gather(tape, data.x))
-    losses, gradient = objective.plan(tape, output.data, data.y)
+    tape = model.tape(plan, weights, batch, training=True, wrt=parameters.trained)
+    rows = stretch_rows(tape, objective)
+    output = model.forward(tape, model.gather(tape, data.x), -1 if rows else None)
+    if rows:
+        output = plan_head(tape, objective, output, data.y, rows)
+        losses = gradient = output.data
+    else:
+        losses, gradient = objective.plan(tape, output.data, data.y)
     by_shard = plan.buffer(batch.shards)
     plan.add(reduce(Reduce.SUM, losses, losses.size // batch.shards, by_shard))
     deliver(None, by_shard)
@@ -57,12 +63,21 @@ def plan_pass(
 
 def stages(launches: Sequence[Launch], out: Tensor) -> Iterator[tuple[Sequence[Launch], int]]:
     """Cut a pass where the end of `out` is complete. Yields launches, and where that end starts."""
-    begun, written, lowest, handed = 0, 0, out.size, out.size
-    for index, launch in enumerate(launches):
-        for access in launch.accesses:
-            if access.is_write and access.tensor.memory is out.memory:
-                written, lowest = written + access.size // 4, min(lowest, access.tensor.offset)
-        if lowest and written == out.size - lowest and handed - lowest >= _STAGE_FLOATS:
-            yield launches[begun : index + 1], lowest
-            begun, handed = index + 1, lowest
+    ends = [
+        max(
+            (
+                a.tensor.offset + a.size // 4
+                for a in launch.accesses
+                if a.is_write and a.tensor.memory is out.memory
+            ),
+            default=0,
+        )
+        for launch in launches
+    ]
+    begun, handed = 0, out.size
+    # After each launch, the end of the furthest write that is still to come.
+    for index, start in enumerate([*accumulate(reversed(ends[1:]), max)][::-1]):
+        if start and handed - start >= _STAGE_FLOATS:
+            yield launches[begun : index + 1], start
+            begun, handed = index + 1, start
     yield launches[begun:], 0

@@ -1,7 +1,7 @@
 """The program of every job file: a batch schedule, a gradient source and an updater."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from mesh.program import Floats, Piece, Ready, reduce_on_host
 from mesh.tree import Span
 from mesh.views.spec.job import Job
 from mesh.views.spec.workload import Serving
+from mesh.views.training.freezer import Freezer
 from mesh.views.training.gradients import GradientSource, Vectors
 from mesh.views.training.schedule import BatchSchedule
 from mesh.views.training.step_graph import StepGraph
@@ -36,7 +37,8 @@ class Trainer:
         self.schedule = BatchSchedule(
             job.seed, job.batch, source.epoch_examples, job.shards, 0, job.drop_last
         )
-        self._graph = StepGraph(source, updater)
+        self._graph, self._freezer = StepGraph(source, updater), Freezer(self.backend)
+        self.state_bytes = 4 * updater.state.size
         self.reset(job.shards, 0)
         source.prepare(updater.state)
         self._graph.prepare()
@@ -78,6 +80,13 @@ class Trainer:
     def save(self) -> list[Piece]:
         self.source.check()
         return [self._updater.save()]
+
+    def checksum(self) -> bytes:
+        self.source.check()
+        return self._freezer.checksum(self._updater.state)
+
+    def freeze(self) -> Iterable[Piece] | None:
+        return self._freezer.freeze(self._updater.state)
 
     def load(self, state: memoryview) -> None:
         self._updater.load(state)

@@ -1,21 +1,30 @@
 """Hold the training state on the device, and update it from a step's gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 
 import numpy as np
 
+from mesh.kernels.core.backend import Backend
 from mesh.kernels.core.tensor import Tensor
 from mesh.kernels.nn.optimizers import SCALARS
 from mesh.program import Floats
+from mesh.snapshot import STRETCH_BYTES, stretches
 from mesh.views.engine.plan import Plan
 from mesh.views.spec.job import Job
 from mesh.views.training.gradients import Vectors, Workspace
 from mesh.views.training.optimizer import Optimizer
 
+_LEAST_IN_PLACE_BYTES = 256 << 20
+
+
+def state_copies(backend: Backend, floats: int) -> int:
+    return 2 if 4 * floats < max(_LEAST_IN_PLACE_BYTES, backend.pass_bytes) else 1
+
 
 class Updater:
     """An update reads one copy of the state and writes the other, so that a bad one can be taken back.
+    A large state has one copy, and each update is first tried without writing.
 
     Updates are queued. Each notes its loss at its slot of a journal, which `commit` reads.
     """
@@ -25,7 +34,9 @@ class Updater:
         self._backend, self._arena, self._terms = workspace.backend, workspace.arena, terms
         self._optimizer = Optimizer(job, workspace.parameters)
         #: The weights, and then the optimiser's moments.
-        self.state, self._other = (self._backend.zeros((self._optimizer.state_size,)) for _ in range(2))
+        self.state = self._other = self._backend.zeros((self._optimizer.state_size,))
+        if state_copies(self._backend, self.state.size) == 2:
+            self._other = self._backend.zeros(self.state.shape)
         self._scalars = self._backend.zeros((SCALARS,))
         self._journal_copy = np.zeros(1 + self._backend.queue_depth, np.float32)
         self._journal = self._backend.zeros(self._journal_copy.shape)
@@ -37,17 +48,24 @@ class Updater:
             self._bound(gradients, self.state)
 
     def reset(self, weights: Floats) -> None:
-        state = np.zeros(self.state.shape, np.float32)
-        state[: weights.size] = weights
-        self.load(state.data)
+        zeros = np.zeros(min(self.state.size, STRETCH_BYTES // 4), np.float32)
+        moments = (zeros[: self.state.size - at] for at in range(weights.size, self.state.size, zeros.size))
+        self._write([weights, *moments])
 
     def save(self) -> memoryview:
         return self._backend.peek(self.state).data.cast("B")
 
     def load(self, state: memoryview) -> None:
-        # No update writes frozen weights, so both copies need them.
-        for copy in (self.state, self._other):
-            self._backend.write(copy, np.frombuffer(state, np.float32))
+        self._write(np.frombuffer(stretch, np.float32) for stretch in stretches(state))
+
+    def _write(self, parts: Iterable[Floats]) -> None:
+        start = 0
+        for part in parts:
+            # No update writes frozen weights, so both copies need them.
+            for copy in {self.state, self._other}:
+                self._backend.write(copy.narrow(0, start, part.size), part)
+            start += part.size
+        assert start == self.state.size
 
     def scalars(
         self, rate: float, done: int, slot: int, examples: int, weight: float | None = None

@@ -133,6 +133,7 @@ FAMILIES = {
         "waves classes",
     ),
 }
+FIXED16 = "GPT-2", "BERT", "Llama", "T5", "ViT", "ResNet"
 
 
 def batch_of(keys):
@@ -155,9 +156,9 @@ def build(family):
     return kind(kind.config_class(**family[1]))
 
 
-def train(family, device="cpu", steps=3):
+def train(family, device="cpu", steps=3, precision="fp32"):
     """Return the digest of the model's state, and the losses."""
-    with exact(seed=1):
+    with exact(seed=1, precision=precision):
         model, losses = build(family).to(device).train(), []
         optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
         batch = {name: value.to(device) for name, value in batch_of(family[2]).items()}
@@ -170,6 +171,13 @@ def train(family, device="cpu", steps=3):
     return digest_of(model), losses
 
 
+def digests(device="cpu"):
+    plain = {name: train(family, device)[0] for name, family in FAMILIES.items()}
+    return plain | {
+        f"fixed16 {name}": train(FAMILIES[name], device, precision="fixed16")[0] for name in FIXED16
+    }
+
+
 def digest_of(model):
     state = b"".join(value.cpu().numpy().tobytes() for _, value in sorted(model.state_dict().items()))
     return hashlib.sha256(state).hexdigest()[:16]
@@ -177,4 +185,4 @@ def digest_of(model):
 
 if __name__ == "__main__":
     torch.set_num_threads(int(sys.argv[2]))
-    print(json.dumps({name: train(family, sys.argv[1])[0] for name, family in FAMILIES.items()}))
+    print(json.dumps(digests(sys.argv[1])))

@@ -13,7 +13,7 @@ from tests.support.emulator import emulated
 from tests.support.jobs import ROOT
 
 pytest.importorskip("transformers")
-from tests.pytorch.exact.families import FAMILIES, batch_of, build, train
+from tests.pytorch.exact.families import FAMILIES, FIXED16, batch_of, build, digests, train
 
 DIGESTS = json.loads((ROOT / "tests/pytorch/exact/digests.json").read_text())
 OLDEST = {"ATEN_CPU_CAPABILITY": "default", "NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
@@ -26,12 +26,20 @@ def test_a_family_has_its_digest_with_1_and_2_threads(name, device, threads):
         assert train(FAMILIES[name], device)[0] == DIGESTS[name]
 
 
+@pytest.mark.parametrize("name", FIXED16)
+def test_a_family_has_its_digest_in_fixed16_and_follows_float32(name, device):
+    digest, losses = train(FAMILIES[name], device, precision="fixed16")
+    assert digest == DIGESTS[f"fixed16 {name}"] != DIGESTS[name]
+    # Attention's dropout draws otherwise in fixed16.
+    assert losses == pytest.approx(train(FAMILIES[name], device)[1], rel=0.05)
+
+
 @pytest.mark.slow
 @pytest.mark.needs("cuda")
 @pytest.mark.timeout(1800)
 def test_the_cuda_source_gives_the_same_digests():
     with emulated():
-        assert {name: train(family)[0] for name, family in FAMILIES.items()} == DIGESTS
+        assert digests() == DIGESTS
 
 
 @pytest.mark.slow
@@ -70,8 +78,9 @@ def test_a_family_has_the_loss_and_gradients_of_plain_pytorch(name, device):
 
 
 @pytest.mark.parametrize("name", ["GPT-2", "BERT", "Llama", "ViT", "ResNet", "Mixtral", "ConvNeXt"])
-def test_an_examples_output_depends_on_neither_its_batch_nor_its_padding(name, device):
-    with exact(seed=2), torch.inference_mode():
+@pytest.mark.parametrize("precision", ["fp32", "fixed16"])
+def test_an_examples_output_depends_on_neither_its_batch_nor_its_padding(name, precision, device):
+    with exact(seed=2, precision=precision), torch.inference_mode():
         model, batch = build(FAMILIES[name]).eval().to(device), batch_of(FAMILIES[name][2].split()[0])
         together = model(**{key: value.to(device) for key, value in batch.items()}).logits
         for row, logits in enumerate(together):

@@ -25,6 +25,7 @@ static long long __double_as_longlong(double x) { return same_bits<long long>(x)
 static double __longlong_as_double(long long x) { return same_bits<double>(x); }
 static unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
 static int __ffs(unsigned x) { return __builtin_ffs(x); }
+static int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 static unsigned atomicAdd(unsigned* word, unsigned more) { return (*word += more) - more; }
 static void __threadfence_block() {}
 static unsigned __byte_perm(unsigned a, unsigned b, unsigned picks) {

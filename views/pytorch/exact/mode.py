@@ -14,8 +14,11 @@ from torch.backends import opt_einsum
 from torch.optim import swa_utils
 
 from mesh.errors import BadValue
+from mesh.schema import choose
 from mesh.views.pytorch.exact.dispatch import ExactMode, is_exact, override_composites
+from mesh.views.pytorch.exact.precision import current
 from mesh.views.pytorch.runtime import seed_host
+from mesh.views.spec.job import PRECISIONS
 
 _lock = threading.Lock()
 # What undoes each `exact` that is open, on any thread; and what undoes the settings that they share.
@@ -26,19 +29,28 @@ _shared = ExitStack()
 class exact(ContextDecorator):
     """Inside it, PyTorch gives the same bits on any CPU and GPU, or raises NotExact. See docs/exact.md.
 
-    `seed` seeds the generators of PyTorch, NumPy and Python, since models draw from all three.
+    `seed` seeds the generators of PyTorch, NumPy and Python, since models draw from all three. `precision` is
+    "fp32" or "fixed16". Its default is that of an `exact` around this one, or else "fp32".
     """
 
-    def __init__(self, seed: int | None = None, precision: str = "fp32") -> None:
-        if precision != "fp32":
-            raise BadValue(f'the precision of exact mode must be "fp32", not {precision!r}')
-        self._seed = seed
+    def __init__(self, seed: int | None = None, precision: str | None = None) -> None:
+        self._seed, self._precision = (
+            seed,
+            None if precision is None else choose(precision, PRECISIONS, "precision"),
+        )
 
     def __enter__(self) -> None:
         with ExitStack() as undo:
+            # The backward pass could not tell which products were whose.
+            if is_exact() and self._precision not in (None, current.precision):
+                raise BadValue(
+                    f"exact mode cannot change from {current.precision} to {self._precision} inside itself"
+                )
             if self._seed is not None:
                 seed_host(self._seed)
             if not is_exact():
+                undo.callback(setattr, current, "precision", current.precision)
+                current.precision = self._precision or "fp32"
                 # On a GPU's own thread, autograd may add a tensor's gradients in another order.
                 undo.enter_context(torch.autograd.set_multithreading_enabled(False))
                 # TorchScript's fusers would bypass the mode.

@@ -74,10 +74,12 @@ class TorchGradients:
                 node, lambda shards: shards == 1, out, 1
             ):
                 self.assign(state, with_weights=shard == node[0])
-                self._shard(step, shard, target)
-                for addend in reversed(addends):
-                    # The CPU adds quickest onto its first operand, and the operands' order changes no bits.
-                    self.workspace.addition(target, addend, target)()
+                self._shard(step, shard, own := self.workspace.vector(-1) if addends else target)
+                # The CPU adds quickest onto its first operand, and the operands' order changes no bits.
+                for addend in reversed(addends[1:]):
+                    self.workspace.addition(own, addend, own)()
+                if addends:
+                    self.workspace.addition(target, own, target)()
         return out
 
     def _shard(self, step: int, shard: int, out: Tensor) -> None:

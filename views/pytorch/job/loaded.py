@@ -37,7 +37,7 @@ class LoadedJob:
         self, job: Job, folder: Path, runtime: Runtime, stored: Mapping[str, str] | None = None
     ) -> None:
         """With the fingerprint of a `stored` run, it is only to read that run's weights, and is not tried."""
-        self.code, self.runtime = Code(folder, job.model.exact), runtime
+        self.code, self.runtime = Code(folder, job.exact), runtime
         self.user = user = UserModule(
             job.model, job.seed, self.code, runtime, stored is None or CORRECTED_KEY in stored
         )

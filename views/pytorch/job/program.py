@@ -33,10 +33,10 @@ def pytorch_program(
 ) -> Trainer | LoopProgram:
     """See LoadedJob for `stored`."""
     if job.optimizer.torch:
-        runtime = Runtime(choose_device(device), threads, is_exact=job.model.exact)
+        runtime = Runtime(choose_device(device), threads, exact=job.exact)
         return _with_their_optimizer(LoadedJob(job, folder, runtime, stored), job)
     backend = open_backend(device)
-    runtime = Runtime(choose_device(backend.name), threads, backend.description, job.model.exact)
+    runtime = Runtime(choose_device(backend.name), threads, backend.description, job.exact)
     if backend.name == "cuda":
         # One stream for PyTorch's launches and ours keeps them in order.
         torch.cuda.set_stream(torch.cuda.ExternalStream(int(cast("CudaBackend", backend).stream)))
@@ -60,7 +60,8 @@ class TorchServing:
         statistics: Callable[[], dict[str, dict[str, float]]],
     ) -> None:
         """`assign` gives the module the present state."""
-        self.card, self.statistics = card_of(loaded.job.model, loaded.data.features), statistics
+        self.card = card_of(loaded.job.model, loaded.data.features, precision=loaded.job.precision)
+        self.statistics = statistics
         self._loaded, self._assign = loaded, assign
 
     def predict(self, inputs: Floats) -> Floats:

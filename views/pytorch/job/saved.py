@@ -29,10 +29,17 @@ _COMPOUND_ROWS = 32
 
 class SavedModule:
     def __init__(
-        self, spec: ModelSpec, features: Features, weights: dict[str, Array], device: str, origin: Origin
+        self,
+        spec: ModelSpec,
+        features: Features,
+        weights: dict[str, Array],
+        device: str,
+        origin: Origin,
+        precision: str = "fp32",
     ) -> None:
-        code, self._features, self._origin = Code(origin.job_folder, spec.exact), features, origin
-        self._user = UserModule(spec, 0, code, Runtime(choose_device(device), 1, is_exact=spec.exact))
+        exact = precision if spec.exact else ""
+        code, self._features, self._origin = Code(origin.job_folder, exact), features, origin
+        self._user = UserModule(spec, 0, code, Runtime(choose_device(device), 1, exact=exact))
         for source in changed_sources(code.digests(), origin.fingerprint):
             logging.getLogger("mesh").warning("%s has changed since the model was trained", source)
         ours = tensors_of(models := {"": self._user.module})

@@ -18,6 +18,7 @@ from mesh.schema import Range
 from mesh.views.pytorch.code import Code
 from mesh.views.pytorch.datasets import Collate, DataSet
 from mesh.views.pytorch.exact.dispatch import is_exact
+from mesh.views.pytorch.exact.precision import current
 from mesh.views.pytorch.feed import Feed, Sampler
 from mesh.views.pytorch.loop.extras import is_stateful
 from mesh.views.pytorch.loop.program import LoopProgram
@@ -93,7 +94,9 @@ class ScriptParts:
         files = Code.of_script(script).digests() if script else {}
         if state.is_portable != is_exact():
             raise BadValue("`join` and its loop must both be inside `with exact():`, or neither")
-        runtime = Runtime(state.device, threads or settings.threads, is_exact=state.is_portable)
+        runtime = Runtime(
+            state.device, threads or settings.threads, exact=current.precision if state.is_portable else ""
+        )
         stack.callback(runtime.close)
         batch = settings.batch or settings.shards
         # Without a data set, there is one epoch without end.

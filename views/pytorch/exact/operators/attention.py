@@ -1,4 +1,7 @@
-"""Attention, a block of queries at a time. The backward pass computes each block's weights again."""
+"""Attention: in float32 a block of queries at a time, and in fixed16 by its own kernels.
+
+Either way, the backward pass computes the weights again.
+"""
 
 import math
 from collections.abc import Iterator
@@ -9,13 +12,17 @@ from torch import Tensor
 
 from mesh.kernels.axes.exponentials import Softmax
 from mesh.kernels.common.counter import derive_key
+from mesh.kernels.fixed16.attention import Attending
+from mesh.kernels.fixed16.tokens import pitch_for
 from mesh.kernels.pointwise import functions, layers
+from mesh.views.pytorch.exact.fixed16 import Sweeps
 from mesh.views.pytorch.exact.formulas import apply
 from mesh.views.pytorch.exact.launch import launch, materialized, unchecked
 from mesh.views.pytorch.exact.operators.activations import plan_softmax
-from mesh.views.pytorch.exact.operators.products import product
+from mesh.views.pytorch.exact.operators.products import float32_product
 from mesh.views.pytorch.exact.operators.random import drop, dropped, next_key
 from mesh.views.pytorch.exact.operators.reductions import Terms, sums
+from mesh.views.pytorch.exact.precision import is_fixed16
 from mesh.views.pytorch.exact.table import Way, covers, require
 
 #: The gradients of keys and values are sums over blocks of this many queries, so it is part of the numerics.
@@ -27,6 +34,8 @@ class _Options(NamedTuple):
     is_causal: bool
     rate: float
     key: int
+    #: That of fixed16's tokens, or 0 for float32.
+    pitch: int
 
 
 class _Block(NamedTuple):
@@ -41,7 +50,7 @@ def _blocks(q: Tensor, k: Tensor, mask: Tensor | None, options: _Options) -> Ite
     for first in range(0, q.shape[2], BLOCK):
         queries = slice(first, min(first + BLOCK, q.shape[2]))
         keys, scale = slice(queries.stop if options.is_causal else None), options.scale
-        scores = product(q[:, :, queries], k[:, :, keys].mT)
+        scores = float32_product(q[:, :, queries], k[:, :, keys].mT)
         if mask is not None:
             apply(functions.add_product, mask[:, :, queries, keys], scores, 1, scale, out=scores)
             scale = 1.0
@@ -69,7 +78,7 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
             for queries, keys, weights, key in _blocks(q, k, mask, options):
                 if options.rate:
                     drop(weights, weights, options.rate, key, k.shape[2])
-                product(weights, v[:, :, keys], out=out[:, :, queries])
+                float32_product(weights, v[:, :, keys], out=out[:, :, queries])
         return out
 
     @staticmethod
@@ -82,20 +91,48 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
             dq, dk, dv = _like(q, q.shape[3]), torch.zeros_like(k), torch.zeros_like(v)
             dmask = torch.zeros_like(mask) if context.needs_input_grad[3] else None
             for queries, keys, weights, key in _blocks(q, k, _expanded(mask, q, k), options):
-                kept, change = weights, product(g[:, :, queries], v[:, :, keys].mT)
+                kept, change = weights, float32_product(g[:, :, queries], v[:, :, keys].mT)
                 if options.rate:
                     drop(weights, kept := torch.empty_like(weights), options.rate, key, k.shape[2])
                     drop(change, change, options.rate, key, k.shape[2])
-                dv[:, :, keys].add_(product(kept.mT, g[:, :, queries]))
+                dv[:, :, keys].add_(float32_product(kept.mT, g[:, :, queries]))
                 dot = sums(weights, (3,), Terms.PRODUCTS, change)
                 if dmask is not None:
                     _add_to_mask(
                         dmask, queries, keys, apply(layers.softmax_backward, change, weights, dot, 1)
                     )
                 apply(layers.softmax_backward, change, weights, dot, options.scale, out=change)
-                product(change, k[:, :, keys], out=dq[:, :, queries])
-                dk[:, :, keys].add_(product(change.mT, q[:, :, queries]))
+                float32_product(change, k[:, :, keys], out=dq[:, :, queries])
+                dk[:, :, keys].add_(float32_product(change.mT, q[:, :, queries]))
         return dq, dk, dv, dmask, None
+
+
+class _Fixed16Attention(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(
+        context: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: _Options
+    ) -> Tensor:
+        with unchecked():
+            statistics = _sweeps(q, k, v, mask, options).forward(out := _like(q, v.shape[3]))
+        context.save_for_backward(out, statistics, q, k, v, mask)
+        context.options = options
+        return out
+
+    @staticmethod
+    def backward(context: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        (out, statistics, q, k, v, mask), options = context.saved_tensors, context.options
+        if torch.is_grad_enabled():
+            return *_differentiable_backward(g, [q, k, v, mask], options), None
+        with unchecked():
+            wanted = zip((q, k, v), context.needs_input_grad, strict=False)
+            gradients = [_like(x, x.shape[3]) if is_wanted else None for x, is_wanted in wanted]
+            _sweeps(q, k, v, mask, options).backward(materialized(g), out, statistics, *gradients)
+        return *gradients, None, None
+
+
+def _sweeps(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: _Options) -> Sweeps:
+    how = Attending(q.shape[2], k.shape[2], options.pitch, options.scale, options.is_causal, options.rate)
+    return Sweeps(how, q, k, v, _expanded(mask, q, k), options.key)
 
 
 def _whole(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: _Options) -> Tensor:
@@ -105,7 +142,10 @@ def _whole(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: _Optio
     if options.is_causal:
         is_later = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).triu(1)
         scores = scores.masked_fill(is_later, -math.inf)
-    blocks = torch.ops.aten._safe_softmax(scores, -1).split(BLOCK, 2)
+    weights = torch.ops.aten._safe_softmax(scores, -1)
+    if options.pitch:
+        return (dropped(weights, options.rate, options.key) if options.rate else weights) @ v
+    blocks = weights.split(BLOCK, 2)
     if options.rate:
         blocks = [
             dropped(each, options.rate, derive_key(options.key, n * BLOCK)) for n, each in enumerate(blocks)
@@ -138,6 +178,7 @@ def _attention(
 ) -> Tensor:  # fmt: skip
     require(min(q.dim(), k.dim(), v.dim()) >= 2, "attention needs tensors of at least 2 dimensions")
     require(k.shape[-2] == v.shape[-2], "attention needs as many values as keys")
+    require(q.shape[-1] == k.shape[-1], "attention needs queries and keys of one width")
     require(0 <= rate <= 1, "the rate of dropout must be between 0 and 1")
     if enable_gqa:
         k, v = (_repeat_heads(x, q.shape[-3]) for x in (k, v))
@@ -149,8 +190,11 @@ def _attention(
             mask[(None,) * (4 - mask.dim())] if len(lead) <= 2 else _four_axes(torch.atleast_2d(mask), lead)
         )
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
-    options = _Options(scale, is_causal, rate, next_key() if rate else 0)
-    attend: Any = _whole if torch._C._are_functorch_transforms_active() else _Attention.apply
+    is_fused = is_fixed16() and q.numel() and v.numel() and not (mask is not None and mask.requires_grad)
+    pitch = pitch_for(q.shape[-1], v.shape[-1]) if is_fused else 0
+    options = _Options(scale, is_causal, rate, next_key() if rate else 0, pitch)
+    attend: Any = (_Fixed16Attention if pitch else _Attention).apply
+    attend = _whole if torch._C._are_functorch_transforms_active() else attend
     out = attend(*(_four_axes(x, lead) for x in (q, k, v)), mask, options)
     return out if len(lead) == 2 else out.reshape(*lead, *out.shape[2:]).contiguous()
 

@@ -10,12 +10,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from mesh.kernels.core.tensor import Shape
+from mesh.kernels.fixed16 import multiply
 from mesh.kernels.linalg.convolution import Window, convolve, convolve_transposed, weight_gradient
 from mesh.kernels.linalg.matmul import pieces_for
+from mesh.views.pytorch.exact.fixed16 import bricks, window_bricks
 from mesh.views.pytorch.exact.launch import launch
 from mesh.views.pytorch.exact.layouts import channels_last, dense, laid_out, layout_of
-from mesh.views.pytorch.exact.operators.products import product
+from mesh.views.pytorch.exact.operators.products import brick_product, product
 from mesh.views.pytorch.exact.operators.reductions import sums
+from mesh.views.pytorch.exact.precision import is_fixed16
 from mesh.views.pytorch.exact.table import Way, covers, require
 
 
@@ -65,11 +68,22 @@ def _filters_last(weight: Tensor) -> Tensor:
     return dense(by_channel.permute(2, 3, 1, 0))
 
 
+def _slide_fixed16(
+    window: Window, images: Tensor, spreads: bool, weight: Tensor, out: Tensor, bias: Tensor | None
+) -> None:
+    """The weight's first axis is that of the output's channels."""
+    rows, left = channels_last(weight).flatten(1), window_bricks(window, images, out.shape[1:3], spreads)
+    brick_product(left, bricks(rows), rows.shape[1], out.flatten(0, 2), bias)
+
+
 def _gather(geometry: _Geometry, large: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     examples, filters = len(large), len(weight)
     if window := geometry.window:
         out = large.new_empty(examples, *geometry.small, filters)
-        launch(convolve, window, channels_last(large), _filters_last(weight), out, bias)
+        if is_fixed16() and out.numel():
+            _slide_fixed16(window, large, False, weight, out, bias)
+        else:
+            launch(convolve, window, channels_last(large), _filters_last(weight), out, bias)
         return out.permute(0, 3, 1, 2)
     columns = geometry.windows(geometry.framed(large)).reshape(
         examples, geometry.groups, -1, math.prod(geometry.small)
@@ -82,14 +96,10 @@ def _spread(geometry: _Geometry, small: Tensor, weight: Tensor, bias: Tensor | N
     examples, channels = len(small), weight.shape[1] * geometry.groups
     if window := geometry.window:
         out = small.new_empty(examples, *geometry.large, channels)
-        launch(
-            convolve_transposed,
-            window,
-            channels_last(small),
-            _filters_last(weight),
-            out,
-            bias,
-        )
+        if is_fixed16() and out.numel():
+            _slide_fixed16(window, small, True, weight.transpose(0, 1), out, bias)
+        else:
+            launch(convolve_transposed, window, channels_last(small), _filters_last(weight), out, bias)
         return out.permute(0, 3, 1, 2)
     rows = small.reshape(examples, geometry.groups, -1, math.prod(geometry.small))
     columns = product(geometry.matrices(weight).mT.expand(examples, -1, -1, -1), rows)
@@ -112,8 +122,16 @@ def _correlate(geometry: _Geometry, large: Tensor, small: Tensor) -> Tensor:
     filters, channels, groups = small.shape[1], large.shape[1] // geometry.groups, geometry.groups
     terms, places = math.prod(geometry.size) * channels, small.numel() // filters
     if window := geometry.window:
-        parts = large.new_empty(1, pieces_for(places, terms * filters), terms, filters)
-        launch(weight_gradient, window, channels_last(large), channels_last(small), parts)
+        if is_fixed16() and places:
+            parts = large.new_empty(1, multiply.pieces_for(places, terms * filters), terms, filters)
+            left, rows = (
+                window_bricks(window, large, geometry.small, False, 1),
+                channels_last(small).flatten(0, 2),
+            )
+            launch(multiply.multiply_in_pieces, left, bricks(rows.T), places, parts)
+        else:
+            parts = large.new_empty(1, pieces_for(places, terms * filters), terms, filters)
+            launch(weight_gradient, window, channels_last(large), channels_last(small), parts)
         total = sums(parts, (1,)) if parts.shape[1] > 1 else parts
         return total.view(*geometry.size, channels, filters).permute(3, 2, 0, 1)
     columns = (

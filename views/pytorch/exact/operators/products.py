@@ -7,22 +7,51 @@ import torch
 from torch import Tensor
 
 from mesh.kernels.core.jit import blocks
+from mesh.kernels.fixed16.multiply import multiply, multiply_in_pieces
 from mesh.kernels.linalg.matmul import matmul
 from mesh.views.pytorch.exact.errors import not_covered
+from mesh.views.pytorch.exact.fixed16 import bricks
 from mesh.views.pytorch.exact.launch import launch
 from mesh.views.pytorch.exact.operators.reductions import Terms, sums
+from mesh.views.pytorch.exact.precision import is_fixed16
 from mesh.views.pytorch.exact.table import Integers, Way, covers, require
 
 #: A longer sum is cut into chains of this many terms. That depends on no other size, as the batch's.
 CHAIN = 1 << 14
+#: The same for fixed16, whose pieces are as even as whole blocks allow.
+_FIXED16_PIECE = 1 << 12
+#: Tensor cores gain nothing on a sum this short, and a table of angles needs every bit.
+_MOST_FLOAT32_TERMS = 16
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """Of matrices, or of stacks with up to two axes. `out` may have any strides but its columns'."""
+    shape, terms = _result_shape(a, b), a.shape[-1]
+    if not is_fixed16() or terms <= _MOST_FLOAT32_TERMS or 0 in shape:
+        return float32_product(a, b, bias, out)
+    out = a.new_empty(shape) if out is None else out
+    return brick_product(bricks(a), bricks(b.mT), terms, out, bias)
+
+
+def brick_product(a: Tensor, b: Tensor, terms: int, out: Tensor, bias: Tensor | None = None) -> Tensor:
+    if terms <= _FIXED16_PIECE:
+        launch(multiply, a, b, terms, out, bias)
+        return out
+    parts = out.new_empty(out.shape[:-2].numel(), blocks(terms, _FIXED16_PIECE), *out.shape[-2:])
+    launch(multiply_in_pieces, a, b, terms, parts)
+    total = sums(parts, (1,)).view(out.shape)
+    return out.copy_(total if bias is None else total.add_(bias))
+
+
+def _result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
     fits = a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
     require(fits, f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
     require(a.dtype == b.dtype, f"{a.dtype} and {b.dtype} cannot be multiplied")
-    shape, terms = (*a.shape[:-1], b.shape[-1]), a.shape[-1]
+    return *a.shape[:-1], b.shape[-1]
+
+
+def float32_product(a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    shape, terms = _result_shape(a, b), a.shape[-1]
     if 0 < terms <= CHAIN:
         launch(matmul, a, b, out := a.new_empty(shape) if out is None else out, bias)
         return out
@@ -124,8 +153,8 @@ def _qr(a: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
         is_done = ~v[1:].any()
         v[0] += torch.linalg.vector_norm(v).copysign(v[0])
         reflections.append((j, v, torch.where(is_done, 0.0, v * (2 / v.dot(v)))))
-        r[j:, j:] -= reflections[-1][2].outer(v @ r[j:, j:])
+        r[j:, j:] -= reflections[-1][2].outer(float32_product(v[None], r[j:, j:])[0])
     q = torch.eye(len(a), rank, dtype=a.dtype, device=a.device)
     for j, v, scaled in reversed(reflections):
-        q[j:, j:] -= scaled.outer(v @ q[j:, j:])
+        q[j:, j:] -= scaled.outer(float32_product(v[None], q[j:, j:])[0])
     return q, r[:rank].triu()

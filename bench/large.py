@@ -1,0 +1,112 @@
+"""GPT-2 small as layers: its speed, its memory, and what audits and checkpoints cost it."""
+
+import contextlib
+import functools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from bench.works import MESH, ROOT, SCRATCH, Row, Trial, network_job, ours, output_of
+from tests.support.daemons import free_port
+
+VOCABULARY, CONTEXT, BATCH = 50257, 1024, 16
+
+
+@functools.cache
+def gpt2_job(precision: str, batch: int = BATCH, blocks: int = 12, context: int = CONTEXT) -> Path:
+    """The example GPT at that size. Its head is not tied, so 12 blocks have 163M parameters, and 3 have 99M."""
+    text = (ROOT / "examples/gpt.toml").read_text()
+    for old, new in {
+        "batch = 32": f'batch = {batch}\nprecision = "{precision}"',
+        'train = "text.txt"': f'train = "ids.npy"\nvocabulary = {VOCABULARY}\nholdout = 0.0',
+        "context = 64": f"context = {context}",
+        "= 128": "= 768",
+        "times = 4": f"times = {blocks}",
+        "heads = 4": "heads = 12",
+        "units = 512": "units = 3072",
+        "units = 256": f"units = {VOCABULARY}",
+        "steps = 1500": "steps = 100_000",
+        "lr = 0.003": "lr = 0.0003",
+    }.items():
+        assert old in text
+        text = text.replace(old, new)
+    job = Path(SCRATCH.name, f"gpt2-{precision}-{batch}-{blocks}-{context}.toml")
+    job.write_text(text)
+    np.save(job.with_name("ids.npy"), np.random.default_rng(0).integers(VOCABULARY, size=1 << 20))
+    return job
+
+
+def speed(precision: str, steps: int, *rivals: str) -> Trial:
+    """The ratio is to the quickest rival."""
+    mine = ours(gpt2_job(precision), steps, "--peers", 1, "--device", "cuda") * BATCH * CONTEXT
+    return mine, json.loads(output_of(sys.executable, "-m", "bench.large_rival", *rivals))
+
+
+def upkeep(device: str, steps: int, batch: int) -> Trial:
+    run = partial(ours, gpt2_job("fixed16", batch), steps, "--peers", 1, "--device", device)
+    return run(), {"none": run("--audit-every", 3600, "--checkpoint-every", 10**9)}
+
+
+def peak(measure: Callable[[psutil.Process], float], job: Path, *options: object) -> float:
+    """The most that `measure` gives for any peer of a run, which ends with an export."""
+    with tempfile.TemporaryDirectory() as out:
+        command = *MESH, "run", job, "--out", out, "--port", free_port(), *options
+        run, most = psutil.Popen(list(map(str, command)), cwd=ROOT, stdout=subprocess.DEVNULL), 0.0
+        while run.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess, OSError):
+                most = max([most, *map(measure, run.children())])
+            time.sleep(0.05)
+    if run.returncode:
+        raise RuntimeError(f"{command} failed")
+    return most
+
+
+def host_memory(peers: int) -> Trial:
+    """The kernel's own high-water mark of resident memory, in MB."""
+
+    def resident(peer: psutil.Process) -> float:
+        found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{peer.pid}/status").read_text())
+        return int(found[1]) * 1024e-6 if found else 0.0
+
+    parameters = 2 * VOCABULARY * 768 + VOCABULARY + (CONTEXT + 2) * 768 + 3 * (12 * 768 + 13) * 768
+    most = peak(resident, gpt2_job("fp32", 4, 3), "--steps", 4, "--peers", peers)
+    return most, {"the weights": 4e-6 * parameters}
+
+
+def card_memory() -> Trial:
+    """In MB, by the driver, so with the context. Nothing else may use the card."""
+
+    def used(_peer: object) -> float:
+        query = "nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"
+        return float(output_of(*query)) * 2**20 / 1e6
+
+    return peak(used, gpt2_job("fp32"), "--steps", 10, "--peers", 1, "--device", "cuda"), {}
+
+
+def example_gpt() -> Trial:
+    plain = network_job("gpt")
+    (job := plain.with_name("gpt-fixed16.toml")).write_text('precision = "fixed16"\n' + plain.read_text())
+    return ours(job, 100, "--peers", 1), {"our float32": ours(plain, 100, "--peers", 1)}
+
+
+ROWS: dict[str, Row] = {
+    "cpu fixed16 gpt one peer": example_gpt,
+    "cpu large MB, one peer": partial(host_memory, 1),
+    "cpu large MB, pair": partial(host_memory, 2),
+    # This state has a checkpoint every 196 s, and these runs hold one.
+    "cpu large audits and checkpoints": partial(upkeep, "cpu", 10, 4),
+    "gpu large audits and checkpoints": partial(upkeep, "cuda", 2200, BATCH),
+    "gpu large float32 tokens/s": partial(speed, "fp32", 30, "eager float32"),
+    "gpu large float32 MB": card_memory,
+    "gpu large fixed16 / TF32 tokens/s": partial(speed, "fixed16", 100, "compiled TF32"),
+    "gpu large fixed16 / bf16 tokens/s": partial(speed, "fixed16", 100, "compiled bf16"),
+}
