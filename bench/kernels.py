@@ -67,7 +67,7 @@ def product(device: str, m: int, k: int, n: int) -> Trial:
 
 
 def fixed16_product(device: str, n: int) -> Trial:
-    """GFLOP/s, with both factors quantised in each call. The right one lies as a dense layer's weight does."""
+    """GFLOP/s, with both factors quantised in each call. The right one lies as a layer's weight does."""
     backend = backend_of(device)
     a, b = (backend.upload(torch.randn(n, n).numpy()) for _ in range(2))
     left, right = (backend.zeros((brick_words(n, n),), np.int32) for _ in range(2))

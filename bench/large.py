@@ -23,7 +23,7 @@ VOCABULARY, CONTEXT, BATCH = 50257, 1024, 16
 
 @functools.cache
 def gpt2_job(precision: str, batch: int = BATCH, blocks: int = 12, context: int = CONTEXT) -> Path:
-    """The example GPT at that size. Its head is not tied, so 12 blocks have 163M parameters, and 3 have 99M."""
+    """The example GPT at that size. Its head is not tied: 12 blocks have 163M parameters, and 3 have 99M."""
     text = (ROOT / "examples/gpt.toml").read_text()
     for old, new in {
         "batch = 32": f'batch = {batch}\nprecision = "{precision}"',

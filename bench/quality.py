@@ -1,4 +1,4 @@
-"""fixed16 against TF32 on a GPT with GPT-2's vocabulary: `python -m bench.quality errors|losses DEVICE IDS.npy`.
+"""fixed16 against TF32 on a GPT: `python -m bench.quality errors|losses DEVICE IDS.npy`.
 
 The file has the token ids of a real text. `errors` gives each gradient's error against float64, for a new
 model or for the pretrained one that a fourth argument names. `losses` trains with three seeds.
@@ -55,9 +55,8 @@ def errors(device: str, windows: Any, pretrained: str = "") -> None:
     for name, total in squares.items():
         print(f"{name}: median {np.sqrt(np.median(total)):.1e}, worst {np.sqrt(total.max()):.1e}")
     ratios = np.sqrt(squares["fixed16"] / squares["TF32"])
-    print(
-        f"fixed16 / TF32: median {np.median(ratios):.2f}, worst {ratios.max():.2f} for {names[ratios.argmax()]}"
-    )
+    worst = f"worst {ratios.max():.2f} for {names[ratios.argmax()]}"
+    print(f"fixed16 / TF32: median {np.median(ratios):.2f}, {worst}")
 
 
 def losses(device: str, windows: Any) -> None:

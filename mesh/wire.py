@@ -48,7 +48,10 @@ _MAX_ITEMS = 1 << 16
 def encode(message: Message) -> Frame:
     if type(message) is Gradients:
         return gradients_header(message) + message.payload
-    return _PREFIXES[type(message)] + pack(message)
+    # A reply may hold a model's weights, so the packer's buffer is copied only once.
+    packer = msgpack.Packer(autoreset=False)
+    packer.pack(plain(message))
+    return b"".join((_PREFIXES[type(message)], packer.getbuffer()))
 
 
 def gradients_header(gradients: Gradients) -> bytes:

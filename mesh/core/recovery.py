@@ -133,6 +133,8 @@ class Recovery:
             self.start_afresh()
         elif auditor.base.step == replica.step or not self._are_all_live(partners, now_s):
             self._parts.checkpointer.save(True, now_s)
+        if auditor.base.step == replica.step:
+            self._rounds.release()
         gone = [rank for rank in auditor.sources if self._contacts.is_gone(rank, now_s)]
         self.needs_tick |= self._rounds.cover(gone)
 

@@ -84,7 +84,10 @@ class ExchangePage:
         return self._parts[2 * rank + (step + 1) % 2]
 
     def forget(self, rank: int) -> None:
-        self._rounds[2 * rank] = self._rounds[2 * rank + 1] = 0
+        for place in (2 * rank, 2 * rank + 1):
+            self._rounds[place] = 0
+            self._gradients.pop(place, None)
+            self._parts.pop(place, None)
 
     def _size(self, span: Span) -> int:
         return len(subtrees(self._shards, span)) * self._width * 4

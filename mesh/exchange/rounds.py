@@ -67,6 +67,11 @@ class Rounds:
             self._all_gather.page.forget(rank)
         self._assign()
 
+    def release(self) -> None:
+        """Drop our gradients of past rounds. Whoever asks for them after all computes them itself."""
+        if not (self._own or self._all_gather.page.inline):
+            self._all_gather.page.forget(self._rank)
+
     def begin_task(self, now_s: float) -> None:
         """Resume a pending round with a whole new wait."""
         self.timer.renew(now_s)

@@ -4,6 +4,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ from mesh.peers.tether import Tether
 if TYPE_CHECKING:
     from mesh.views.spec.workload import Workload
 
+_LARGE_WIDTH = 1 << 25
 _POLL_S, _RECENT_S = 0.05, 5.0
 
 
@@ -31,10 +33,11 @@ def run_daemon(options: PeerOptions, load: Callable[[], "Workload"], is_tethered
     _on_signals(signal.default_int_handler)
     if is_tethered:
         tether.start()
-    with suppress(KeyboardInterrupt), Peer(options, load) as peer:
+    with suppress(KeyboardInterrupt), Peer(options, loaded := cache(load)) as peer:
         _on_signals(terminate)
         tether.is_working = lambda: is_working(peer.status)
-        tune_for_training()
+        job = loaded().job
+        tune_for_training(bool(job and job.model.layers) and loaded().width >= _LARGE_WIDTH)
         while is_running and not peer.poll(_POLL_S).has_stopped:
             pass
 

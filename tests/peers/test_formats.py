@@ -167,6 +167,22 @@ def test_a_stored_run_predicts_verifies_and_resumes(tmp_path, version):
     assert result["unaudited"] == [0, {1: 40, 2: 10}[version]]
 
 
+@pytest.mark.parametrize("peers", [1, 2, 3])
+def test_a_stored_run_in_fixed16_generates_verifies_and_resumes_on_any_peers(tmp_path, device, peers):
+    folder = shutil.copytree(STORED / "2/fixed16", tmp_path / "stored")
+    job, out, stored = folder / "job.toml", folder / "out", json.loads((folder / "expected.json").read_text())
+    if peers == 1:
+        options = "--prompt", "1 4 9", "--tokens", 20, "--seed", 1, "--device", device
+        assert mesh("generate", out, *options) == stored["text"]
+        assert stored["6"] in mesh("verify", out, "--job", job, "--device", device)
+        (plain := folder / "plain.toml").write_text(job.read_text().replace("fixed16", "fp32"))
+        assert "precision" in mesh("run", plain, "--steps", 12, "--out", out, fails=True)
+    devices = ",".join([device, "cpu", device][:peers])
+    assert (
+        run(job, "--steps", 12, "--peers", peers, "--device", devices, "--out", out)["digest"] == stored["12"]
+    )
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_pair_goes_on_from_where_it_was_stopped(make_group, version):
     group = make_group(2, start=False)

@@ -85,6 +85,26 @@ def test_a_job_runs_its_code_in_exact_mode_and_leaves_the_caller_outside(tmp_pat
         load_program(layers, "cpu")
 
 
+def test_a_job_in_fixed16_trains_and_predicts_in_it(tmp_path, device):
+    source = "def build(): return nn.Sequential(nn.Linear(7, 40), nn.GELU(), nn.Linear(40, 3))"
+    job = torch_job(tmp_path, source, model={"exact": True}, precision="fixed16")
+    result = json.loads(
+        finish(
+            "run", job, "--steps", 4, "--device", device, "--out", "out", "--json", folder=tmp_path
+        ).splitlines()[-1]
+    )
+    assert result["digest"] == train_alone(job, 4).snapshot().digest.hex()
+    np.save(tmp_path / "x.npy", x := np.linspace(-2, 2, 35, dtype=np.float32).reshape(5, 7))
+    outputs = json.loads(finish("predict", "out", "x.npy", "--json", folder=tmp_path))["outputs"]
+    weights = pytest.importorskip("safetensors.numpy").load_file(tmp_path / "out/weights.safetensors")
+    for precision in ("fp32", "fixed16"):
+        with exact(precision=precision):
+            expected = loaded(tmp_path / "model.py", weights)(torch.tensor(x)).tolist()
+        assert (np.array(outputs, np.float32).tolist() == expected) == (precision == "fixed16")
+    with pytest.raises(BadValue, match=r"fixed16 needs model\.exact"):
+        load_program(torch_job(tmp_path / "plain", precision="fixed16"), "cpu")
+
+
 def test_a_loop_cannot_leave_the_mode_that_it_was_made_in():
     with exact():
         loop = join(model := torch.nn.Linear(1, 1), torch.optim.SGD(model.parameters()), steps=1)
