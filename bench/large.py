@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import re
 import subprocess
 import sys
@@ -16,6 +17,14 @@ import numpy as np
 import psutil
 
 from bench.works import MESH, ROOT, SCRATCH, Row, Trial, network_job, ours, output_of
+from mesh.core import Replica
+from mesh.kernels.devices import open_backend
+from mesh.log import ControlLog, Entry
+from mesh.ops import Op
+from mesh.peers.store.folder import StateFolder
+from mesh.views.inference.sampler import Sampling
+from mesh.views.inference.saved import SavedNetwork
+from mesh.views.programs import load_program
 from tests.support.daemons import free_port
 
 VOCABULARY, CONTEXT, BATCH = 50257, 1024, 16
@@ -51,9 +60,43 @@ def speed(precision: str, steps: int, *rivals: str) -> Trial:
     return mine, json.loads(output_of(sys.executable, "-m", "bench.large_rival", *rivals))
 
 
-def upkeep(device: str, steps: int, batch: int) -> Trial:
-    run = partial(ours, gpt2_job("fixed16", batch), steps, "--peers", 1, "--device", device)
+def upkeep() -> Trial:
+    """This state has a checkpoint every 196 s, and the run is long enough to hold one."""
+    run = partial(ours, gpt2_job("fixed16"), 2200, "--peers", 1, "--device", "cuda")
     return run(), {"none": run("--audit-every", 3600, "--checkpoint-every", 10**9)}
+
+
+def stall(device: str) -> Trial:
+    """The seconds for which an audit holds up training, and those until its digest is known."""
+    with tempfile.TemporaryDirectory() as path, contextlib.closing(StateFolder(Path(path))) as folder:
+        program = load_program(gpt2_job("fixed16", 1, context=64), device, os.cpu_count() or 1)
+        replica = Replica(program, ControlLog([Entry(Op.INIT, shards=1)]), store=folder)
+        replica.reset()
+        # The first turn compiles.
+        for step in (1, 2):
+            replica.run_alone(step)
+            started = time.perf_counter()
+            snapshot, held_s = replica.snapshot(), time.perf_counter() - started
+            snapshot.wait_for_digest()
+        return held_s, {"with the digest": time.perf_counter() - started}
+
+
+def generation() -> Trial:
+    """Tokens a second after a prompt of 512, and after one that fills the context, where no cache helps."""
+    serving = load_program(gpt2_job("fp32"), "cpu").serving
+    assert serving and serving.card.model
+    model = SavedNetwork(serving.card.model, serving.card.features, serving.weights(), open_backend("cpu", 2))
+
+    def seconds(prompt: int, count: int) -> float:
+        started = time.perf_counter()
+        list(model.generate(range(prompt), Sampling(budget=count)))
+        return time.perf_counter() - started
+
+    def rate(prompt: int, count: int) -> float:
+        seconds(prompt, 1)
+        return count / (seconds(prompt, 1 + count) - seconds(prompt, 1))
+
+    return rate(512, 100), {"whole passes": rate(CONTEXT, 3)}
 
 
 def peak(measure: Callable[[psutil.Process], float], job: Path, *options: object) -> float:
@@ -102,9 +145,10 @@ ROWS: dict[str, Row] = {
     "cpu fixed16 gpt one peer": example_gpt,
     "cpu large MB, one peer": partial(host_memory, 1),
     "cpu large MB, pair": partial(host_memory, 2),
-    # This state has a checkpoint every 196 s, and these runs hold one.
-    "cpu large audits and checkpoints": partial(upkeep, "cpu", 10, 4),
-    "gpu large audits and checkpoints": partial(upkeep, "cuda", 2200, BATCH),
+    "cpu large audit s": partial(stall, "cpu"),
+    "cpu large generation tokens/s": generation,
+    "gpu large audit s": partial(stall, "cuda"),
+    "gpu large audits and checkpoints": upkeep,
     "gpu large float32 tokens/s": partial(speed, "fp32", 30, "eager float32"),
     "gpu large float32 MB": card_memory,
     "gpu large fixed16 / TF32 tokens/s": partial(speed, "fixed16", 100, "compiled TF32"),

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -58,6 +59,9 @@ class Content(Protocol):
         """Until then, `data` and `digest` block. Both raise StorageError if they could not be made."""
 
     @property
+    def has_failed(self) -> bool: ...
+
+    @property
     def data(self) -> bytes | memoryview: ...
 
     @property
@@ -68,6 +72,7 @@ class InHand(NamedTuple):
     data: bytes | memoryview = b""
     digest: bytes = b""
     is_ready: bool = True
+    has_failed: bool = False
 
     @property
     def size(self) -> int:
@@ -103,6 +108,12 @@ class Snapshot:
         """Empty while it is being taken."""
         return self.digest if self.content.is_ready else b""
 
+    def wait_for_digest(self) -> bytes:
+        """Empty if the state could not be kept."""
+        with suppress(StorageError):
+            return self.digest
+        return b""
+
     @property
     def mark(self) -> bytes:
         """What an audit compares."""
@@ -110,8 +121,9 @@ class Snapshot:
 
     @property
     def intact(self) -> bool:
-        try:
-            step = int.from_bytes(self.data[:STEP_BYTES], "little")
-        except StorageError:
-            return False
-        return step == self.step and digest_of(self.data) == self.digest
+        digest = self.wait_for_digest()
+        return (
+            bool(digest)
+            and self.data[:STEP_BYTES] == self.step.to_bytes(STEP_BYTES, "little")
+            and digest_of(self.data) == digest
+        )

@@ -49,4 +49,9 @@ TWIN next_order(i64* script, i64* order, i64 orders, i64 words) {
   if (threadIdx.x == 0) script[0] = calls + 1;
 }
 
+TWIN skip_rows(const i64* cursor, i64* out, i64 each, i64 skipped) {
+  for (int word = 0; word < 4; word++) out[word] = cursor[word];
+  out[2] = max(0ll, Cursor(cursor).valid * each - skipped);
+}
+
 }  // namespace twin

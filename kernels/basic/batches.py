@@ -119,3 +119,10 @@ def _next_order(team: Team, script: I64, order: I64, orders: int, words: int) ->
         for j in range(words):
             order[j] = script[1 + script[0] % orders * words + j]
         script[0] += 1
+
+
+@kernel("1", block="1", reads={"cursor": "4"}, writes={"out": "4"})
+def skip_rows(team: Team, cursor: I64, out: I64, each: int, skipped: int) -> None:
+    """A cursor that counts the real rows after the first few, where an example has `each` of them."""
+    for word in range(0 if team.part else CURSOR_WORDS):
+        out[word] = max(0, cursor[word] * each - skipped) if word == VALID else cursor[word]

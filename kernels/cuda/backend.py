@@ -178,6 +178,9 @@ class CudaBackend:
         return download(self, tensor)
 
     def freeze(self, vector: Tensor, stretch: int) -> Iterator[Array] | None:
+        # As much again stays free, for what training may yet allocate.
+        if driver.cuMemGetInfo()[1] < 2 * vector.size * vector.dtype.itemsize:
+            return None
         try:
             copy = self.zeros(vector.shape, vector.dtype)
         except OutOfMemory:

@@ -53,7 +53,7 @@ def source(variant: Variant) -> str:
 
 def generation(arch: str) -> int:
     """No later card has Hopper's own instructions."""
-    capability = int(arch.removeprefix("sm_"))
+    capability = int(re.sub(r"\D", "", arch) or 0)
     return min(capability if capability <= _HOPPER else 80, newest_generation)
 
 
@@ -87,7 +87,7 @@ def _image(variant: Variant, arch: str) -> Image:
     """Cached by its source, the options, the compiler's version and `arch`."""
     text = source(variant).encode()
     headers = _headers()
-    target = f"--gpu-architecture={arch}" + "a" * bool(dynamic_shared_bytes(variant, arch))
+    target = f"--gpu-architecture={'sm_90a' if dynamic_shared_bytes(variant, arch) else arch}"
     paths = [f"-DGENERATION={generation(arch)}"] * variant.kernel.tensor_cores
     options = [option.encode() for option in (*_OPTIONS, target, *paths)]
     key = hashlib.sha256(repr((text, headers, options, version())).encode()).hexdigest()

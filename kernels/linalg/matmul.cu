@@ -55,10 +55,10 @@ struct Stage {
 namespace twin {
 
 template <int TILE_M, int TILE_N, int DEPTH, int EACH_M, int EACH_N, int RESIDENT, int A_ALONG_K, int B_ALONG_K,
-          int QUADS>
+          int QUADS, bool RESUMES = false>
 TWIN product(const float* __restrict__ a, const float* __restrict__ b, float* __restrict__ c, const float* bias,
              const float* gate, i64 outer, i64 inner, i64 pieces, i64 m, i64 n, i64 k, i64 length, i64 rectify,
-             i64 resume, i64 a_outer, i64 a_inner, i64 a_row, i64 a_step, i64 b_outer, i64 b_inner, i64 b_step, i64 b_column,
+             i64 a_outer, i64 a_inner, i64 a_row, i64 a_step, i64 b_outer, i64 b_inner, i64 b_step, i64 b_column,
              i64 c_outer, i64 c_inner, i64 c_piece, i64 c_row) {
   constexpr int ACROSS = TILE_N / EACH_N, TEAM = TILE_M / EACH_M * ACROSS;
   __shared__ __align__(16) float left[2][DEPTH][TILE_M + 4], right[2][DEPTH][TILE_N + 4];
@@ -91,7 +91,7 @@ TWIN product(const float* __restrict__ a, const float* __restrict__ b, float* __
   Rows x[2];
   Columns y[2];
   float sums[EACH_M][EACH_N] = {};
-  if (resume) {
+  if constexpr (RESUMES) {
     const float* earlier = c + first * c_outer + second * c_inner + piece * c_piece;
 #pragma unroll
     for (int i = 0; i < EACH_M; i++)
@@ -157,6 +157,11 @@ TWIN product(const float* __restrict__ a, const float* __restrict__ b, float* __
     };
     misfit % RUN == 0 ? finish(Run<RUN>{}) : finish(Run<1>{});
   }
+}
+
+template <int... TILING, typename... Arguments>
+TWIN resumed_product(Arguments... arguments) {
+  product<TILING..., true>(arguments...);
 }
 
 }  // namespace twin

@@ -4,12 +4,13 @@ A long sum with few results is cut into pieces, each with its own chain, which t
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from mesh.kernels.common.tile import LANES, copy_lanes, multiply_tile
 from mesh.kernels.common.tilings import TILINGS, choose_tiling
-from mesh.kernels.core.jit import F32, Team, blocks, pointer_to, share
+from mesh.kernels.core.jit import F32, Team, blocks, inline, pointer_to, share
 from mesh.kernels.core.manifest import Launch, kernel
 from mesh.kernels.core.tensor import Tensor
 from mesh.kernels.linalg.panels import DEPTH_BLOCK, PACKED_FLOATS, fill_offsets, pack, tile_shape
@@ -61,17 +62,18 @@ def _launch(a: Tensor, b: Tensor, c: Tensor, bias: Tensor | None, resume: bool) 
     a_along_k = a.strides[3] == 1 or (a.strides[2] != 1 and m > k)
     b_along_k = b.strides[3] != 1 and b.strides[2] == 1
     length, quads = piece_length(k, pieces), _has_quads(a) and _has_quads(b)
-    return product(
-        *(a, b, c, bias, None, outer, inner, pieces, m, n, k, length, False, resume),
+    if resume and (a_along_k or b_along_k):
+        a_along_k = b_along_k = quads = False
+    return (_resumed_product if resume else product)(
+        *(a, b, c, bias, None, outer, inner, pieces, m, n, k, length, False),
         *(*a.strides, *b.strides, *c.strides[:4]),
         tuning=choose_tiling(outer * inner * pieces, m, n, length, a_along_k, b_along_k, quads),
     )
 
 
 C_EXTENT = "(outer - 1) * c_outer + (inner - 1) * c_inner + (pieces - 1) * c_piece + (m - 1) * c_row + n"
-
-
-@kernel(
+_product_kernel = partial(
+    kernel,
     "outer * inner * pieces * blocks(m, tile_m) * blocks(n, tile_n)",
     block="tile_m // each_m * (tile_n // each_n)",
     resident="resident",
@@ -84,16 +86,47 @@ C_EXTENT = "(outer - 1) * c_outer + (inner - 1) * c_inner + (pieces - 1) * c_pie
     writes={"c": C_EXTENT},
     optional=("bias", "gate"),
     strided=("a", "b", "c", "gate"),
-    tunings=TILINGS,
 )
+
+
+@_product_kernel(tunings=TILINGS)
 def product(
     team: Team, a: F32, b: F32, c: F32, bias: F32, gate: F32,
-    outer: int, inner: int, pieces: int, m: int, n: int, k: int, length: int, rectify: int, resume: int,
+    outer: int, inner: int, pieces: int, m: int, n: int, k: int, length: int, rectify: int,
     a_outer: int, a_inner: int, a_row: int, a_step: int,
     b_outer: int, b_inner: int, b_step: int, b_column: int,
     c_outer: int, c_inner: int, c_piece: int, c_row: int,
 ) -> None:  # fmt: skip
     """With `rectify`, relu follows. With `gate`, which lies as C does, a result is 0 where that is <= 0."""
+    _multiply(
+        team, a, b, c, bias, gate, outer, inner, pieces, m, n, k, length, rectify, False,
+        a_outer, a_inner, a_row, a_step, b_outer, b_inner, b_step, b_column, c_outer, c_inner, c_piece, c_row,
+    )  # fmt: skip
+
+
+@_product_kernel(tunings=[each for each in TILINGS if not (each.a_along_k or each.b_along_k)])
+def _resumed_product(
+    team: Team, a: F32, b: F32, c: F32, bias: F32, gate: F32,
+    outer: int, inner: int, pieces: int, m: int, n: int, k: int, length: int, rectify: int,
+    a_outer: int, a_inner: int, a_row: int, a_step: int,
+    b_outer: int, b_inner: int, b_step: int, b_column: int,
+    c_outer: int, c_inner: int, c_piece: int, c_row: int,
+) -> None:  # fmt: skip
+    """Its tunings suit a gradient's sum over rows."""
+    _multiply(
+        team, a, b, c, bias, gate, outer, inner, pieces, m, n, k, length, rectify, True,
+        a_outer, a_inner, a_row, a_step, b_outer, b_inner, b_step, b_column, c_outer, c_inner, c_piece, c_row,
+    )  # fmt: skip
+
+
+@inline
+def _multiply(
+    team: Team, a: F32, b: F32, c: F32, bias: F32, gate: F32,
+    outer: int, inner: int, pieces: int, m: int, n: int, k: int, length: int, rectify: int, resume: bool,
+    a_outer: int, a_inner: int, a_row: int, a_step: int,
+    b_outer: int, b_inner: int, b_step: int, b_column: int,
+    c_outer: int, c_inner: int, c_piece: int, c_row: int,
+) -> None:  # fmt: skip
     (vectors, rows, columns), nothing = tile_shape(n), pointer_to(np.float32, 0)
     packed, a_offsets = team.scratch, pointer_to(np.int64, team.scratch + PACKED_FLOATS)
     c_offsets, a_steps, b_steps = a_offsets + 16, a_offsets + 32, a_offsets + 32 + DEPTH_BLOCK
@@ -136,7 +169,7 @@ def product(
                     for j in range(j0, j0 + width, columns):
                         factors = start, a_offsets, 1, 0, a_steps, packed + (j - j0) * depth, 1, depth
                         finish = (
-                            c + c_at + j, c_offsets, min(columns, n - j), turn > 0 or resume != 0,
+                            c + c_at + j, c_offsets, min(columns, n - j), turn > 0 or resume,
                             bias + j if is_last and bias else nothing, is_last and rectify != 0,
                             gate + c_at + j if is_last and gate else nothing,
                         )  # fmt: skip

@@ -42,25 +42,15 @@ def column_sums(term: Term, batch: Batch, x: Tensor, other: Tensor | None, out: 
     shards, pieces, width = out.shape
     each = x.size // (shards * batch.examples * width)
     assert (other is None) == (term is Term.PLAIN)
-    return _column_sums(
-        term,
-        x,
-        other,
-        batch.cursor,
-        out,
-        shards,
-        batch.examples,
-        each,
-        pieces,
-        width,
-        0,
-        batch.examples * each,
-    )
+    return _column_sums(term, x, other, batch.cursor, out, shards, batch.examples, each, pieces, width)
 
 
 def resume_column_sums(x: Tensor, start: int, rows: int, out: Tensor) -> Launch:
-    """Go on with the plain sums, as (pieces, width), of a shard's `rows`. `x` has some from `start` on."""
-    return _column_sums(Term.PLAIN, x, None, None, out, 1, rows, 1, *out.shape, start, x.shape[0])
+    """Go on with the plain sums, as (pieces, width), of a shard's `rows`. `x` has some from `start` on.
+
+    Its padding must be zeros.
+    """
+    return _resume_sums(x, out, *out.shape, blocks(rows, out.shape[0]), start, x.shape[0])
 
 
 def affine(x: Tensor, scale: Tensor | None, shift: Tensor | None, y: Tensor) -> Launch:
@@ -87,34 +77,33 @@ def scale_and_shift(x: F32, scale: F32, shift: F32, y: F32, width: int) -> None:
     "blocks(shards * pieces * width, 64)",
     block="64",
     reads={
-        "x": "shards * count * width",
+        "x": "shards * examples * each * width",
         "other": f"shards * width * (1 if term == {Term.SPREAD} else examples * each)",
         "cursor": "4",
     },
     writes={"out": "shards * pieces * width"},
-    optional=("other", "cursor"),
+    optional=("other",),
     constants={"term": list(Term)},
 )
 def _column_sums(
     team: Team, term: Const, x: F32, other: F32, cursor: I64, out: F32,
-    shards: int, examples: int, each: int, pieces: int, width: int, start: int, count: int,
+    shards: int, examples: int, each: int, pieces: int, width: int,
 ) -> None:  # fmt: skip
-    length = blocks(examples * each, pieces)
+    rows = examples * each
+    length = blocks(rows, pieces)
     for item in share(team, shards * pieces):
         shard, first, sums = item // pieces, item % pieces * length, out + item * width
-        if not start - length < first < start + count:
-            continue
-        real = (real_examples(cursor, shard, examples) if cursor else examples) * each
+        real = real_examples(cursor, shard, examples) * each
         inverse = F(1) / F(max(real, 1))
-        end = min(first + length, real, start + count)
+        end = min(first + length, real)
         # A narrow row's sums would wait for their own stores, so they stay in registers.
-        done = width - width % LANES if term == Term.PLAIN and width <= 64 and first >= start else 0
+        done = width - width % LANES if term == Term.PLAIN and width <= 64 else 0
         for j in range(0, done, LANES):
-            sum_lanes(x + (shard * count + first - start) * width + j, width, end - first, sums + j)
-        for j in range(done, width if first >= start else 0):
+            sum_lanes(x + (shard * rows + first) * width + j, width, end - first, sums + j)
+        for j in range(done, width):
             sums[j] = F(0)
-        for row in range(max(first, start), end if done < width else first):
-            at = (shard * count + row - start) * width
+        for row in range(first, end if done < width else first):
+            at = (shard * rows + row) * width
             for j in range(done, width):
                 if term == Term.PLAIN:
                     sums[j] += x[at + j]
@@ -123,6 +112,19 @@ def _column_sums(
                 else:
                     distance = x[at + j] - other[shard * width + j] * inverse
                     sums[j] = fma(distance, distance, sums[j])
+
+
+@kernel("blocks(pieces * width)", reads={"x": "count * width"}, writes={"out": "pieces * width"})
+def _resume_sums(
+    team: Team, x: F32, out: F32, pieces: int, width: int, length: int, start: int, count: int
+) -> None:
+    columns = share(team, width)
+    for row in range(count):
+        sums, terms = out + (start + row) // length * width + columns.start, x + row * width + columns.start
+        for j in range(0 if (start + row) % length else len(columns)):
+            sums[j] = F(0)
+        for j in range(len(columns)):
+            sums[j] += terms[j]
 
 
 @kernel(

@@ -7,14 +7,14 @@ namespace twin {
 
 template <int CROWD, int TURNS>
 TWIN rows(const float* logits, const int* labels, const i64* cursor, float* losses, float* gradient, i64 rows, i64 each,
-          i64 skipped, i64 columns, float scale) {
+          i64 columns, float scale) {
   using Team = Row<CROWD>;
   i64 row = Team::index();
   if (row >= rows) return;
   const float* x = logits + row * columns;
   float* out = gradient + row * columns;
   int width = columns, label = labels[row], first = 4 * Team::member();
-  if (cursor && skipped + row >= Cursor(cursor).valid * each) {
+  if (cursor && row >= Cursor(cursor).valid * each) {
     if (gradient) Team::each(width, [&](i64 j) { store_quad(out + j, width - j, Quad{}); });
     if (first == 0) losses[row] = 0.0f;
     return;

@@ -30,17 +30,15 @@ def cross_entropy(
     scale: float = 1.0,
     cursor: Tensor | None = None,
     each: int = 1,
-    first: int = 0,
 ) -> Launch:
     """With e = exp(logit - max): loss = (max - correct logit) + log(sum e).
 
     gradient = (e (1 / sum e) - one-hot) scale, and may overwrite the logits. A label out of range gives a
-    NaN loss. With a cursor, an example has `each` rows, and padding rows get zeros. These are the batch's
-    rows from `first` on.
+    NaN loss. With a cursor, an example has `each` rows, and padding rows get zeros.
     """
     rows, width = logits.shape
     hold = next((hold for hold in _HOLDS if width <= 4 * hold.crowd * hold.turns), _HOLDS[-1])
-    return _rows(logits, labels, cursor, losses, gradient, rows, each, first, width, scale, tuning=hold)
+    return _rows(logits, labels, cursor, losses, gradient, rows, each, width, scale, tuning=hold)
 
 
 def mean_of_rows(losses: Tensor, partials: Tensor, mean: Tensor, inverse: float) -> list[Launch]:
@@ -63,12 +61,12 @@ def mean_of_rows(losses: Tensor, partials: Tensor, mean: Tensor, inverse: float)
 )
 def _rows(
     team: Team, logits: F32, labels: I32, cursor: I64, losses: F32, gradient: F32,
-    rows: int, each: int, skipped: int, width: int, scale: float,
+    rows: int, each: int, width: int, scale: float,
 ) -> None:  # fmt: skip
     slots, chunk = team.scratch + SUM_SCRATCH, team.scratch + SUM_SCRATCH + SLOTS
     for row in share(team, rows):
         x, out, label = logits + row * width, gradient + row * width, labels[row]
-        if cursor and skipped + row >= cursor[VALID] * each:
+        if cursor and row >= cursor[VALID] * each:
             losses[row] = F(0)
             for j in range(width if gradient else 0):
                 out[j] = F(0)

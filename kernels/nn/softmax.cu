@@ -5,7 +5,7 @@
 namespace twin {
 
 template <int CROWD>
-TWIN causal(const float* __restrict__ x, const i64* place, float* p, i64 rows, i64 queries, i64 width, float scale) {
+TWIN causal_block(const float* __restrict__ x, const i64* place, float* p, i64 rows, i64 queries, i64 width, float scale) {
   using Team = Row<CROWD>;
   i64 row = Team::index(), at = row * width;
   if (row >= rows) return;
@@ -24,8 +24,8 @@ TWIN causal(const float* __restrict__ x, const i64* place, float* p, i64 rows, i
 }
 
 template <int CROWD>
-TWIN derivative(const float* __restrict__ g, const float* __restrict__ p, float* out, i64 rows, i64 queries, i64 width,
-                float scale) {
+TWIN derivative_block(const float* __restrict__ g, const float* __restrict__ p, float* out, i64 rows, i64 queries,
+                      i64 width, float scale) {
   using Team = Row<CROWD>;
   i64 row = Team::index(), at = row * width;
   if (row >= rows) return;
@@ -40,6 +40,16 @@ TWIN derivative(const float* __restrict__ g, const float* __restrict__ p, float*
     store_quad(out + at + j, width - j,
                make_quad([&](int i) { return j + i < seen ? (b.at[i] * (a.at[i] - dot)) * scale : 0.0f; }));
   });
+}
+
+template <int CROWD>
+TWIN causal(const float* x, float* p, i64 rows, i64 width, float scale) {
+  causal_block<CROWD>(x, nullptr, p, rows, width, width, scale);
+}
+
+template <int CROWD>
+TWIN derivative(const float* g, const float* p, float* out, i64 rows, i64 width, float scale) {
+  derivative_block<CROWD>(g, p, out, rows, width, width, scale);
 }
 
 }  // namespace twin

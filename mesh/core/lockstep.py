@@ -216,8 +216,12 @@ class Lockstep:
 
     def take_digest(self) -> bytes:
         """Of the present state, which must be intact. It stays in the status until the next step."""
-        snapshot = self._replica.snapshot()
-        return snapshot.known_digest or self.call(HASHING, lambda: snapshot.digest)
+        if digest := (snapshot := self._replica.snapshot()).known_digest or self.call(
+            HASHING, snapshot.wait_for_digest
+        ):
+            return digest
+        again = self._replica.snapshot()
+        return self.call(HASHING, lambda: again.digest)
 
     def call(self, activity: str, function: Callable[[], T]) -> T:
         """Run a long call of the caller's, such as an evaluation, with the lock released."""

@@ -10,7 +10,7 @@ class Checkpointer:
         self._interval_s, self._storage = context.settings.checkpoint_s, context.storage
         self._replica, self._auditor = replica, auditor
         # The marks last saved: of a base under True, and of a later state of our own under False.
-        self._saved: dict[bool, bytes] = {}
+        self._saved: dict[bool, tuple[bytes, int]] = {}
         self._due_s, self._own_due_s = now_s + self._interval_s, now_s
 
     def poll(self, is_alone: bool, now_s: float) -> None:
@@ -27,8 +27,8 @@ class Checkpointer:
         if with_own and replica.has_state and (replica.step > auditor.base.step or is_initial):
             snapshots.append(auditor.own_state())
         for snapshot in snapshots:
-            if self._saved.get(snapshot.is_base) != snapshot.mark:
-                self._saved[snapshot.is_base] = snapshot.mark
+            if self._saved.get(snapshot.is_base) != (name := (snapshot.mark, replica.failed_copies)):
+                self._saved[snapshot.is_base] = name
                 self._due_s, self._own_due_s = now_s + self._interval_s, now_s + auditor.interval_s
                 self._storage.store.checkpoint(replica.run, snapshot)
 

@@ -54,6 +54,8 @@ class Replica:
         self.current: Snapshot | None = None
         #: The length of the latest snapshot.
         self.state_bytes = 0
+        #: How often a state had to be taken again. After that, none is copied out in the background.
+        self.failed_copies = 0
         self._is_jumping = False
         self._rate_until = NEVER
 
@@ -106,6 +108,8 @@ class Replica:
 
     def snapshot(self) -> Snapshot:
         assert self.has_state
+        if self.current and self.current.content.has_failed and self.is_intact:
+            self.current, self.failed_copies = None, self.failed_copies + 1
         if self.current is None:
             self.current = self.activity.call_once(HASHING, self._capture)
         return self.current
@@ -176,7 +180,7 @@ class Replica:
             and isinstance(program, Freezing)
             and self._is_large(size := len(head) + program.state_bytes)
         ):
-            checksum, frozen = self._checksum([head]), program.freeze()
+            checksum, frozen = self._checksum([head]), None if self.failed_copies else program.freeze()
             pieces = chain([head], program.save() if frozen is None else frozen)
             content = self._store.hold(size, pieces, frozen is not None)
         else:

@@ -80,11 +80,14 @@ class Transfer:
     def serve(self, rank: int, want: WantState, now_s: float) -> None:
         auditor, offer, offset = self._auditor, self._offers.pop(rank, None), want.offset
         if offer is None or offer.digest != want.digest or offset >= offer.content.size:
-            if want.after is not None and auditor.base.step <= want.after:
+            if want.after is not None and (
+                auditor.base.step <= want.after or auditor.base.content.has_failed
+            ):
                 auditor.concede(rank, now_s)
             offer, offset = auditor.base, 0
-        if not offer.content.is_ready:
-            self._replica.activity.call_once(HASHING, lambda: offer.digest)
+        # The asker then tries another donor, or this one after its next audit.
+        if not (offer.known_digest or self._replica.activity.call_once(HASHING, offer.wait_for_digest)):
+            return
         end = offset + self.chunk_bytes
         if end < len(offer.data):
             self._offers[rank] = offer

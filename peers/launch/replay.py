@@ -29,10 +29,8 @@ def confirm(
     replica.reset()
     if first is not None and first > replica.step:
         _load(replica, history.checkpoint_at(first))
-    start, has_weights = (
-        replica.step,
-        records[-1].step == history.digests[-1].step and (folder / WEIGHTS_FILE).exists(),
-    )
+    # The weights may be of any recorded step, so only a whole replay can check them.
+    start, has_weights = replica.step, first is last is None and (folder / WEIGHTS_FILE).exists()
     weights, weights_seen, confirmed = folder / WEIGHTS_FILE, False, None
     with TrainingBar(not replica.stepwise) as bar:
         for record in records:

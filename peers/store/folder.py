@@ -142,6 +142,9 @@ class StateFolder:
 
     def _save(self, key: tuple[int, bool], snapshot: Snapshot) -> None:
         run = key[0]
+        if not snapshot.wait_for_digest():
+            self._stop_waiting(key, snapshot)
+            return
         try:
             checkpoints.write(self.path, run, snapshot)
             checkpoints.prune(self.path)
@@ -155,6 +158,9 @@ class StateFolder:
         if self.trouble:
             _log.warning("checkpoints are being written again")
         self.trouble = ""
+        self._stop_waiting(key, snapshot)
+
+    def _stop_waiting(self, key: tuple[int, bool], snapshot: Snapshot) -> None:
         with self._changed:
             if self._waiting.get(key) is snapshot:
                 del self._waiting[key]

@@ -1,5 +1,6 @@
 """Hold a large state in a file without a name, and take its digest while training goes on."""
 
+import logging
 import mmap
 import os
 import tempfile
@@ -37,6 +38,9 @@ class Spilled:
                 stored = _store(folder, size, pieces) if data is None else data
                 self._result.set_result(InHand(stored, digest_of(stored)))
             except Exception as error:
+                logging.getLogger("mesh").warning(
+                    "a state could not be kept, so no checkpoint has it: %s", error
+                )
                 self._result.set_exception(StorageError(f"a state could not be kept: {error}"))
 
         threading.Thread(target=finish, name="digest", daemon=True).start()
@@ -44,6 +48,10 @@ class Spilled:
     @property
     def is_ready(self) -> bool:
         return self._result.done() and not self._result.exception()
+
+    @property
+    def has_failed(self) -> bool:
+        return self._result.done() and bool(self._result.exception())
 
     @property
     def data(self) -> bytes | memoryview:

@@ -6,14 +6,20 @@ import json
 import os
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
+from mesh.core import Replica, Settings
 from mesh.errors import StorageError
+from mesh.peers import Client
+from mesh.peers.node.peer import Peer, PeerOptions
 from mesh.peers.store.spill import Spilled
 from mesh.snapshot import LARGE_STATE_BYTES, Snapshot
-from tests.support.daemons import mesh
+from mesh.views.programs import load_program
+from mesh.views.training.trainer import Trainer
+from tests.support.daemons import eventually, free_endpoint, mesh
 from tests.support.jobs import undisturbed, write_job
 
 LAYERS = [{"type": "dense", "units": 2400}, {"type": "dense", "units": 2400}, {"type": "dense", "units": 3}]
@@ -68,6 +74,26 @@ def test_pieces_that_may_wait_hold_up_nobody_and_a_failure_spoils_only_that_stat
     assert not bad.intact and bad.known_digest == b""
     with pytest.raises(StorageError, match="the device is gone"):
         bad.digest.hex()
+
+
+def test_after_a_copy_that_failed_the_state_is_taken_again_and_saved(tmp_path, job, monkeypatch, caplog):
+    def failing(_program):
+        raise RuntimeError("its copy is wrong")
+        yield
+
+    monkeypatch.setattr(Replica, "large_bytes", 1)
+    monkeypatch.setattr(Trainer, "freeze", failing)
+    options = PeerOptions(Settings(0, 1, 5.0), [endpoint := free_endpoint()], tmp_path / "state")
+    with Peer(options, lambda: load_program(job, "cpu")) as peer, ThreadPoolExecutor() as pool:
+
+        def watch():
+            (client := Client(endpoint, timeout=60)).init(steps=20)
+            return eventually(lambda: (status := client.status())["checkpoint_step"] == 20 and status)
+
+        seen = pool.submit(watch)
+        while not seen.done():
+            peer.poll(0.05)
+    assert seen.result()["digest"] == undisturbed(job, 20) and "its copy is wrong" in caplog.text
 
 
 def test_on_a_full_disk_a_state_is_held_in_memory(tmp_path, monkeypatch):

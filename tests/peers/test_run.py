@@ -146,16 +146,17 @@ def test_verify_names_the_first_digest_that_differs(job, tmp_path, device):
 
 def test_verify_replays_a_range_from_a_checkpoint(job, tmp_path, device):
     out = tmp_path / "out"
-    for steps in (10, 11, 30):
+    for steps in (10, 11):
         run(job, "--peers", 1, "--steps", steps, "--device", device, "--out", out)
     with contextlib.closing(Ledger(state_folders(out)[0])) as ledger:
         ledger.add_digests(1, [DigestRecord(step, ledger.digests(1)[0].tag, bytes(32)) for step in (5, 20)])
+    (out / "weights.safetensors").write_bytes(b"of a step outside the range")
     result = json.loads(mesh("verify", out, "--from", 10, "--until", 19, "--json"))
     assert result == {"from": 10, "step": 11, "digest": undisturbed(job, 11), "confirmed": 1, "device": "cpu"}
     for arguments, words in [
         ((), "differs is at step 5"),
         (("--from", 11), "differs is at step 20"),
-        (("--from", 12), "no good checkpoint of step 12; its folder has those of [10, 11, 30]"),
+        (("--from", 12), "no good checkpoint of step 12; its folder has those of [10, 11]"),
         (("--from", 30), "no digest in that range"),
         (("--from", 11, "--until", 10), "no digest in that range"),
     ]:

@@ -51,9 +51,12 @@ def large_and_generating(device):
         np.save(Path(folder, "ids.npy"), np.arange(999) % 11)
         data = {"train": "ids.npy", "vocabulary": 11, "context": 5}
         (backend := open_backend(device)).pass_bytes = 0
-        with mock.patch("mesh.views.programs.open_backend", lambda *_: backend):
+        with (
+            mock.patch("mesh.views.programs.open_backend", lambda *_: backend),
+            mock.patch("mesh.views.training.passes.stretch_rows", lambda *_: 20),
+        ):
             network = load_program(write_job(Path(folder), GPT, data=data), device)
-    assert network.run_alone(0, 1) and network.checksum()
+            assert network.run_alone(0, 1) and network.checksum()
     card, weights = network.serving.card, network.serving.weights()
     list(SavedNetwork(card.model, card.features, weights, backend).generate([1, 2], Sampling(budget=6)))
 

@@ -155,6 +155,8 @@ class LoopToy(CallerProgram):
 class Unready:
     """A large state's content, which is ready only once somebody has waited for its digest."""
 
+    has_failed = False
+
     def __init__(self, data):
         self.data, self.size, self.is_ready, self._digest = data, len(data), False, digest_of(data)
 

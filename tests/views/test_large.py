@@ -1,4 +1,4 @@
-"""What keeps a large model's memory small changes no bits. Here each of those ways is forced on a small one."""
+"""What keeps a large model's memory small changes no bits. Here each way is forced on a small one."""
 
 import math
 import re

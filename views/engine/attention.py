@@ -10,12 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mesh.kernels.basic.elementwise import Elementwise, add, elementwise
-from mesh.kernels.common.tilings import group_for_row
 from mesh.kernels.core.tensor import Tensor
 from mesh.kernels.fixed16.attention import Attending, Sweep, attend, statistics_size
 from mesh.kernels.fixed16.tokens import pitch_for, quantize_tokens, token_words
 from mesh.kernels.linalg.matmul import matmul
-from mesh.kernels.nn import softmax
+from mesh.kernels.nn.softmax import causal_softmax, softmax_derivative
 from mesh.views.engine.plan import Plan
 
 _QUERIES = 128
@@ -76,8 +75,8 @@ class Float32Attention:
             count = min(_QUERIES, queries - first)
             block = _Block(first, count, keys if self._place else first + count)
             raw = self._scores(block, self._q, self._k)
-            p, sizes = self._plan.buffer(*raw.shape), (raw.size // block.seen, count, block.seen, self._scale)
-            self._plan.add(softmax.causal(raw, self._place, p, *sizes, tuning=group_for_row(block.seen)))
+            p = self._plan.buffer(*raw.shape)
+            self._plan.add(causal_softmax(raw, p, self._scale, self._place))
             yield block, p
 
     def _scores(self, block: _Block, queries: Tensor, keys: Tensor) -> Tensor:
@@ -86,11 +85,7 @@ class Float32Attention:
         return out
 
     def _through_softmax(self, g: Tensor, p: Tensor) -> Tensor:
-        *_, count, seen = p.shape
-        sizes = p.size // seen, count, seen, self._scale
-        return self._plan.make(
-            g, lambda out: softmax.derivative(g, p, out, *sizes, tuning=group_for_row(seen))
-        )
+        return self._plan.make(g, lambda out: softmax_derivative(g, p, out, self._scale))
 
 
 class Fixed16Attention(Float32Attention):

@@ -5,6 +5,9 @@ Every sum goes on from one stretch to the next, so their length changes no bits.
 
 from collections.abc import Iterator
 
+import numpy as np
+
+from mesh.kernels.basic.batches import CURSOR_WORDS, skip_rows
 from mesh.kernels.core.tensor import Tensor
 from mesh.kernels.fixed16.codes import BLOCK
 from mesh.kernels.nn.columns import column_pieces, resume_column_sums
@@ -44,11 +47,9 @@ def plan_head(tape: Tape, objective: Objective, x: Value, targets: Tensor, most_
             whole.reshape(shards * rows, -1).narrow(0, first, count) for whole in (x.data, labels, losses, dx)
         )
         forward(inputs, g, bias.data if bias else None)
-        plan.add(
-            cross_entropy(
-                g, wanted, each_loss, g, cursor=tape.batch.cursor, each=objective.terms, first=first
-            )
-        )
+        cursor = plan.buffer(CURSOR_WORDS, dtype=np.int64)
+        plan.add(skip_rows(tape.batch.cursor, cursor, objective.terms, first))
+        plan.add(cross_entropy(g, wanted, each_loss, g, cursor=cursor))
         if backward:
             backward(g, change)
         if weight.varies:

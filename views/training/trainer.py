@@ -38,7 +38,7 @@ class Trainer:
             job.seed, job.batch, source.epoch_examples, job.shards, 0, job.drop_last
         )
         self._graph, self._freezer = StepGraph(source, updater), Freezer(self.backend)
-        self.state_bytes = 4 * updater.state.size
+        self.state_bytes, self._has_stepped = 4 * updater.state.size, False
         self.reset(job.shards, 0)
         source.prepare(updater.state)
         self._graph.prepare()
@@ -86,7 +86,8 @@ class Trainer:
         return self._freezer.checksum(self._updater.state)
 
     def freeze(self) -> Iterable[Piece] | None:
-        return self._freezer.freeze(self._updater.state)
+        """Not before the first step, which has yet to allocate what it needs."""
+        return self._freezer.freeze(self._updater.state) if self._has_stepped else None
 
     def load(self, state: memoryview) -> None:
         self._updater.load(state)
@@ -97,7 +98,7 @@ class Trainer:
         self._updater.apply(gradients, self._updater.scalars(self.page.lr, done, slot, examples, count))
 
     def _commit(self, step: int, count: int) -> int:
-        losses = self._updater.commit(count)
+        losses, self._has_stepped = self._updater.commit(count), True
         for slot in range(len(losses)):
             self.page.losses[(step + slot) % LOSS_RING] = losses[slot]
         return len(losses)

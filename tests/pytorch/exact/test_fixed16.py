@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional as fn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mesh.errors import BadValue
 from mesh.torch import exact
@@ -32,7 +33,9 @@ CASES = {
     "grouped": (lambda *given: fn.conv1d(*given, groups=2, dilation=2), (2, 16, 30), (6, 8, 3), (6,)),
     "causal": (lambda *given: attend(*given, is_causal=True), HEADS, HEADS, HEADS),
     "padded": (padded, HEADS, (2, 3, 9, 20), (2, 3, 9, 70)),
+    "a masked row": (lambda q: attend(q, q, q, attn_mask=q.new_full((70, 70), -3e38).triu()), HEADS),
     "shared heads": (lambda *given: attend(*given, enable_gqa=True), HEADS, (2, 1, 9, 20), (2, 1, 9, 20)),
+    "overlapping tokens": (lambda x: attend(*[x.contiguous().unfold(2, 8, 1)] * 3), (1, 2, 11)),
     "a learned mask": (lambda q, mask: attend(q, q, q, attn_mask=mask), HEADS, (3, 70, 70)),
     "deep heads": (attend, *[(1, 1, 5, 130)] * 3),
 }
@@ -62,7 +65,10 @@ def test_results_follow_float64_and_depend_on_neither_strides_nor_device(name, d
         ours, others = results(name, lambda x: x), results(name, lambda x: scattered(x.to(device)))
     with exact():
         plain = results(name, lambda x: x)
-    for result, other, right in zip(ours, others, results(name, torch.Tensor.double), strict=True):
+    # PyTorch's quick attention is wrong for overlapping tokens, and for a masked row's gradients.
+    with sdpa_kernel(SDPBackend.MATH):
+        rights = results(name, torch.Tensor.double)
+    for result, other, right in zip(ours, others, rights, strict=True):
         assert result.tobytes() == other.tobytes()
         assert np.linalg.norm(result - right) <= 2e-4 * np.linalg.norm(right)
     stays_in_float32 = name in ("no rows", "a learned mask", "deep heads")

@@ -53,7 +53,7 @@ def test_what_is_not_covered_is_refused_with_its_name_and_the_users_line(what):
 
 
 def test_flushed_subnormals_and_an_unknown_precision_are_refused():
-    with pytest.raises(BadValue, match='must be "fp32"'):
+    with pytest.raises(BadValue, match="precision cannot be 'tf32'"):
         exact(precision="tf32")
     try:
         if torch.set_flush_denormal(True):

@@ -60,8 +60,8 @@ def _blocks(q: Tensor, k: Tensor, mask: Tensor | None, options: _Options) -> Ite
 
 def _like(x: Tensor, width: int) -> Tensor:
     """Laid out as x is, if a product can write that."""
-    suits = x.shape[3] == width and x.stride(3) == 1 and 0 not in x.stride()
-    return torch.empty_like(x) if suits else x.new_empty(*x.shape[:3], width)
+    out = torch.empty_like(x) if x.shape[3] == width and 0 not in x.stride() else None
+    return out if out is not None and out.stride(3) == 1 else x.new_empty(*x.shape[:3], width)
 
 
 class _Attention(torch.autograd.Function):  # type: ignore[misc]
