@@ -16,7 +16,10 @@ Floats = NDArray[np.float32]
 
 
 class HostBuffer(Protocol):
-    """A vector of floats that stands for one host array after another. Only a GPU's makes copies."""
+    """A vector of floats that stands for one host array after another. Only a GPU's makes copies.
+
+    The caller keeps each array alive for as long as launches use it.
+    """
 
     #: What launches are given.
     tensor: Tensor

@@ -32,7 +32,7 @@ class _HostBuffer:
     def read_from(self, array: Floats) -> None:
         tensor = self.tensor
         assert array.shape == tensor.shape and array.dtype == tensor.dtype and array.flags.c_contiguous
-        tensor.memory.address, tensor.memory.owner = array.ctypes.data, array
+        tensor.memory.address = array.ctypes.data
 
     def write_to(self, out: Floats) -> None:
         self.read_from(out)

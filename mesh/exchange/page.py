@@ -44,9 +44,9 @@ class ExchangePage:
     def claim(self, rank: int, step: int, span: Span) -> Slot:
         """Empty a slot, and return its memory. `seal` completes it."""
         place = 2 * rank + (step + 1) % 2
-        self._rounds[place] = 0
-        self._gradients.pop(place, None)
+        self._empty(place)
         if not self.inline:
+            self._drop_past(rank, step)
             payload = self._buffer(step, self._size(span))
             slot = Slot(payload, self._split(payload, span))
         elif place in self._views and self._views[place][0] == span:
@@ -84,10 +84,18 @@ class ExchangePage:
         return self._parts[2 * rank + (step + 1) % 2]
 
     def forget(self, rank: int) -> None:
-        for place in (2 * rank, 2 * rank + 1):
-            self._rounds[place] = 0
-            self._gradients.pop(place, None)
-            self._parts.pop(place, None)
+        self._empty(2 * rank)
+        self._empty(2 * rank + 1)
+
+    def _drop_past(self, rank: int, step: int) -> None:
+        """Only our own gradients of an earlier round may be asked for."""
+        for place in [p for p, held in self._gradients.items() if p // 2 != rank and held.step < step]:
+            self._empty(place)
+
+    def _empty(self, place: int) -> None:
+        self._rounds[place] = 0
+        self._gradients.pop(place, None)
+        self._parts.pop(place, None)
 
     def _size(self, span: Span) -> int:
         return len(subtrees(self._shards, span)) * self._width * 4

@@ -40,7 +40,9 @@ class Trainer:
         self._graph, self._freezer = StepGraph(source, updater), Freezer(self.backend)
         self.state_bytes, self._has_stepped = 4 * updater.state.size, False
         self.reset(job.shards, 0)
+        # The source comes first, so that the updater finds an arena that is large enough.
         source.prepare(updater.state)
+        updater.prepare(source.workspace)
         self._graph.prepare()
         self.fingerprint = source.fingerprint()
 

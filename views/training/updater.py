@@ -41,7 +41,9 @@ class Updater:
         self._journal_copy = np.zeros(1 + self._backend.queue_depth, np.float32)
         self._journal = self._backend.zeros(self._journal_copy.shape)
         self._bound = cache(self._bind)
-        # Compile now, so that no round's wait has to cover it.
+
+    def prepare(self, workspace: Workspace) -> None:
+        """Compile now, so that no round's wait has to cover it."""
         total = workspace.vector(0)
         workspace.addition(total, total, total)
         for gradients in ((total,), (total, total)):
