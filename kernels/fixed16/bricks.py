@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mesh.kernels.common.tile import transpose_four
+from mesh.kernels.common.tile import LANES, copy_lanes, transpose_four
 from mesh.kernels.core.jit import F32, I32, F, Team, blocks, inline, pointer_to, share
 from mesh.kernels.core.manifest import Launch, kernel
 from mesh.kernels.core.tensor import Shape, Tensor
-from mesh.kernels.fixed16.codes import BLOCK, halves, largest, scale_of
+from mesh.kernels.fixed16.codes import BLOCK, halves, largest, magnitude, scale_of
 from mesh.kernels.linalg.convolution import Window, require_small
 
 BRICK_ROWS = 64
@@ -89,13 +89,44 @@ def _encode(tile: F32, pitch: int, rows: int, brick: I32, spare: F32) -> None:
 
 
 @inline
+def _encode_across(x: F32, pitch: int, rows: int, terms: int, brick: I32, tile: F32) -> None:
+    """The same, where each term's rows are neighbours. Four codes make a word, and words are transposed."""
+    tops, inverses = pointer_to(np.int32, tile + _TILE), tile + _TILE + BRICK_ROWS
+    words = tops + 2 * BRICK_ROWS
+    for row in range(BRICK_ROWS):
+        tops[row] = 0
+    for term in range(BLOCK):
+        line, real = tile + term * BRICK_ROWS, rows if term < terms else 0
+        for row in range(0, BRICK_ROWS, LANES):
+            copy_lanes(x + term * pitch + row, line + row, 0, real - row)
+    for term in range(BLOCK):
+        for row in range(BRICK_ROWS):
+            tops[row] = max(tops[row], magnitude(tile[term * BRICK_ROWS + row]))
+    for row in range(BRICK_ROWS):
+        pointer_to(np.float32, brick + SCALES)[row], inverses[row] = scale_of(tops[row])
+    for word in range(BLOCK // 4):
+        for row in range(BRICK_ROWS):
+            highs = lows = np.int32(0)
+            for byte in range(4):
+                term = 4 * word + byte
+                hi, lo = halves(tile[term * BRICK_ROWS + row], inverses[row], term)
+                highs, lows = (
+                    np.int32(highs | (hi & 255) << 8 * byte),
+                    np.int32(lows | (lo & 255) << 8 * byte),
+                )
+            words[word * BRICK_ROWS + row], words[(BLOCK // 4 + word) * BRICK_ROWS + row] = highs, lows
+    for row in range(0, BRICK_ROWS, 4):
+        for chunk in range(16):
+            source, target = words + 4 * chunk * BRICK_ROWS + row, brick + (row >> 3) * GROUP + (row & 7) * 4
+            transpose_four(
+                pointer_to(np.float32, source), BRICK_ROWS, pointer_to(np.float32, target + chunk * CHUNK), 4
+            )
+
+
+@inline
 def _gather(x: F32, x_row: int, x_term: int, rows: int, terms: int, tile: F32) -> None:
-    down, along = (rows & -4, terms & -4) if x_row == 1 else (0, 0)
-    for term in range(0, along, 4):
-        for row in range(0, down, 4):
-            transpose_four(x + term * x_term + row, x_term, tile + row * BLOCK + term, BLOCK)
     for row in range(rows):
-        for term in range(along if row < down else 0, terms):
+        for term in range(terms):
             tile[row * BLOCK + term] = x[row * x_row + term * x_term]
         for term in range(terms, BLOCK):
             tile[row * BLOCK + term] = F(0)
@@ -123,6 +154,9 @@ def _matrices(
         matrix, top, first = item // (down * along), item // along % down * BRICK_ROWS, item % along * BLOCK
         tile = x + matrix // inner * x_outer + matrix % inner * x_inner + top * x_row + first * x_term
         height, width, pitch = min(BRICK_ROWS, rows - top), min(BLOCK, terms - first), x_row
+        if x_row == 1 != x_term:
+            _encode_across(tile, x_term, height, width, out + item * BRICK, team.scratch)
+            continue
         if x_term != 1 or width < BLOCK:
             _gather(tile, x_row, x_term, height, width, team.scratch)
             tile, pitch = team.scratch, BLOCK
@@ -142,7 +176,7 @@ def _windows(
     size: int, stride: int, offset: int, spreads: int, is_transposed: int,
 ) -> None:  # fmt: skip
     down, along = blocks(rows, BRICK_ROWS), blocks(terms, BLOCK)
-    tile, lines = team.scratch, team.scratch + 2 * _TILE if is_transposed else team.scratch
+    lines, spare = team.scratch, team.scratch + _TILE
     for item in share(team, shards * down * along):
         shard, top, first = item // (down * along), item // along % down * BRICK_ROWS, item % along * BLOCK
         real_rows, real_terms = min(BRICK_ROWS, rows - top), min(BLOCK, terms - first)
@@ -174,8 +208,9 @@ def _windows(
                         place_y, image = 0, image + 1
             done += run
         if is_transposed:
-            _gather(lines, 1, BRICK_ROWS, real_rows, real_terms, tile)
-        _encode(tile, BLOCK, real_rows, out + item * BRICK, team.scratch + _TILE)
+            _encode_across(lines, BRICK_ROWS, real_rows, real_terms, out + item * BRICK, spare)
+        else:
+            _encode(lines, BLOCK, real_rows, out + item * BRICK, spare)
 
 
 @inline

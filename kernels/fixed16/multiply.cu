@@ -34,17 +34,16 @@ template <int DOWN, int ACROSS>
 struct Totals {
   float at[DOWN][ACROSS][4] = {};
 
-  // Calls visit(offset in C, column, totals) for each of this thread's runs of WIDTH results that exist.
-  template <int WIDTH, typename Visit>
-  __device__ void each(i64 top, i64 left, i64 m, i64 n, i64 c_row, Visit visit) {
-    top += threadIdx.x % 32 / 4, left += threadIdx.x % 4 * 2;
-    int rows = min(m - top, i64(TILE_M)), columns = min(n - left, i64(TILE_M));
+  // Calls visit(row, column, totals) for this thread's runs of WIDTH results, counted from its first one,
+  // as far as they lie within so many rows and columns.
+  template <int WIDTH = 1, typename Visit>
+  __device__ void each(int rows, int columns, Visit visit) {
 #pragma unroll
-    for (int i = 0; i < 2 * DOWN; i++)
+    for (int j = 0; j < 2 * ACROSS; j += WIDTH)
 #pragma unroll
-      for (int j = 0; j < 2 * ACROSS; j += WIDTH)
+      for (int i = 0; i < 2 * DOWN; i++)
         if (int column = j / 2 * 8 + j % 2; 8 * i < rows && column < columns)
-          visit((top + 8 * i) * c_row + left + column, left + column, &at[i / 2][j / 2][i % 2 * 2 + j % 2]);
+          visit(8 * i, column, &at[i / 2][j / 2][i % 2 * 2 + j % 2]);
   }
 
   // `rows` has the scales of this thread's two, and `columns` points at those of the fragment's eight.
@@ -196,28 +195,35 @@ TWIN product(const int* __restrict__ a, const int* __restrict__ b, float* __rest
   for (int index = blockIdx.x; index < sizes.tiles; index += gridDim.x) {
     Tile<TILE_N> tile(index, sizes);
     typename Multiplier<TILE_N>::Results totals;
-    auto origin = [&] { return tile.matrix / int(inner) * c_outer + tile.matrix % int(inner) * c_inner + tile.piece * c_piece; };
-    auto each = [&](auto run, auto visit) {
-      i64 top = i64(tile.top) * BRICK_ROWS + multiplier.top(), left = i64(tile.left) * BRICK_ROWS + multiplier.left();
-      totals.template each<sizeof(run) / 4>(top, left, m, n, c_row, visit);
+    // Of this thread's first result. It is worked out where it is used, since registers are scarce in between.
+    struct Corner {
+      i64 offset, column;
+      int rows, columns;
     };
-    if (resume) each(Run<1>{}, [&, start = c + origin()](i64 at, i64, float* total) { *total = start[at]; });
+    auto corner = [&] {
+      i64 row = i64(tile.top) * BRICK_ROWS + multiplier.top() + threadIdx.x % 32 / 4;
+      i64 column = i64(tile.left) * BRICK_ROWS + multiplier.left() + threadIdx.x % 4 * 2;
+      i64 matrix = tile.matrix / int(inner) * c_outer + tile.matrix % int(inner) * c_inner + tile.piece * c_piece;
+      return Corner{matrix + row * c_row + column, column, int(min(m - row, i64(TILE_M))), int(min(n - column, i64(TILE_M)))};
+    };
+    if (resume) {
+      Corner first = corner();
+      totals.each(first.rows, first.columns, [&](int i, int j, float* total) { *total = (c + first.offset + i * c_row)[j]; });
+    }
     for (; tile.block < tile.end; tile.block++) multiplier.extend(totals, tile);
 
-    i64 start = origin();
-    auto finish = [&](auto whole) {
-      using Part = decltype(whole);
-      each(whole, [&](i64 at, i64 column, const float* total) {
-        Part shift = bias ? Part::of(bias + column) : whole, test = gate ? Part::of(gate + start + at) : whole, out;
-#pragma unroll
-        for (int e = 0; e < sizeof(Part) / 4; e++) {
-          float value = total[e] + (bias ? shift.at[e] : -0.0f);
-          out.at[e] = (rectify && value <= 0.0f) || (gate && test.at[e] <= 0.0f) ? 0.0f : value;
-        }
-        out.to(c + start + at);
+    Corner first = corner();
+    if (bias) totals.each(TILE_M, first.columns, [&](int, int j, float* total) { *total += (bias + first.column)[j]; });
+    if (rectify) totals.each(TILE_M, TILE_M, [](int, int, float* total) { *total = *total <= 0.0f ? 0.0f : *total; });
+    if (gate)
+      totals.each(first.rows, first.columns, [&](int i, int j, float* total) {
+        *total = (gate + first.offset + i * c_row)[j] <= 0.0f ? 0.0f : *total;
       });
-    };
-    (n | start | c_row | (u64(c) | u64(gate) | u64(bias)) / 4) % 2 ? finish(Run<1>{}) : finish(Run<2>{});
+    float* out = c + first.offset;
+    auto store = [&](int i, int j, float* total) { (out + i * c_row)[j] = *total; };
+    auto store_two = [&](int i, int j, float* total) { Run<2>{{total[0], total[1]}}.to(out + i * c_row + j); };
+    if ((n | c_row | u64(out) / 4) % 2) totals.each(first.rows, first.columns, store);
+    else totals.template each<2>(first.rows, first.columns, store_two);
   }
 }
 
