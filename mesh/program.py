@@ -1,7 +1,7 @@
 """What the round loop needs from a program."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,6 +93,54 @@ class Freezing(Protocol):
 
     def freeze(self) -> Iterable[Piece] | None:
         """The state whose checksum was just taken, for any thread to read once, later. None if it cannot."""
+
+
+class Validation(NamedTuple):
+    """Of the weights after so many steps. `value` is that of the job's metric."""
+
+    step: int
+    loss: float
+    value: float
+
+
+class Validating(Protocol):
+    """Judges a program's weights between steps. Its own state follows the program's in a snapshot."""
+
+    @property
+    def metric(self) -> str: ...
+
+    @property
+    def history(self) -> Sequence[Validation]:
+        """A change replaces it, so any thread may read it."""
+
+    @property
+    def best(self) -> Validation | None: ...
+
+    @property
+    def end(self) -> int:
+        """The step at which it has ended the run, or NEVER."""
+
+    def reset(self, first_step: int) -> None: ...
+
+    def next_step(self, step: int) -> int:
+        """The first after `step` that is validated."""
+
+    def validate(self, step: int) -> None:
+        """The program has just reached that step."""
+
+    def save(self) -> Sequence[Piece]:
+        """The pieces never change."""
+
+    def checksum(self) -> bytes:
+        """Of what `save` gives, without reading it all."""
+
+    def load(self, state: memoryview) -> memoryview:
+        """Take its own state from the end, and return the rest."""
+
+
+def validator_of(program: object) -> Validating | None:
+    """A program need not have the attribute."""
+    return getattr(program, "validator", None)
 
 
 def reduce_on_host(nodes: tuple[Span, ...], parts: Sequence[Floats], out: Floats) -> None:

@@ -103,9 +103,12 @@ class Client:
         """Each parameter's `min`, `max`, `mean`, `std` and `norm`."""
         return self._call("statistics")
 
-    def describe(self) -> dict[str, Any]:
-        """The model's layers, input shape, columns, classes and scaling, as in model.json."""
-        return self._call("describe")
+    def describe(self, *, whole: bool = False) -> dict[str, Any]:
+        """The model's layers, input shape, columns, classes and scaling, as in model.json.
+
+        For a table of plain numbers, only `whole` adds the values that fill its gaps.
+        """
+        return self._call("describe", **{"whole": True} if whole else {})
 
     def export(self, folder: str | os.PathLike[str], *, digest: str = "") -> None:
         """Write weights.safetensors, model.json and view.bin, all of one step, and any kept weights.

@@ -3,11 +3,14 @@
 import json
 import logging
 import sys
+import threading
 from datetime import datetime
 
 from mesh.peers.text import printable
+from mesh.views.data import report
 
 _log = logging.getLogger("mesh")
+_relayed, _relaying = set[str](), threading.Lock()
 
 
 class _Lines(logging.Handler):
@@ -33,7 +36,11 @@ class _Lines(logging.Handler):
             self.handleError(record)
 
 
-def configure(as_json: bool = False, rank: int | None = None, quiet: bool = False) -> None:
+def configure(
+    as_json: bool = False, rank: int | None = None, quiet: bool = False, describes_data: bool = False
+) -> None:
+    _relayed.clear()
+    report.LOGGER.setLevel(logging.INFO if describes_data else logging.WARNING)
     _log.handlers, _log.propagate = [_Lines(as_json, rank)], False
     _log.setLevel(logging.WARNING if quiet else logging.INFO)
 
@@ -48,4 +55,11 @@ def parse_line(line: str) -> tuple[str, bool]:
 
 
 def relay(rank: int, message: str) -> None:
-    _log.warning("%s", message, extra={"rank": rank})
+    """Every daemon reads the data, and what they say of it is printed once."""
+    if not message.startswith(report.PREFIX):
+        _log.warning("%s", message, extra={"rank": rank})
+        return
+    with _relaying:
+        if message not in _relayed:
+            _relayed.add(message)
+            _log.log(logging.WARNING if message.startswith(report.WARNING) else logging.INFO, "%s", message)

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from mesh.program import Floats
 from mesh.views.cubic import Cubic, evaluate_cubic
 from mesh.views.spec.card import Card
 from mesh.views.spec.job import Job, read_job
-from mesh.views.spec.saved import WEIGHTS_FILE, read_weights
+from mesh.views.spec.saved import read_weights
 from mesh.views.spec.workload import Workload
 
 
@@ -28,6 +29,13 @@ class _SavedCubic(NamedTuple):
 
     def predict(self, inputs: Array) -> Floats:
         return evaluate_cubic(self.params, inputs.astype(np.float32))
+
+
+class StoredJob(NamedTuple):
+    job: Job
+    #: Its paths start from here.
+    folder: Path
+    fingerprint: Mapping[str, str]
 
 
 def load_program(
@@ -60,13 +68,45 @@ def build_program(
     )
 
 
-def load_model(folder: Path, card: Card, device: str) -> SavedModel:
-    """The model of layers, or the cubic, that is saved in `folder` with that card."""
-    backend, spec, path = open_backend(device), card.model, folder / WEIGHTS_FILE
+def load_model(path: Path, card: Card, device: str) -> SavedModel:
+    """The model of layers, or the cubic, that has that card and the weights in `path`."""
+    backend, spec = open_backend(device), card.model
     if spec is None:
         if (params := read_weights(path).get("params")) is None or params.shape != (4,):
-            raise BadValue(f"the weights in {folder} are not the cubic's")
+            raise BadValue(f"the weights in {path.parent} are not the cubic's")
         return _SavedCubic(params)
     from mesh.views.inference.saved import SavedNetwork
 
     return SavedNetwork(spec, card.features, read_weights(path), backend, card.precision)
+
+
+def evaluate_model(
+    weights: Path, card: Card, stored: StoredJob | None, data: Path | None, device: str
+) -> dict[str, Any]:
+    """The metrics on `data`, or else on the job's test set, or else on its validation set."""
+    from mesh.views.inference.metrics import measure
+
+    assert card.model
+    if stored is None and card.model.torch:
+        raise BadValue(f"an export does not say where {card.model.torch} is; evaluate the run's own folder")
+    if data is None and not (stored and stored.job.data.has_held_out):
+        raise BadValue("give a file to evaluate on: no test set and no validation set is recorded")
+    if stored and card.model.torch:
+        from mesh.views.pytorch.job.program import stored_evaluation
+
+        job, folder, fingerprint = stored
+        evaluate = stored_evaluation(job, folder, fingerprint, card.features, weights, data, device)
+    else:
+        from mesh.views.data.datasets import held_out_examples, read_examples
+        from mesh.views.inference.saved import SavedNetwork
+
+        network = SavedNetwork(
+            card.model, card.features, read_weights(weights), open_backend(device), card.precision
+        )
+        if data:
+            examples = read_examples(data, card.features)
+        else:
+            assert stored
+            examples = held_out_examples(stored.job.data, stored.folder, card.features)
+        evaluate = partial(network.evaluate, examples)
+    return measure(evaluate, card.features, card.model.loss)

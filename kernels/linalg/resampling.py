@@ -1,4 +1,4 @@
-"""Multiply one axis by a sparse matrix, and make that matrix for Lanczos resampling."""
+"""Multiply one axis by a sparse matrix, and make that matrix for Lanczos resampling or average pooling."""
 
 import math
 from typing import NamedTuple
@@ -32,10 +32,20 @@ def lanczos_taps(length: int, out_length: int, lobes: int, transposed: bool) -> 
         taps += [
             (output, min(max(p, 0), length - 1), w / total) for p, w in zip(places, weights, strict=True)
         ]
+    return _packed(taps, length if transposed else out_length, transposed)
+
+
+def mean_taps(length: int, out_length: int, size: int, stride: int, transposed: bool) -> Taps:
+    taps = [(output, output * stride + i, 1 / size) for output in range(out_length) for i in range(size)]
+    return _packed(taps, length if transposed else out_length, transposed)
+
+
+def _packed(taps: list[tuple[int, int, float]], results: int, transposed: bool) -> Taps:
+    """Each tap is an output, a place in the input, and a weight."""
     if transposed:
         taps = sorted(((place, output, weight) for output, place, weight in taps), key=lambda tap: tap[0])
     owners, sources, values = zip(*taps, strict=True)
-    starts = np.searchsorted(owners, np.arange((length if transposed else out_length) + 1))
+    starts = np.searchsorted(owners, np.arange(results + 1))
     return Taps(starts.astype(np.int32), np.array(sources, np.int32), np.array(values, np.float32))
 
 

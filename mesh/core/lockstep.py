@@ -13,7 +13,7 @@ from mesh.core.recovery import Recovery
 from mesh.core.status import Status, describe
 from mesh.errors import Refused, name_ranks
 from mesh.exchange.fused import FusedSteps
-from mesh.limits import UNMEASURED_TIMEOUTS
+from mesh.limits import NEVER, UNMEASURED_TIMEOUTS
 from mesh.log import Entry
 from mesh.messages import (
     Chunk,
@@ -245,7 +245,7 @@ class Lockstep:
         if (replica.step >= self._reach or replica.fault) and not self._auditor.suspect:
             return False
         moved = self._compute(now_s)
-        if replica.stepwise and replica.stepwise.has_ended:
+        if not replica.has_fixed_size and replica.early_end != NEVER:
             self._recovery.needs_tick |= moved
         if self._feed.is_due:
             self._losses += self._feed.take()

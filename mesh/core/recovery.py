@@ -103,8 +103,10 @@ class Recovery:
         if void:
             auditor.fall_back(void, now_s)
             self.start_afresh()
-        if replica.fault and (ahead := [rank for rank, peer in peers.items() if peer.step > replica.step]):
-            auditor.sound(f"our training diverged, and that of {name_ranks(ahead)} did not", now_s)
+        is_over = replica.fault or replica.step >= replica.early_end
+        if is_over and (ahead := [rank for rank, peer in peers.items() if peer.step > replica.step]):
+            how = "diverged" if replica.fault else "ended"
+            auditor.sound(f"our training {how}, and that of {name_ranks(ahead)} did not", now_s)
             self.start_afresh()
             return
         ends = {rank: peer.step for rank, peer in peers.items() if peer.phase is Phase.FINISHED}

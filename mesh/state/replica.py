@@ -12,7 +12,7 @@ from mesh.control.storage import Store
 from mesh.limits import NEVER
 from mesh.log import ControlLog
 from mesh.page import LOSS_RING
-from mesh.program import DIVERGED, Floats, Freezing, Piece, Program, Ready, Stepwise
+from mesh.program import DIVERGED, Floats, Freezing, Piece, Program, Ready, Stepwise, validator_of
 from mesh.snapshot import LARGE_STATE_BYTES, STEP_BYTES, Content, InHand, Snapshot, digest_of, stretches
 from mesh.state.activity import Activity
 from mesh.tree import Span, tiling
@@ -37,6 +37,9 @@ class Replica:
         self.activity = activity or Activity()
         self.stepwise = stepwise = program if isinstance(program, Stepwise) else None
         self._call = self.activity.call_once if stepwise and not stepwise.is_regular else self.activity.call
+        self.validator = validator_of(program)
+        #: Whether every state of a run has the same length.
+        self.has_fixed_size = not (stepwise or self.validator)
         #: The next step, and the number of the next round. They differ only for a stepwise program.
         self.step = self.serial = 0
         #: Whether a round of the present step has been applied.
@@ -62,9 +65,17 @@ class Replica:
     @property
     def end(self) -> int:
         log, length = self.log, self.program.length
-        if self.stepwise and self.stepwise.has_ended and not self._is_jumping:
-            return min(self.step + self.is_in_step, log.end)
-        return log.init.step + length if log.run and log.end == NEVER and length is not None else log.end
+        end = log.init.step + length if log.run and log.end == NEVER and length is not None else log.end
+        return min(self.early_end, end)
+
+    @property
+    def early_end(self) -> int:
+        """The step at which the program itself has ended the run, or NEVER."""
+        if self._is_jumping:
+            return NEVER
+        if self.stepwise and self.stepwise.has_ended:
+            return self.step + self.is_in_step
+        return self.validator.end if self.validator else NEVER
 
     @property
     def is_in_step(self) -> bool:
@@ -93,6 +104,8 @@ class Replica:
         self._leave(init.step)
         self.page.clear()
         self.activity.call_once("drawing the initial state", self.program.reset, init.shards, init.step)
+        if self.validator:
+            self.validator.reset(init.step)
         self.run, self.shards = self.log.run, init.shards
         self._land(init.step)
 
@@ -100,7 +113,7 @@ class Replica:
         data = memoryview(snapshot.data)
         self._leave(snapshot.step)
         self.page.losses[:] = np.frombuffer(data[STEP_BYTES:_HEAD_BYTES], np.float32)
-        self.activity.call_once("loading a state", self.program.load, data[_HEAD_BYTES:])
+        self.activity.call_once("loading a state", self._load, data[_HEAD_BYTES:])
         checksum = self.activity.call_once(HASHING, self._checksum, [data[:_HEAD_BYTES], data[_HEAD_BYTES:]])
         self._land(snapshot.step)
         self.state_bytes = len(data)
@@ -160,10 +173,15 @@ class Replica:
 
     def burst(self, limit: int) -> int:
         """How many steps the program may take without looking up."""
+        if self.validator:
+            limit = min(limit, self.validator.next_step(self.step))
         return min(limit, self._rate_until, self.step + self.program.burst) - self.step
 
     def advance(self, done: int, asked: int) -> int:
         """Note the steps that the program took. Fewer than were asked means that training diverged."""
+        if self.validator and self.step + done == self.validator.next_step(self.step):
+            self.heading = self.step + done
+            self.activity.call_once("validating", self.validator.validate, self.heading)
         self.page.step = self.heading = self.step = self.step + done
         self.serial = self.stepwise.serial if self.stepwise else self.step
         self.current, self.is_past_first_round = None, False
@@ -173,18 +191,22 @@ class Replica:
             self.fault = DIVERGED.format(step=self.step)
         return done
 
+    def _load(self, state: memoryview) -> None:
+        self.program.load(self.validator.load(state) if self.validator else state)
+
     def _capture(self) -> Snapshot:
         program, head = self.program, self.step.to_bytes(STEP_BYTES, "little") + self.page.losses.tobytes()
+        tail = self.validator.save() if self.validator else ()
         if (
             self._store
             and isinstance(program, Freezing)
             and self._is_large(size := len(head) + program.state_bytes)
         ):
             checksum, frozen = self._checksum([head]), None if self.failed_copies else program.freeze()
-            pieces = chain([head], program.save() if frozen is None else frozen)
-            content = self._store.hold(size, pieces, frozen is not None)
+            pieces = chain([head], program.save() if frozen is None else frozen, tail)
+            content = self._store.hold(size + _size(tail), pieces, frozen is not None)
         else:
-            parts = [head, *program.save()]
+            parts = [head, *program.save(), *tail]
             checksum, content = self._checksum(parts), self.keep(parts)
         self.state_bytes = content.size
         return Snapshot(self.step, self.tag, content, checksum=checksum)
@@ -196,8 +218,10 @@ class Replica:
         """Of the program's present state. For a Freezing program, the parts need only have the head."""
         program = self.program
         if isinstance(program, Freezing):
-            is_large = self._is_large(_HEAD_BYTES + program.state_bytes)
-            return hashlib.sha256(bytes(parts[0]) + program.checksum()).digest() if is_large else b""
+            if not self._is_large(_HEAD_BYTES + program.state_bytes):
+                return b""
+            tail = self.validator.checksum() if self.validator else b""
+            return hashlib.sha256(bytes(parts[0]) + program.checksum() + tail).digest()
         if not self._is_large(_size(parts)):
             return b""
         checksum = xxh3_128()

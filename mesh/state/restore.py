@@ -32,7 +32,7 @@ def read_checkpoints(
     initial = replace(replica.snapshot(), is_base=True)
     base = base or initial
     start = own or base
-    if not replica.stepwise and {base.content.size, start.content.size} != {initial.content.size}:
+    if replica.has_fixed_size and {base.content.size, start.content.size} != {initial.content.size}:
         raise StorageError(
             f"the checkpoint of step {start.step} is not of this job, whose state has another size; "
             "move it away to use an earlier one"

@@ -93,7 +93,7 @@ class Transfer:
             self._offers[rank] = offer
         data, size = (
             b"".join(stretches(offer.data, offset, end)),
-            len(offer.data) if self._replica.stepwise else 0,
+            0 if self._replica.has_fixed_size else len(offer.data),
         )
         origin = offer.step, offer.tag, auditor.alarm.epoch, offer.digest
         self._outbox.send((rank,), Chunk(*origin, offset, data, offer.unaudited, size))
@@ -103,7 +103,7 @@ class Transfer:
         if rank != self.donor or chunk.epoch != self._auditor.alarm.epoch:
             return None
         if chunk.offset == 0 and chunk.digest != self._digest and chunk.step > self._replica.step:
-            size = chunk.size if self._replica.stepwise else self._auditor.base.content.size
+            size = self._auditor.base.content.size if self._replica.has_fixed_size else chunk.size
             self._digest, self._data, self._filled = chunk.digest, np.empty(size, np.uint8), 0
         end, size = self._filled + len(chunk.data), len(self._data)
         if chunk.digest != self._digest or chunk.offset != self._filled or end > size:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mesh.errors import BadValue, MeshError
+from mesh.errors import MeshError
 from mesh.limits import MAX_STEP
 from mesh.ops import UNKNOWN_OP_RESULT
 from mesh.peers.cli.options import (
@@ -142,15 +142,6 @@ def dump(
 ) -> None:
     """Save one peer's 4096-byte view page."""
     out.write_bytes(Client(to, keys=keys).dump())
-
-
-@app.command(epilog="Example: mesh evaluate --to tcp://127.0.0.1:7700")
-def evaluate(to: To, keys: KeysDir = None, as_json: Json = False) -> None:
-    """Print a live peer's loss and accuracy on the job's test set."""
-    figures = Client(to, keys=keys).evaluate()
-    if not figures:
-        raise BadValue("the job has no test set: data.test names one")
-    print_fields(figures, as_json)
 
 
 @app.command(epilog="Example: mesh monitor tcp://127.0.0.1:7700")

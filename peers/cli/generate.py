@@ -12,7 +12,7 @@ from mesh.peers.text import printable_lines
 from mesh.views.inference.sampler import Sampling
 from mesh.views.inference.saved import SavedNetwork
 from mesh.views.programs import load_model
-from mesh.views.spec.saved import read_card
+from mesh.views.spec.saved import WEIGHTS_FILE, read_card
 
 
 def print_continuation(folder: Path, prompt: str, settings: Sampling, device: str, as_json: bool) -> None:
@@ -21,7 +21,7 @@ def print_continuation(folder: Path, prompt: str, settings: Sampling, device: st
         raise BadValue(f"{folder} holds no language model: its job has no data.context. Try `mesh predict`")
     if card.model.torch:
         raise BadValue("`mesh generate` needs a model of layers; load a PyTorch model with load_state_dict")
-    is_text, model = card.features.tokens == "bytes", load_model(folder, card, device)
+    is_text, model = card.features.tokens == "bytes", load_model(folder / WEIGHTS_FILE, card, device)
     assert isinstance(model, SavedNetwork)
     batches = model.generate(os.fsencode(prompt) if is_text else _ids(prompt), settings)
     if as_json:

@@ -63,6 +63,12 @@ def run(
         ),
     ] = None,
     link: Linked = LinkKind.ZMQ,
+    settings: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a key of the job file.")
+    ] = None,
+    tensorboard: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the losses and validations here, for TensorBoard.")
+    ] = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Keep the results here, or resume the run there.")
     ] = None,
@@ -108,6 +114,7 @@ def run(
     devices, shows_bar = devices_for(device, peers), log_format is LogFormat.TEXT
     options = RunOptions(job, devices, threads, steps, shards, out, port, restarts, ray, arguments, shows_bar)
     options = replace(options, covers=on_loss is OnLoss.COVER, timeout_s=timeout)
+    options = replace(options, settings=settings or (), tensorboard=tensorboard)
     result = run_job(replace(options, script=script) if is_script(job) else options)
     if not as_json:
         result["peers"] = ", ".join(status["device"] for status in result["peers"])
@@ -165,7 +172,7 @@ def peer(
     from mesh.peers.node.daemon import run_daemon
     from mesh.peers.node.peer import PeerOptions
 
-    logs.configure(log_format is LogFormat.JSON, rank, quiet)
+    logs.configure(log_format is LogFormat.JSON, rank, quiet, describes_data=tethered or not quiet)
     endpoints = split_endpoints(peers)
     if rank >= len(endpoints):
         raise BadValue(f"--rank is {rank}, but --peers lists ranks 0 to {len(endpoints) - 1}")

@@ -13,6 +13,11 @@ from mesh.peers.cli.output import print_fields
 from mesh.peers.client import Client
 from mesh.peers.text import printable
 
+Weights = Annotated[str, Option(metavar="NAME", help="Weights that the run kept, such as best.")]
+LivePeer = Annotated[
+    str | None, Option(metavar="EP", envvar="MESH_TO", help="Ask a live peer, if there is no DIR.")
+]
+
 
 @app.command(epilog="Example: mesh predict runs/spirals examples/spirals_test.csv")
 def predict(
@@ -24,34 +29,76 @@ def predict(
     device: OneDevice = Device.CPU,
     out: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Write the raw outputs to this .npy file; or by name, to an .npz."),
+        Option(
+            metavar="FILE", help="Write a table to a .csv or .tsv file; or raw outputs to an .npy or .npz."
+        ),
     ] = None,
+    probabilities: Annotated[
+        bool, Option("--probabilities", help="Add a column for each class to the table.")
+    ] = False,
+    weights: Weights = "weights",
     keys: KeysDir = None,
     as_json: Json = False,
 ) -> None:
     """Print a line for each example: its class, or its outputs. The cubic needs no INPUT."""
     import numpy as np
 
-    from mesh.peers.cli.predict import predict_finished, predict_live, print_predictions
-    from mesh.views.spec.features import flat_outputs
+    from mesh.peers.cli.predict import predict_live, predict_stored, print_predictions, write_table
+    from mesh.peers.cli.stored import stored_model
 
-    given = paths or []
-    if out and out.suffix not in (".npy", ".npz"):
-        raise BadValue(
-            "--out writes a .npy file or an .npz file, and must be named so; for CSV, redirect the output"
-        )
-    if to and len(given) <= 1:
-        outputs, features = predict_live(Client(to, keys=keys), next(iter(given), None))
+    given, is_table = paths or [], out is not None and out.suffix.lower() in (".csv", ".tsv")
+    if out and not is_table and out.suffix not in (".npy", ".npz"):
+        raise BadValue("--out writes a .csv, .tsv, .npy or .npz file, and must be named so")
+    if probabilities and not is_table:
+        raise BadValue("--probabilities needs --out FILE.csv")
+    if out and given and out.exists() and given[-1].exists() and out.samefile(given[-1]):
+        raise BadValue(f"--out would replace the examples in {out}; choose another name")
+    if to and len(given) <= 1 and weights == "weights":
+        predictions = predict_live(Client(to, keys=keys), next(iter(given), None))
     elif not to and 1 <= len(given) <= 2:
-        outputs, features = predict_finished(given[0], next(iter(given[1:]), None), device.value)
+        with stored_model(given[0], weights) as model:
+            predictions = predict_stored(model, next(iter(given[1:]), None), device.value)
     else:
-        raise BadValue("use `mesh predict DIR INPUT`, or `mesh predict --to EP INPUT`")
-    if out and out.suffix == ".npz":
-        np.savez(out, allow_pickle=False, **outputs)
+        raise BadValue("use `mesh predict DIR INPUT`, or without --weights, `mesh predict --to EP INPUT`")
+    if out and is_table:
+        write_table(predictions, out, probabilities)
+    elif out and out.suffix == ".npz":
+        np.savez(out, allow_pickle=False, **predictions.outputs)
     elif out:
-        np.save(out, flat_outputs(outputs, features))
+        np.save(out, predictions.flat)
     else:
-        print_predictions(flat_outputs(outputs, features), features, as_json)
+        print_predictions(predictions, as_json)
+
+
+@app.command(epilog="Example: mesh evaluate runs/spirals examples/spirals_test.csv")
+def evaluate(
+    folder: Annotated[
+        Path | None, Argument(metavar="[DIR]", help="A run's --out, an export, or a peer's --state.")
+    ] = None,
+    data: Annotated[
+        Path | None,
+        Argument(metavar="[DATA]", help="Default: the job's test set, or else its validation set."),
+    ] = None,
+    to: LivePeer = None,
+    weights: Weights = "weights",
+    device: OneDevice = Device.CPU,
+    keys: KeysDir = None,
+    as_json: Json = False,
+) -> None:
+    """Print a stored model's loss and metrics, or a live peer's loss and accuracy on the test set."""
+    if folder:
+        from mesh.peers.cli.evaluate import evaluate as measure
+        from mesh.peers.cli.evaluate import print_figures
+        from mesh.peers.cli.stored import stored_model
+
+        with stored_model(folder, weights) as model:
+            print_figures(measure(model, data, device.value), as_json)
+    elif not to or weights != "weights":
+        raise BadValue("use `mesh evaluate DIR [DATA]`, or without --weights, `mesh evaluate --to EP`")
+    elif figures := Client(to, keys=keys).evaluate():
+        print_fields(figures, as_json)
+    else:
+        raise BadValue("the job has no test set: data.test names one")
 
 
 class ExportFormat(StrEnum):
@@ -65,16 +112,12 @@ def export(
     folder: Annotated[
         Path | None, Argument(metavar="[DIR]", help="A run's --out, or a peer's --state.")
     ] = None,
-    to: Annotated[
-        str | None, Option(metavar="EP", envvar="MESH_TO", help="Ask a live peer, if there is no DIR.")
-    ] = None,
+    to: LivePeer = None,
     kind: Annotated[
         ExportFormat,
         Option("--format", case_sensitive=False, help="pretrained is for Transformers and PEFT."),
     ] = ExportFormat.SAFETENSORS,
-    weights: Annotated[
-        str, Option(metavar="NAME", help="Weights that the run kept, such as best.")
-    ] = "weights",
+    weights: Weights = "weights",
     keys: KeysDir = None,
     timeout: Annotated[float, Option(metavar="SECONDS", help="How long a transfer may take.")] = 30.0,
 ) -> None:
@@ -115,15 +158,18 @@ def verify(
 
 @app.command(epilog="Example: mesh plot runs/spirals")
 def plot(
-    folder: Annotated[Path, Argument(metavar="DIR", help="A run's --out, or a peer's --state.")],
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="A run's --out, or a peer's --state.")],
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="A .png, .svg or .pdf file. Default: DIR/loss.png.")
+        Path | None,
+        Option(
+            metavar="FILE", help="A .png, .svg or .pdf file. Default: loss.png or runs.png, in the first DIR."
+        ),
     ] = None,
 ) -> None:
-    """Draw a run's loss, with its changes of rate and its faults. It may still be running."""
+    """Draw the losses and validations of a run, or compare several. They may still be running."""
     from mesh.peers.cli.plot import plot as draw
 
-    draw(folder, out := out or folder / "loss.png")
+    draw(folders, out := out or folders[0] / ("runs.png" if folders[1:] else "loss.png"))
     print(printable(f"wrote {out}"))
 
 

@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from mesh.peers.text import printable, speed
+from mesh.peers.text import printable, speed, validation_line
 
 _CHART_ROWS = 8
 _BARS = " ▁▂▃▄▅▆▇█"
@@ -73,6 +73,8 @@ def render(sightings: Sequence[Sighting], history: LossHistory, width: int) -> R
     for sighting in sightings:
         table.add_row(*_row(sighting, sightings))
         remarks += _remarks(sighting)
+    if known := [s.status["validation"] for s in sightings if s.status and "validation" in s.status]:
+        remarks.insert(0, Text(validation_line(max(known, key=lambda fields: fields["step"]))))
     return Group(table, Text(), digest_verdict(sightings), *remarks, Text(), *_chart(history.points, width))
 
 

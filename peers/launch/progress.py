@@ -43,6 +43,8 @@ class TrainingBar:
         figures = f"step {step:,}" + (f" of {end:,}" if end else "")
         if status.get("loss") is not None:
             figures += f"  loss {status['loss']:.4g}  {speed(status['steps_per_s'])} steps/s"
+        if (validation := status.get("validation")) and validation["value"] is not None:
+            figures += f"  validation {printable(validation['metric'])} {validation['value']:.4g}"
         if status["state"] != "running" and status.get("waiting_for"):
             figures += f"  waiting for {printable(status['waiting_for'])}"
         self._progress.update(

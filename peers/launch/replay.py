@@ -72,7 +72,7 @@ def unpack(history: History, program: Workload, target: Path) -> dict[str, Any]:
 
 
 def _load(replica: Replica, snapshot: Snapshot) -> None:
-    if not replica.stepwise and snapshot.content.size != replica.snapshot().content.size:
+    if replica.has_fixed_size and snapshot.content.size != replica.snapshot().content.size:
         raise BadValue("the run's checkpoint is not of the model that its job builds now")
     replica.load(snapshot)
 

@@ -22,9 +22,12 @@ from mesh.peers.launch.child import ScriptRun
 from mesh.peers.launch.launcher import Launch, Launcher, LocalLauncher
 from mesh.peers.launch.progress import TrainingBar
 from mesh.peers.launch.script import OWN_OUT, is_script, require_file
+from mesh.peers.launch.tensorboard import writing_events
 from mesh.peers.store.outdir import OutDir
+from mesh.peers.text import validation_line
 from mesh.snapshot import StepRange
 from mesh.views.spec.job import read_job, read_job_text
+from mesh.views.spec.overrides import override
 
 T = TypeVar("T")
 Status = dict[str, Any]
@@ -58,6 +61,9 @@ class RunOptions:
     timeout_s: float = 5.0
     #: If `job` is a script.
     script: ScriptRun | None = None
+    #: KEY=VALUE, for keys of the job file.
+    settings: Sequence[str] = ()
+    tensorboard: Path | None = None
 
 
 def run_job(options: RunOptions) -> dict[str, Any]:
@@ -78,6 +84,8 @@ def _run_job(options: RunOptions) -> dict[str, Any]:
             _log.info("without --out, the weights will not be kept")
         _log.info("watch with: %s", run.monitor_command)
         statuses, results = run.collect()
+        if validation := statuses[0].get("validation"):
+            _log.info("%s", validation_line(validation))
         run.let_scripts_end([status["rank"] for status in statuses])
     busiest = max(statuses, key=lambda status: status["counters"]["steps"])
     rate = busiest["counters"]["steps"] / busiest["training_s"] if busiest["training_s"] else 0.0
@@ -94,12 +102,16 @@ def _run_job(options: RunOptions) -> dict[str, Any]:
 @contextmanager
 def open_run(options: RunOptions) -> Iterator["Run"]:
     job, text = None, b""
+    if options.settings and (not options.job or is_script(options.job)):
+        raise BadValue("--set is for the keys of a job file; a script's own arguments go after --")
     if options.job and is_script(options.job):
         require_file(options.job)
         if options.ray:
             raise BadValue("--ray runs job files; start a script's peers with `mesh peer` on each host")
     elif options.job:
-        job = read_job(options.job, text := read_job_text(options.job))
+        job = read_job(
+            options.job, text := override(options.job, read_job_text(options.job), options.settings)
+        )
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda received, _: sys.exit(128 + received))
@@ -110,6 +122,8 @@ def open_run(options: RunOptions) -> Iterator["Run"]:
         stack.callback(out.close, publish=options.out is not None)
         if options.out:
             stack.push(lambda kind, _error, _trace: _advise(out) if kind else None)
+        if options.tensorboard:
+            stack.enter_context(writing_events(out.path, options.tensorboard))
         bar = stack.enter_context(TrainingBar(options.shows_bar and not options.script))
         ranks = range(len(options.devices))
         job_argument = [str(options.job.absolute())] if options.job else []
@@ -141,7 +155,7 @@ def open_run(options: RunOptions) -> Iterator["Run"]:
         launcher = _launcher(launch, options.ray)
         stack.callback(launcher.close)
         steps = job.steps if job and options.steps is None else options.steps
-        run = Run(options, steps, not (options.script or (job and job.epochs)), out, launcher, bar)
+        run = Run(options, steps, not (options.script or (job and job.epochs)), out, launcher, bar, text)
         try:
             yield run
         except (KeyboardInterrupt, SystemExit):
@@ -174,9 +188,10 @@ class Run:
         out: OutDir,
         launcher: Launcher,
         bar: TrainingBar,
+        job_text: bytes,
     ) -> None:
         """See `OutDir.seed`."""
-        self._keeps_end = keeps_end
+        self._keeps_end, self._job_text = keeps_end, job_text
         self._options, self._steps, self._out, self._launcher, self._bar = options, steps, out, launcher, bar
         self._started = False
         #: The latest status of a peer with a run. That peer is asked first.
@@ -204,6 +219,7 @@ class Run:
         for rank in launcher.ranks:
             self.until(partial(self._is_up, rank), rank)
         out.accept()
+        out.record_job(self._job_text, bool(options.settings))
         self._started = True
         if out.history:
             _log.info("resuming %s from step %d", out.path, first_step)

@@ -19,6 +19,7 @@ from mesh.peers.store import initial
 from mesh.program import Stepwise
 from mesh.schema import Range, plain, suggest
 from mesh.views.data.inputs import fit_shape
+from mesh.views.spec.card import earliest
 
 if TYPE_CHECKING:
     from mesh.views.spec.workload import Serving, Workload
@@ -191,11 +192,14 @@ class Dump(Command):
         return {"page": bytes(page) if context.core.status(context.now_s).training else bytes(len(page))}
 
 
+@dataclass(frozen=True)
 class Describe(Command):
     role, needs_run = Role.MONITOR, False
+    #: Without it, a client of the first release can read the card of any job that that release ran.
+    whole: bool = False
 
     def run(self, context: RequestContext) -> Result:
-        card: dict[str, Any] = plain(context.serving.card)
+        card: dict[str, Any] = plain(context.serving.card if self.whole else earliest(context.serving.card))
         return card
 
 

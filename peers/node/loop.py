@@ -88,6 +88,8 @@ class EventLoop:
         if now_s >= self._flush_due_s or self.status.phase is not Phase.RUNNING:
             self._flush_due_s = now_s + _FLUSH_INTERVAL_S
             self._loss_writer.flush()
+            if self.status.training:
+                self._loss_writer.write_validations(self.status.run)
 
     def _work(self, now_s: float) -> bool:
         core, held = self._core, self._transport.held

@@ -29,6 +29,7 @@ from mesh.peers.node.status import Reporter
 from mesh.peers.store.folder import StateFolder
 from mesh.peers.store.ledger import RunIdentity
 from mesh.peers.store.loss_writer import LossLogWriter
+from mesh.program import validator_of
 from mesh.schema import plain
 from mesh.tree import most_subtrees
 
@@ -139,6 +140,7 @@ class Peer:
             core.close(time.monotonic())
             self._loop.publish()
             self._loss_writer.flush()
+            self._loss_writer.write_validations(self.status.run if self.status.training else 0)
             core.call("writing a checkpoint", self._folder.drain)
             if self.status.phase is Phase.EVICTED:
                 raise Evicted(self._rank)
@@ -167,7 +169,8 @@ class Peer:
         self._core = core = Lockstep(
             settings, program, folder, transport, random.Random(), time.monotonic(), fused, lock
         )
-        self._reporter.program, self._loss_writer = program, LossLogWriter(folder.path, self._rank)
+        self._reporter.program = program
+        self._loss_writer = LossLogWriter(folder.path, self._rank, validator_of(program))
         link.dial(
             {rank: remote.endpoint for rank, remote in handshake.remotes.items()}, handshake.boot, slot_bytes
         )

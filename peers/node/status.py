@@ -1,5 +1,6 @@
 """Turn a peer's status into the fields of `mesh status --json`."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from mesh.core import Status
 from mesh.messages import Phase
 from mesh.peers.net.handshake import Handshake
 from mesh.peers.store.folder import StateFolder
+from mesh.program import Validating, Validation, validator_of
 
 if TYPE_CHECKING:
     from mesh.views.spec.workload import Workload
@@ -88,6 +90,8 @@ class Reporter:
             fields["caution"] = self.program.job.caution(status.run_steps)
         if (training := status.training) is None:
             return fields
+        if (validator := validator_of(self.program)) and (history := validator.history):
+            fields["validation"] = _validation_fields(validator, history[-1])
         recent, unaudited = [_shortest(loss) for loss in training.losses], training.unaudited
         return fields | {
             "step": training.step,
@@ -119,6 +123,20 @@ class Reporter:
             return 0.0
         (first_s, first), (last_s, last) = self._progress[0], self._progress[-1]
         return (last - first) / max(last_s - first_s, 1e-6)
+
+
+def _validation_fields(validator: Validating, latest: Validation) -> dict[str, Any]:
+    loss, value = (number if math.isfinite(number) else None for number in (latest.loss, latest.value))
+    best = validator.best
+    return {
+        "metric": validator.metric,
+        "step": latest.step,
+        "loss": loss,
+        "value": value,
+        "best_step": best and best.step,
+        "best": best and best.value,
+        "stopped": validator.end == latest.step,
+    }
 
 
 def _shortest(value: Any) -> float:

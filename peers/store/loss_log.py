@@ -1,7 +1,8 @@
-"""A run's losses and faults, as CSV files. They are a record for people: no training ever reads them."""
+"""A run's losses, validations and faults, as CSV files. They are for people: no training reads them."""
 
 import csv
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,27 +12,47 @@ from mesh.errors import StorageError
 from mesh.peers.files import write_atomically
 
 HEADERS = {"losses": b"step,loss,lr\n", "events": b"time,step,rank,event\n"}
+VALIDATION = "validation"
+TRAINING_LOSS, VALIDATION_LOSS = "training/loss", "validation/loss"
 
 
 class LossLog(NamedTuple):
-    """Whole lines of both files, without the headers."""
+    """Whole lines of the files. Only the validations have their header, which names the metric."""
 
     losses: Sequence[bytes]
     events: Sequence[bytes]
+    validations: Sequence[bytes] = ()
 
     @staticmethod
     def read(folders: Iterable[Path], run: int) -> "LossLog":
         """Merge peers' files, since each lacks the steps that it was away for."""
         losses: dict[float, bytes] = {}
         events: set[bytes] = set()
+        validations: list[list[bytes]] = [[]]
         for folder in folders:
+            with suppress(FileNotFoundError):
+                validations.append(path_of(folder, run, VALIDATION).read_bytes().splitlines(keepends=True))
             losses |= {step_of(line): line for line in _lines(folder, run, "losses")}
             events.update(line for line in _lines(folder, run, "events") if line.count(b",") >= 3)
-        return LossLog([losses[step] for step in sorted(losses) if step < math.inf], sorted(events))
+        # A state holds all the validations before it, so each peer's file is whole.
+        furthest = max(validations, key=lambda lines: int(lines[-1].partition(b",")[0]) if lines[1:] else -1)
+        return LossLog([losses[step] for step in sorted(losses) if step < math.inf], sorted(events), furthest)
 
     def write(self, folder: Path, run: int | None = None) -> None:
-        for name, lines in self._asdict().items():
+        for name, lines in (("losses", self.losses), ("events", self.events)):
             write_atomically(path_of(folder, run, name), HEADERS[name], *lines)
+        if self.validations:
+            write_atomically(path_of(folder, run, VALIDATION), *self.validations)
+
+    def series(self) -> dict[str, list[tuple[int, float]]]:
+        """Steps and values, by tags such as training/loss and validation/accuracy."""
+        series: dict[str, list[tuple[int, float]]] = defaultdict(list)
+        for kind, lines in (("training", [HEADERS["losses"], *self.losses]), (VALIDATION, self.validations)):
+            for row in csv.DictReader(line.decode() for line in lines):
+                step = int(row.pop("step"))
+                for name, value in row.items():
+                    series[f"{kind}/{name}"].append((step, float(value)))
+        return series
 
     def faults(self) -> list[tuple[int, str]]:
         rows = csv.reader(line.decode(errors="replace") for line in self.events)

@@ -1,18 +1,21 @@
-"""Append a peer's losses and faults to its loss log."""
+"""Append a peer's losses, validations and faults to its loss log."""
 
 import logging
 import os
 from bisect import bisect_left
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import BinaryIO
 
 from mesh.core import Losses
+from mesh.errors import StorageError
+from mesh.peers.files import write_atomically
 from mesh.peers.store.checkpoints import KEPT_EARLIER_RUNS
-from mesh.peers.store.loss_log import HEADERS, path_of, step_of
+from mesh.peers.store.loss_log import HEADERS, VALIDATION, path_of, step_of
 from mesh.peers.text import cell
+from mesh.program import Validating, Validation
 
 _log = logging.getLogger("mesh")
 # The first 2^16 steps of a run each get a row. After that, each doubling of its length gets 2^15.
@@ -22,8 +25,9 @@ _DENSE_BITS = 16
 class LossLogWriter:
     """A disk that refuses costs only rows."""
 
-    def __init__(self, folder: Path, rank: int) -> None:
-        self._folder, self._rank = folder, rank
+    def __init__(self, folder: Path, rank: int, validator: Validating | None = None) -> None:
+        self._folder, self._rank, self._validator = folder, rank, validator
+        self._validations: Sequence[Validation] = ()
         self._run, self._has_failed = 0, False
         self._rows: list[bytes] = []
 
@@ -48,6 +52,15 @@ class LossLogWriter:
                 file.writelines(self._rows)
             self._rows.clear()
 
+    def write_validations(self, run: int) -> None:
+        """The whole file, since a state that comes in brings its own history."""
+        if self._validator and run and (history := self._validator.history) is not self._validations:
+            names = dict.fromkeys(["step", "loss", self._validator.metric])
+            lines = [",".join(map(str, list(row)[: len(names)])) + "\n" for row in (names, *history)]
+            with self._writing(), suppress(StorageError):
+                write_atomically(path_of(self._folder, run, VALIDATION), "".join(lines).encode())
+            self._validations = history
+
     def note(self, run: int, step: int, event: str) -> None:
         if run:
             time = datetime.now(UTC).isoformat(timespec="milliseconds")
@@ -71,7 +84,7 @@ class LossLogWriter:
             self._has_failed = True
 
     def _prune(self) -> None:
-        for name in HEADERS:
+        for name in (*HEADERS, VALIDATION):
             paths = sorted(
                 self._folder.glob(f"run*-{name}.csv"), key=lambda path: (len(path.name), path.name)
             )

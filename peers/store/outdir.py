@@ -22,6 +22,7 @@ from mesh.peers.store.loss_log import LossLog
 from mesh.snapshot import StepRange, hull
 
 _RESULTS = ("weights.safetensors", "view.bin", "model.json", "losses.csv", "events.csv")
+_JOB_AS_RUN = "job-as-run.toml"
 # Folders of this name get removed, so it must be none that a user would choose.
 _PREFIX = "generation-"
 
@@ -118,6 +119,11 @@ class OutDir:
             self._keep_earlier_runs(self.history)
         for generation in self._earlier.values():
             _remove(generation)
+
+    def record_job(self, text: bytes, is_overridden: bool) -> None:
+        """For people, if the job's own file does not say what ran. The ledger has it in any case."""
+        if is_overridden or (text and (self.path / _JOB_AS_RUN).exists()):
+            write_atomically(self.path / _JOB_AS_RUN, text)
 
     def steps_done(self) -> int:
         """As far as this start's checkpoints go."""

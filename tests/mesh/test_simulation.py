@@ -5,6 +5,7 @@ import pytest
 from mesh.control.agreement import Agreement
 from mesh.control.heartbeats import Heartbeats
 from mesh.core.lockstep import Lockstep
+from mesh.core.recovery import Recovery
 from mesh.errors import BadMessage
 from mesh.exchange.rounds import Rounds
 from mesh.messages import Gradients, Phase
@@ -38,6 +39,7 @@ BUGS = {
     "never welcoming a peer back": (Rounds, "welcome", "self.lost.remove(rank)", "pass"),
     "believing only older beacons": (Heartbeats, "hear", "<= earlier.sequence", "> earlier.sequence"),
     "trusting a folder from a backup": (Heartbeats, "hear", "self._renounce(rank)", "pass"),
+    "resting at a wrong early stop": (Recovery, "keep_up", "replica.step >= replica.early_end", "False"),
     "offering an unaudited state": (Transfer, "serve", "auditor.base, 0", "self._replica.snapshot(), 0"),
 }
 #: Seeds that are tried first, for the bugs that few seeds catch. A stale one only costs time.
@@ -47,6 +49,7 @@ LIKELY_SEEDS = {
     "acknowledging what is not on disk": [18],
     "taking gradients of another history": [21],
     "trusting a folder from a backup": [85],
+    "resting at a wrong early stop": [6046],
 }
 
 

@@ -250,7 +250,7 @@ def loads_numba(code):
 
 def test_jobs_and_data_are_read_without_numba():
     light = sorted(name for name in Tree(SOURCE).modules if unit_of(name) in ("views.spec", "views.data"))
-    assert {"views.spec.job", "views.data.tables"} < set(light)
+    assert {"views.spec.job", "views.data.tables.source"} < set(light)
     assert not loads_numba("\n".join(f"import mesh.{name}" for name in light))
     assert loads_numba("import mesh.views.api")
 

@@ -1,6 +1,7 @@
 """Users' PyTorch models: the same bits on any peers and through a kill, and PyTorch's own results."""
 
 import json
+import runpy
 import shutil
 
 import numpy as np
@@ -10,8 +11,10 @@ from mesh.errors import BadValue
 from mesh.kernels.common.counter import shuffled_range
 from mesh.peers.cli.verify import verify
 from mesh.peers.fingerprint import difference_from_stored, first_difference
-from mesh.views.programs import load_program
+from mesh.views.data.datasets import split
+from mesh.views.programs import StoredJob, evaluate_model, load_program
 from mesh.views.spec.fingerprint import EXAMPLES_KEY
+from mesh.views.spec.job import read_job
 from mesh.views.spec.saved import Origin
 from tests.pytorch.torch_jobs import PLAIN, loaded, torch_job
 from tests.support.daemons import mesh, run
@@ -390,3 +393,52 @@ def test_predict_takes_several_inputs_and_gives_several_outputs(tmp_path):
     assert classes == list(map(str, expected["logits"].argmax(1).tolist()))
     said = finish("export", "out", "--format", "pretrained", "--out", "model", folder=tmp_path, fails=True)
     assert "for models of Transformers and PEFT" in said and not (tmp_path / "model").exists()
+
+
+ON_IMAGES = """
+def build(): return nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(60, 3))
+def optimizer(module): return torch.optim.Adam(module.parameters(), 0.03)
+"""
+
+
+@pytest.mark.parametrize("optimizer", [{"lr": 0.03}, {"torch": "model.py:optimizer"}], ids=["ours", "theirs"])
+def test_validation_augmentation_and_class_weights_through_a_resume(tmp_path, optimizer):
+    data = {"train": "data.npz", "validation": 0.3, "augment": [{"type": "flip"}, {"type": "crop", "pad": 1}]}
+    keys = {"data": data, "validation": {"every": 3, "patience": 2, "metric": "f1"}, "optimizer": optimizer}
+    job = torch_job(
+        tmp_path, ON_IMAGES, model={"class_weights": "balanced"}, x=noise(1, 130, 5, 7, 3), **keys
+    )
+    alone = train_alone(job, 0)
+    while alone.step < alone.end:
+        alone.run_alone(alone.end)
+    (resumed := train_alone(job, 0)).load(train_alone(job, 4).snapshot())
+    while resumed.step < resumed.end:
+        resumed.begin()
+        resumed.apply({})
+    assert (
+        resumed.snapshot().digest == alone.snapshot().digest and alone.step == alone.validator.best.step + 6
+    )
+    serving = alone.program.serving
+    (tmp_path / "best.safetensors").write_bytes(alone.validator.best_file)
+    stored = StoredJob(read_job(job), tmp_path, alone.program.fingerprint)
+    figures = evaluate_model(tmp_path / "best.safetensors", serving.card, stored, None, "cpu")
+    assert figures["f1"] == alone.validator.best.value == serving.evaluate()["best_validation_f1"]
+
+
+def test_a_data_sets_share_validates_and_its_class_weights_are_the_whole_batchs(tmp_path):
+    source = f"""{PLAIN}
+def examples():
+    x = torch.linspace(-1, 1, 280).reshape(7, 40).T.sin()
+    return [(row, min(i % 7, 2)) for i, row in enumerate(x)]
+"""
+    data = {"train": "model.py:examples", "validation": 0.2}
+    job = torch_job(tmp_path, source, model={"class_weights": "balanced"}, data=data, batch=32)
+    module = loaded(tmp_path / "model.py", train_alone(job, 0).program.serving.weights())
+    x, y = torch.utils.data.default_collate(runpy.run_path(tmp_path / "model.py")["examples"]())
+    kept, held = split(np.zeros(40), 0.2)
+    replica = train_alone(job, 1)
+    expected = torch.nn.functional.cross_entropy(module(x[kept]), y[kept], 1 / y[kept].bincount())
+    assert replica.losses(1) == pytest.approx([expected.item()], rel=1e-5)
+    module = loaded(tmp_path / "model.py", replica.program.serving.weights())
+    expected = torch.nn.functional.cross_entropy(module(x[held]), y[held])
+    assert replica.validator.best.loss == pytest.approx(expected.item(), rel=1e-5)

@@ -90,7 +90,8 @@ CASES = {
         ]
     },
     **{
-        f"max_pool {shape} {keys}": Case([layer("max_pool", **keys)], shape)
+        f"{kind} {shape} {keys}": Case([layer(kind, **keys)], shape)
+        for kind in ("max_pool", "avg_pool")
         for shape, keys in [
             ((1, 1, 1, 1), {"kernel": 1}),
             ((2, 7, 5, 3), {}),
@@ -116,6 +117,14 @@ CASES = {
         [CONV, RELU, CONV, layer("add", from_=0, beta=-0.3), RELU, layer("add", from_=1)], (2, 5, 3, 2)
     ),
     "cat": Case([CONV, RELU, layer("cat", from_="input"), layer("cat", from_=1), CONV], (2, 5, 3, 3)),
+    "global_avg_pool": Case([layer("global_avg_pool")], (3, 7, 5, 3)),
+    "projection": Case(
+        [
+            *(CONV, RELU, layer("conv", filters=6, stride=2), RELU),
+            *(layer("conv", from_=1, filters=6, kernel=1, stride=2), layer("add", from_=3)),
+        ],
+        (2, 5, 7, 3),
+    ),
     "fused rectifiers": Case(
         [CONV, RELU, layer("conv", filters=20, stride=2), RELU, RELU, CONV], (3, 9, 8, 1)
     ),

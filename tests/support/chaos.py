@@ -9,7 +9,7 @@ from collections import Counter
 from mesh.messages import Phase
 from mesh.ops import Op
 from tests.support.cluster import SLICED, TIMEOUT_S, Cluster
-from tests.support.toy import LoopToy, Toy
+from tests.support.toy import LoopToy, Toy, ValidatedToy
 
 CHAOS_S = 5.0
 
@@ -25,7 +25,7 @@ class Chaos:
             width,
             seed % 128 == 0,
             rng.choice((1, 1, 0.01)),
-            LoopToy if seed % 5 == 3 else Toy,
+            LoopToy if seed % 5 == 3 else ValidatedToy if seed % 10 == 6 else Toy,
             cover=rng.random() < 0.6,
             shares_memory=seed % 4 == 1,
         )

@@ -6,6 +6,8 @@ import sys
 import textwrap
 
 from mesh.ops import Op, rate_from_bits
+from mesh.page import LOSS_RING
+from mesh.snapshot import STEP_BYTES
 from tests.support.toy import Toy
 
 
@@ -159,7 +161,8 @@ class Invariants:
             assert self._cluster.state_is_right(node), f"rank {node.rank} has a wrong state"
         # The initial state is never copied, and is drawn anew for each replay.
         if not base.unaudited and base.step > replica.log.init.step:
-            is_right = int.from_bytes(base.data[-8:], "little") == self.oracle(replica.run, base.step)
+            own = base.data[: STEP_BYTES + 4 * LOSS_RING + 8] if replica.validator else base.data
+            is_right = int.from_bytes(own[-8:], "little") == self.oracle(replica.run, base.step)
             assert is_right, f"rank {node.rank} takes a wrong state for audited"
 
     def _holds_a_void_log(self, node):

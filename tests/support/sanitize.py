@@ -44,6 +44,11 @@ def train(device):
             network.compute(2, node, out)
         assert network.apply(2, nodes, list(gradients))
         network.serving.statistics()
+    with tempfile.TemporaryDirectory() as folder:
+        data = {"train": "data.npz", "augment": [{"type": "flip"}, {"type": "crop", "pad": 2}]}
+        model = {"loss": "cross_entropy", "layers": [layer("flatten"), *layers], "class_weights": "balanced"}
+        job = write_job(Path(folder), x=noise(1, 130, 5, 7, 3), data=data, model=model)
+        assert load_program(job, device).run_alone(0, 1)
 
 
 def large_and_generating(device):

@@ -12,6 +12,8 @@ from mesh.page import LOSS_RING, ViewPage
 from mesh.snapshot import InHand, digest_of
 from mesh.tree import additions
 from mesh.views.caller import CallerProgram
+from mesh.views.spec.job import ValidationSpec
+from mesh.views.training.validation import Validator
 
 MODULUS = 1 << 23
 
@@ -96,6 +98,22 @@ class Toy:
 
     def load(self, state):
         self.state = int.from_bytes(state, "little")
+
+
+class ValidatedToy(Toy):
+    """Its validation loss is a hash of the state, so it stops early after a few dozen steps."""
+
+    def __init__(self, width=1):
+        super().__init__(width)
+        job = SimpleNamespace(model=SimpleNamespace(loss="mse"), validation=ValidationSpec(4, "loss", 5))
+        serving = SimpleNamespace(
+            card=SimpleNamespace(features=None), weights=lambda: {"w": np.array([self.state])}
+        )
+        self.validator = Validator(job, 1, "", serving, lambda _: {"test_loss": hash((self.state, 7)) % 1000})
+
+    def _take(self, step, state):
+        assert step < self.validator.end, "a step after the early stop"
+        super()._take(step, state)
 
 
 class ToyRound:

@@ -14,6 +14,9 @@ LOSSES = {
 }
 
 
+JOINS = ("add", "cat")
+
+
 def forward(layers, weights, x, training=True, prefix="", saved=None):
     """Running statistics and power-iteration vectors in `weights` are updated as training does."""
     saved = (saved or {}) | {"input": x}
@@ -26,7 +29,8 @@ def forward(layers, weights, x, training=True, prefix="", saved=None):
             own = {
                 key[len(name) + 1 :]: value for key, value in weights.items() if key.startswith(name + ".")
             }
-            x = _layer(layer, own, x, saved.get(str(layer.get("from"))), training)
+            other = saved.get(str(layer.get("from")))
+            x = _layer(layer, own, x if other is None or layer["type"] in JOINS else other, other, training)
         saved[str(index)] = saved[name.removeprefix(prefix)] = x
     return x
 
@@ -35,7 +39,7 @@ def _layer(layer, own, x, other, training):
     kind, get = layer["type"], layer.get
     if kind == "dense":
         return fn.linear(x, _normalized(layer, own, training), own.get("bias"))
-    if kind in ("conv", "conv_transpose", "max_pool", "lanczos"):
+    if kind in ("conv", "conv_transpose", "max_pool", "avg_pool", "lanczos"):
         return _on_images(layer, own, x.permute(0, 3, 1, 2), training).permute(0, 2, 3, 1)
     if kind == "batch_norm":
         mode, rows = get("mode", "train"), x.reshape(-1, x.shape[-1])
@@ -67,6 +71,7 @@ def _layer(layer, own, x, other, training):
             x < -4, 0.01 * (x + 4), torch.where(x > 4, 1 + 0.01 * (x - 4), x / 8 + 0.5)
         ),
         "layer_norm": lambda: fn.layer_norm(x, x.shape[-1:], own["weight"], own["bias"]),
+        "global_avg_pool": lambda: x.mean((1, 2)),
         "add": lambda: get("beta", 1) * x + other,
         "cat": lambda: torch.cat([x, other], -1),
         "embedding": lambda: fn.embedding(x.long(), own["weight"]),
@@ -78,6 +83,8 @@ def _on_images(layer, own, x, training):
     kind, clamp = layer["type"], layer.get("edges") == "clamp"
     if kind == "max_pool":
         return fn.max_pool2d(x, layer.get("kernel", 2), layer.get("stride"))
+    if kind == "avg_pool":
+        return fn.avg_pool2d(x, layer.get("kernel", 2), layer.get("stride"))
     if kind == "lanczos":
         down, across = (lanczos_matrix(n, int(n * layer["scale"]), layer.get("a", 3)) for n in x.shape[2:])
         return down @ x @ across.T

@@ -4,7 +4,7 @@ import gzip
 import math
 import resource
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,21 @@ Array = NDArray[Any]
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 READ_BYTES = 1 << 24
+PICTURE_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".pgm",
+    ".ppm",
+)
+#: The share of its column's range by which rounding may move a value.
+_MOST_ROUNDING = 1 / 256
 
 
 def is_numpy(path: Path) -> bool:
@@ -29,8 +44,19 @@ def is_idx(path: Path) -> bool:
     return path.name.lower().removesuffix(".gz").endswith(("ubyte", ".idx", "-idx1", "-idx2", "-idx3"))
 
 
-def read_numpy(path: Path, name: str) -> Array:
-    """The array `name` of an .npz file. An .npy file holds only x."""
+def is_pictures(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() in PICTURE_SUFFIXES
+
+
+def loses_differences(values: Array) -> Array:
+    """For each column of float64, whether float32 would blur it, as it does seconds since 1970."""
+    rounding, spread = np.abs(values - values.astype(np.float32)).max(axis=0), np.ptp(values, axis=0)
+    lost: Array = (rounding > _MOST_ROUNDING * spread) & (spread > 1e-12 * np.abs(values).max(axis=0))
+    return lost
+
+
+def read_numpy(path: Path, name: str, suffixes: Sequence[str] = ()) -> Array:
+    """The array `name` of an .npz file, or else `name_suffix`, in any letter case. An .npy holds only x."""
     with reading(path):
         loaded = np.load(path, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
@@ -38,9 +64,11 @@ def read_numpy(path: Path, name: str) -> Array:
                 raise BadValue(f"{path} holds one array; training needs an .npz with x and y")
             return loaded
         with loaded:
-            if name not in loaded:
-                raise BadValue(f"{path} has no array {name!r}, only {sorted(loaded)}")
-            return np.asarray(loaded[name])
+            wanted = [name, *(f"{name}_{suffix}" for suffix in suffixes)]
+            found = {key.lower(): key for key in sorted(loaded)}
+            if (key := next((found[key] for key in wanted if key in found), None)) is None:
+                raise BadValue(f"{path} has no array {' or '.join(map(repr, wanted))}, only {sorted(loaded)}")
+            return np.asarray(loaded[key])
 
 
 def read_named_arrays(path: Path) -> dict[str, Array]:

@@ -1,25 +1,26 @@
-"""Load a job's training and test sets, and work out their features."""
+"""Load a job's training, validation and test sets, and work out their features."""
 
 import hashlib
-import logging
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from mesh.errors import BadValue
-from mesh.views.data.arrays import Array, idx_labels_beside, is_numpy, read_idx, read_numpy
-from mesh.views.data.inputs import as_numbers, fit_shape, is_table, read_array_inputs
+from mesh.schema import changed_fields
+from mesh.views.data.arrays import Array, is_idx, is_numpy, is_pictures
+from mesh.views.data.classes import class_indices, learn_classes, say_classes
+from mesh.views.data.inputs import fit_shape, inputs_of, open_source
+from mesh.views.data.report import counted, say, warn
+from mesh.views.data.scaling import with_scaling, with_standard_targets
+from mesh.views.data.source import Role, Source
 from mesh.views.data.text import BYTE_VOCABULARY, Stream, holds_ids, read_tokens
-from mesh.views.spec.features import Features, name_key
+from mesh.views.spec.features import Features
 from mesh.views.spec.job import DataSpec
 
-_log = logging.getLogger("mesh")
-_LARGE_TARGET, _TELLING_ROWS = 300, 20
-_INDEX = re.compile(r"\d{1,9}(\.0*)?", re.ASCII)
-_STATISTICS_ROWS = 1 << 14
+_LARGE_TARGET = 300
 _HASHED_TOKENS = 1 << 22
+_FOR_TABLES = {"id", "header", "categories", "missing", "decimal"}
 
 
 @dataclass(frozen=True)
@@ -37,176 +38,192 @@ class Data:
     test: Examples | Stream | None
     #: One example's targets, as the file has them.
     target_shape: tuple[int, ...] = ()
+    validation: Examples | Stream | None = None
 
-    def digest(self) -> str:
-        """Of what training sees, in its order, and not of how the files spell it."""
-        scaling = self.features.shape, self.features.shift, self.features.scale
+    @property
+    def sets(self) -> list[Examples | Stream]:
+        return [examples for examples in (self.train, self.validation, self.test) if examples]
+
+    def digest(self, examples: Examples | Stream | None = None) -> str:
+        """Of what the model sees of a set, by default the training set, and not of how the files spell it."""
+        scaling, examples = (
+            (self.features.shape, self.features.shift, self.features.scale),
+            examples or self.train,
+        )
         digest = hashlib.sha256(repr(scaling).encode())
-        if isinstance(self.train, Stream):
-            for start in range(0, len(self.train.tokens), _HASHED_TOKENS):
-                digest.update(self.train.tokens[start : start + _HASHED_TOKENS].astype(np.int32).data)
-            size = f"{len(self.train.tokens)} tokens of {self.features.vocabulary} kinds"
+        if isinstance(examples, Stream):
+            for start in range(0, len(examples.tokens), _HASHED_TOKENS):
+                digest.update(examples.tokens[start : start + _HASHED_TOKENS].astype(np.int32).data)
+            size = f"{len(examples.tokens)} tokens of {self.features.vocabulary} kinds"
             return f"{size}, SHA-256 {digest.hexdigest()[:24]}"
-        digest.update(self.train.x.data)
-        digest.update(self.train.y.data)
+        digest.update(examples.x.data)
+        digest.update(examples.y.data)
         digest.update(np.array(self.features.target_mean + self.features.target_deviation, "<f4").data)
         kinds = f" with {self.features.vocabulary} kinds of token" * bool(self.features.vocabulary)
-        return f"{len(self.train.x)} examples{kinds}, SHA-256 {digest.hexdigest()[:24]}"
+        return f"{len(examples.x)} examples{kinds}, SHA-256 {digest.hexdigest()[:24]}"
 
 
 def load_data(spec: DataSpec, folder: Path, is_classifier: bool, takes_ids: bool = False) -> Data:
     """Paths in `spec` are relative to `folder`."""
     if (takes_ids or spec.context) and (spec.standardize or spec.scale != 1):
         raise BadValue("token ids cannot be scaled; remove data.scale and data.standardize")
+
+    def located(name: str) -> Path | None:
+        return folder / Path(name).expanduser() if name else None
+
+    path, held_out, test = (
+        folder / Path(spec.train).expanduser(),
+        located(spec.validation_file),
+        located(spec.test),
+    )
+    _require_fitting_keys(spec, path)
     if spec.context:
-        return _load_streams(spec, folder, spec.context)
-    path = folder / Path(spec.train).expanduser()
-    x, y, features = _read(path, spec.train_labels, spec, folder, is_classifier, None)
-    if is_classifier:
-        features = replace(features, classes=_classes(y, path))
-    vocabulary = spec.vocabulary or (int(np.clip(x.max(), 0, 2**24 - 1)) + 1 if takes_ids else 0)
-    features = replace(_with_scaling(features, x, spec), vocabulary=vocabulary)
-    train, test, target_shape = _examples(x, y, features, path), None, y.shape[1:]
+        return _load_streams(spec, spec.context, path, held_out, test)
+    source = open_source(path, "train", None, spec.header is not False, located(spec.train_labels))
+    data = _learn(source, spec, is_classifier, takes_ids)
+    if held_out:
+        data = replace(data, validation=_like(data, held_out, "validation", None))
+    if test:
+        data = replace(data, test=_like(data, test, "test", located(spec.test_labels)))
+    if len(data.sets) > 1:
+        named = {"train": data.train, "validate": data.validation, "test": data.test}
+        sizes = [f"{len(part.x):,} to {use}" for use, part in named.items() if isinstance(part, Examples)]
+        say(f"examples: {', '.join(sizes)}")
+    return data
+
+
+def read_examples(
+    path: Path, features: Features, role: Role = "test", labels: Path | None = None
+) -> Examples | Stream:
+    """A file with targets, for a model whose features are known. `labels` is for IDX images."""
+    if features.tokens != "none":
+        if holds_ids(path, features.vocabulary) != (features.tokens == "ids"):
+            raise BadValue(f"{path} and the training set must both be text, or both be files of token ids")
+        return _stream(read_tokens(path, features.vocabulary), features.shape[0], f"the {role} set {path}")
+    source = open_source(path, role, features, labels=labels)
+    if features.is_classifier:
+        rows, words = source.words(features)
+        y = class_indices(words, rows, features.classes, path)
+    else:
+        rows, y = source.targets(features)
+    return _examples(inputs_of(source, features, rows), y, features)
+
+
+def held_out_examples(spec: DataSpec, folder: Path, features: Features) -> Examples | Stream:
+    """The test set, or else the validation set, of a job that has one, for the model that it trained."""
     if spec.test:
-        path = folder / Path(spec.test).expanduser()
-        x, y, _ = _read(path, spec.test_labels, spec, folder, is_classifier, features)
-        test = _examples(x, y, features, path)
-        if test.y.shape[1] != train.y.shape[1]:
-            raise BadValue(
-                f"{path} has {test.y.shape[1]} targets an example; the training set has {train.y.shape[1]}"
-            )
+        labels = folder / Path(spec.test_labels).expanduser() if spec.test_labels else None
+        return read_examples(folder / Path(spec.test).expanduser(), features, "test", labels)
+    data = load_data(spec, folder, features.is_classifier, bool(features.vocabulary))
+    require_same_features(data.features, features, spec)
+    examples = data.test or data.validation
+    assert examples
+    return examples
+
+
+def require_same_features(now: Features, trained: Features, spec: DataSpec) -> None:
+    """A model of the first release has no encodings."""
+    if replace(now, encodings=now.encodings * bool(trained.encodings)) != trained:
+        raise BadValue(f"{spec.train} has changed since the model was trained")
+
+
+def split(groups: Array, share: float) -> tuple[Array, Array]:
+    """The places to train on, and those held out: that share of each group, but never all of one."""
+    # The job's seed has no part in this, so that all runs of a sweep are validated on the same examples.
+    lots = np.frombuffer(hashlib.shake_128(b"validation").digest(8 * len(groups)), "<u8")
+    order = np.lexsort((lots, groups))
+    # Evenly through the groups, so that rounding does not add up over many small ones.
+    is_held = np.diff(np.floor(np.arange(len(order) + 1) * share + 0.5)) > 0
+    starts = np.unique(groups[order], return_index=True)[1]
+    is_held[starts[np.logical_and.reduceat(is_held, starts)]] = False
+    if not is_held.any():
+        raise BadValue(f"data.validation = {share:g} holds out none of {counted(len(order), 'example')}")
+    return np.sort(order[~is_held]), np.sort(order[is_held])
+
+
+def _require_fitting_keys(spec: DataSpec, path: Path) -> None:
+    is_table = not (spec.context or is_pictures(path) or is_numpy(path) or is_idx(path))
+    if not is_table and (keys := changed_fields(spec).keys() & _FOR_TABLES):
+        raise BadValue(f"data.{min(keys)} is for a table, which {path} is not")
+    if spec.size and not is_pictures(path):
+        raise BadValue(f"data.size is for a folder of pictures, which {path} is not")
+
+
+def _learn(source: Source, spec: DataSpec, is_classifier: bool, takes_ids: bool) -> Data:
+    features = source.describe(Features((1,), is_classifier=is_classifier), spec)
+    target_shape: tuple[int, ...] = ()
+    if is_classifier:
+        rows, words = source.words(features)
+        features = replace(features, classes=learn_classes(words, source.path, spec.match_case))
+        y = class_indices(words, rows, features.classes, source.path)
+        say_classes(y, features.classes)
+    else:
+        rows, y = source.targets(features)
+        target_shape, y = y.shape[1:], y.reshape(len(y), -1)
+    held = None
+    if share := spec.validation_share:
+        kept, out = split(y[:, 0] if is_classifier else np.zeros(len(y)), share)
+        held, rows, y = (rows[out], y[out]), rows[kept], y[kept]
+    features = source.learn(features, spec, rows)
+    if spec.augment and len(features.shape) != 3:
+        raise BadValue(f"data.augment is for images of (height, width, channels), not of {features.shape}")
+    x = source.inputs(features, rows)
+    vocabulary = spec.vocabulary or (int(np.clip(x.max(), 0, 2**24 - 1)) + 1 if takes_ids else 0)
+    features = replace(with_scaling(features, x, spec), vocabulary=vocabulary)
     if spec.standardize_targets:
-        return replace(_with_standard_targets(features, train, test), target_shape=target_shape)
-    if not is_classifier and (most := max(train.y.max(), -train.y.min())) > _LARGE_TARGET:
-        _log.warning("targets reach %g, and so train slowly; consider data.standardize_targets = true", most)
-    return Data(features, train, test, target_shape)
+        features = with_standard_targets(features, y)
+    elif not is_classifier and (most := max(y.max(), -y.min())) > _LARGE_TARGET:
+        warn(f"targets reach {most:g}, and so train slowly; consider data.standardize_targets = true")
+    train = _examples(fit_shape(x, features, str(source.path)), y, features)
+    validation = _examples(inputs_of(source, features, held[0]), held[1], features) if held else None
+    return Data(features, train, None, target_shape, validation)
 
 
-def _load_streams(spec: DataSpec, folder: Path, context: int) -> Data:
-    paths = [folder / Path(name).expanduser() for name in (spec.train, spec.test) if name]
-    has_ids = holds_ids(paths[0])
-    if holds_ids(paths[-1]) != has_ids:
-        raise BadValue("data.train and data.test must both be text, or both be .npy files of token ids")
+def _like(data: Data, path: Path, role: Role, labels: Path | None) -> Examples:
+    examples = read_examples(path, data.features, role, labels)
+    assert isinstance(examples, Examples) and isinstance(data.train, Examples)
+    if (given := examples.y.shape[1]) != (wanted := data.train.y.shape[1]):
+        raise BadValue(f"{path} has {given} targets an example; the training set has {wanted}")
+    return examples
+
+
+def _examples(x: Array, y: Array, features: Features) -> Examples:
+    y = y.reshape(len(x), -1)
+    if y.shape[1] == len(features.target_mean):
+        y = (y - np.array(features.target_mean, np.float32)) / np.array(features.target_deviation, np.float32)
+    return Examples(x, y)
+
+
+def _load_streams(spec: DataSpec, context: int, path: Path, held_out: Path | None, test: Path | None) -> Data:
+    """Shares are cut from the end: the test set's, and before it the validation set's."""
+    has_ids = holds_ids(path, spec.vocabulary)
     if has_ids and not spec.vocabulary:
-        raise BadValue(f"data.vocabulary must say how many kinds of token {paths[0]} may hold")
+        raise BadValue(
+            f"{path} is not text, but token ids; data.vocabulary must say how many kinds there are"
+        )
     if not has_ids and spec.vocabulary not in (0, BYTE_VOCABULARY):
         raise BadValue(f"the tokens of a text file are its bytes, so data.vocabulary is {BYTE_VOCABULARY}")
     vocabulary = spec.vocabulary or BYTE_VOCABULARY
-    streams = {str(path): read_tokens(path, vocabulary) for path in paths[:1]}
-    if spec.test:
-        streams[f"the test set {paths[1]}"] = read_tokens(paths[1], vocabulary)
-    elif spec.holdout:
-        (tokens,) = streams.values()
-        cut = len(tokens) - max(int(len(tokens) * spec.holdout), context + 1)
-        streams = {f"{paths[0]}, less its held-out end,": tokens[: max(cut, 0)], "the end": tokens[cut:]}
-    for name, tokens in streams.items():
-        if len(tokens) <= context:
-            raise BadValue(f"{name} has {len(tokens)} tokens; a context of {context} needs {context + 1}")
     features = Features(
         (context,), is_classifier=True, vocabulary=vocabulary, tokens="ids" if has_ids else "bytes"
     )
-    train, *test = map(Stream, streams.values())
-    return Data(features, train, test[0] if test else None)
+    tokens, name = read_tokens(path, vocabulary), str(path)
+    say(f"{path.name} has {counted(count := len(tokens), 'token id' if has_ids else 'byte')}")
+    others: dict[Role, Examples | Stream] = {}
+    wanted: dict[Role, tuple[Path | None, float]] = {
+        "test": (test, spec.holdout),
+        "validation": (held_out, spec.validation_share),
+    }
+    for role, (file, share) in wanted.items():
+        if file:
+            others[role] = read_examples(file, features, role)
+        elif share:
+            cut = max(len(tokens) - max(int(count * share), context + 1), 0)
+            tokens, others[role], name = tokens[:cut], Stream(tokens[cut:]), f"{path}, less its held-out end,"
+    return Data(features, _stream(tokens, context, name), others.get("test"), (), others.get("validation"))
 
 
-def _read(
-    path: Path, labels: str, spec: DataSpec, folder: Path, is_classifier: bool, known: Features | None
-) -> tuple[Array, Array, Features]:
-    if not is_table(path):
-        x = read_array_inputs(path)
-        if is_numpy(path):
-            y = read_numpy(path, "y")
-        else:
-            y = read_idx(folder / Path(labels).expanduser() if labels else idx_labels_beside(path))
-        if y.shape[:1] != x.shape[:1]:
-            raise BadValue(f"{path} has {len(x)} examples, but labels of shape {y.shape}")
-        return x, y, Features(x.shape[1:], is_classifier=is_classifier)
-    from mesh.views.data.tables import Table
-
-    table = Table(path)
-    if not spec.label:
-        raise BadValue(f"data.label must name the target column of {path}, one of {table.columns[:30]}")
-    skipped = {table.find(name) for name in (spec.label, *(() if known else spec.ignore))}
-    inputs = [name for i, name in enumerate(table.columns) if i not in skipped and not table.is_blank(name)]
-    columns = known.columns if known and known.columns else tuple(inputs)
-    if not columns:
-        raise BadValue(f"{path} has no input columns beside {spec.label!r}")
-    y = table.words(spec.label) if is_classifier else table.numbers([spec.label])
-    x = table.numbers(columns)
-    if not known and len(x) >= _TELLING_ROWS and (np.diff(x[:, 0]) == 1).all():
-        _log.warning("the input %r only counts the rows; consider listing it in data.ignore", columns[0])
-    return x, y, Features((len(columns),), columns, spec.label, (), is_classifier)
-
-
-def _words(y: Array, path: Path) -> tuple[list[str], Array]:
-    """The distinct labels as text, and each example's place among them."""
-    if y.size != len(y):
-        raise BadValue(f"cross_entropy needs one class an example, but y in {path} has shape {y.shape}")
-    distinct, places = np.unique(y.reshape(-1), return_inverse=True)
-    words = [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in distinct.tolist()]
-    return [str(int(float(word))) if _INDEX.fullmatch(word) else word.strip() for word in words], places
-
-
-def _classes(y: Array, path: Path) -> tuple[str, ...]:
-    """Whole numbers from 0 up are indices already. Other labels are sorted, whatever their letter case."""
-    words, _ = _words(y, path)
-    if all(_INDEX.fullmatch(word) for word in words):
-        return ()
-    if y.dtype.kind == "f" and not (np.isfinite(y) & (y == np.round(y))).all():
-        raise BadValue(f"y in {path} has labels that are not whole numbers; for regression use the loss mse")
-    spellings = {name_key(word): word for word in reversed(words)}
-    return tuple(spellings[key] for key in sorted(spellings))
-
-
-def _examples(x: Array, y: Array, features: Features, path: Path) -> Examples:
-    x = fit_shape(x, features, str(path))
-    if not features.is_classifier:
-        return Examples(x, as_numbers(y, f"y in {path}").reshape(len(x), -1))
-    words, places = _words(y, path)
-    index = {name_key(word): i for i, word in enumerate(features.classes)}
-    index = index or {word: int(word) for word in words if _INDEX.fullmatch(word)}
-    for place, word in enumerate(words):
-        if name_key(word) not in index:
-            row = int((places == place).argmax()) + 1
-            raise BadValue(f"{path}, row {row}: the class {word[:60]!r} is not in the training set")
-    return Examples(x, np.array([index[name_key(word)] for word in words], np.int32)[places].reshape(-1, 1))
-
-
-def _with_scaling(features: Features, x: Array, spec: DataSpec) -> Features:
-    if not spec.standardize:
-        return replace(features, scale=(float(np.float32(spec.scale)),))
-    mean, deviation = _moments(x.reshape(-1, x.shape[-1]))
-    scale = spec.scale / deviation
-    return replace(
-        features,
-        shift=tuple(mean.astype(np.float32).tolist()),
-        scale=tuple(scale.astype(np.float32).tolist()),
-    )
-
-
-def _with_standard_targets(features: Features, train: Examples, test: Examples | None) -> Data:
-    mean, deviation = (moment.astype(np.float32) for moment in _moments(train.y))
-
-    def scaled(examples: Examples) -> Examples:
-        return Examples(examples.x, (examples.y - mean) / deviation)
-
-    features = replace(features, target_mean=tuple(mean.tolist()), target_deviation=tuple(deviation.tolist()))
-    return Data(features, scaled(train), scaled(test) if test else None)
-
-
-def _moments(rows: Array) -> tuple[Array, Array]:
-    """Each column's mean and deviation. A constant column's deviation counts as 1."""
-    mean = _column_sums(rows, np.zeros(rows.shape[1]), square=False) / len(rows)
-    deviation = np.sqrt(_column_sums(rows, mean, square=True) / len(rows))
-    return mean, np.where(deviation > 1e-30, deviation, 1.0)
-
-
-def _column_sums(rows: Array, centre: Array, square: bool) -> Array:
-    """In float64, first row to last. A running sum has one order; `sum` has whichever NumPy likes."""
-    total = np.zeros(rows.shape[1])
-    for start in range(0, len(rows), _STATISTICS_ROWS):
-        terms = rows[start : start + _STATISTICS_ROWS].astype(np.float64) - centre
-        terms = terms * terms if square else terms
-        terms[0] += total
-        total = np.cumsum(terms, axis=0)[-1]
-    return total
+def _stream(tokens: Array, context: int, name: str) -> Stream:
+    if len(tokens) <= context:
+        raise BadValue(f"{name} has {len(tokens)} tokens; a context of {context} needs {context + 1}")
+    return Stream(tokens)

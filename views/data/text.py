@@ -1,4 +1,4 @@
-"""Read a stream of tokens: the bytes of a UTF-8 file, or the ids in an .npy file, which is memory-mapped."""
+"""Read a stream of tokens: the bytes of a UTF-8 file, or the ids in an .npy or .bin file, which is mapped."""
 
 import codecs
 from dataclasses import dataclass
@@ -22,17 +22,28 @@ class Stream:
     tokens: Array
 
 
-def holds_ids(path: Path) -> bool:
-    return path.suffix.lower() == ".npy"
+def holds_ids(path: Path, vocabulary: int) -> bool:
+    """A .bin file may also be text, if the job names no other vocabulary."""
+    if path.suffix.lower() != ".bin":
+        return path.suffix.lower() == ".npy"
+    with reading(path), path.open("rb") as file:
+        return vocabulary not in (0, BYTE_VOCABULARY) or _is_binary(file.read(_CHECKED_BYTES))
 
 
 def read_tokens(path: Path, vocabulary: int) -> Array:
     with reading(path):
-        return _ids(path, vocabulary) if holds_ids(path) else _bytes(path)
+        return _ids(path, vocabulary) if holds_ids(path, vocabulary) else _bytes(path)
+
+
+def _is_binary(start: bytes) -> bool:
+    """Small ids and UTF-16 are valid UTF-8, but with a zero in every other byte."""
+    return start.count(0) > len(start) / 64
 
 
 def _bytes(path: Path) -> Array:
     tokens: Array = np.fromfile(path, np.uint8)
+    if _is_binary(tokens[:_CHECKED_BYTES].tobytes()):
+        raise BadValue(f"{path} is not text in UTF-8: it is full of zeros. Name a file of token ids .bin")
     chunks = (tokens[at : at + _CHECKED_BYTES].tobytes() for at in range(0, tokens.size, _CHECKED_BYTES))
     try:
         for _ in codecs.iterdecode(chunks, "utf-8"):
@@ -44,8 +55,22 @@ def _bytes(path: Path) -> Array:
     return tokens[3:] if tokens[:3].tobytes() == codecs.BOM_UTF8 else tokens
 
 
+def _raw_ids(path: Path, vocabulary: int) -> Array:
+    """Of 16 bits, or of 32 or 64 if most values fit the vocabulary so. Two narrow ids seldom do as one."""
+    if not (size := path.stat().st_size) or size % 2:
+        raise BadValue(f"{path} has {size} bytes, which are not token ids of 16, 32 or 64 bits")
+    raw = np.memmap(path, np.uint8, "r")
+    for width in (8, 4):
+        if not size % width and (raw[:_CHECKED_BYTES].view(f"<u{width}") < vocabulary).mean() > 0.9:
+            return raw.view(f"<u{width}")
+    if vocabulary > 1 << 16:
+        raise BadValue(f"a vocabulary of {vocabulary} needs ids of 32 bits, which {path} does not hold")
+    return raw.view("<u2")
+
+
 def _ids(path: Path, vocabulary: int) -> Array:
-    tokens = np.load(path, mmap_mode="r", allow_pickle=False)
+    is_raw = path.suffix.lower() == ".bin"
+    tokens = _raw_ids(path, vocabulary) if is_raw else np.load(path, mmap_mode="r", allow_pickle=False)
     if not isinstance(tokens, np.ndarray):
         tokens.close()
         raise BadValue(f"{path} is an .npz archive; save the token ids with numpy.save")

@@ -14,7 +14,8 @@ from mesh.kernels.core.tensor import Tensor
 from mesh.kernels.nn.columns import Batch
 from mesh.kernels.nn.cross_entropy import PARTIAL_ROWS, mean_of_rows
 from mesh.program import Floats
-from mesh.views.data.inputs import as_numbers, check_ids, fit_shape
+from mesh.views.data.array_source import as_numbers
+from mesh.views.data.inputs import check_ids, fit_shape
 from mesh.views.engine.plan import Arena, Plan
 from mesh.views.model.model import Model
 from mesh.views.model.objective import Objective

@@ -17,7 +17,8 @@ from mesh.kernels.decode.selection import MAX_BEST, select
 from mesh.kernels.devices import open_backend
 from mesh.kernels.nn.cross_entropy import PARTIAL_ROWS, cross_entropy, mean_of_rows
 from mesh.program import Floats
-from mesh.views.data.inputs import as_numbers, check_ids
+from mesh.views.data.array_source import as_numbers
+from mesh.views.data.inputs import check_ids
 
 Box = Sequence[int] | None
 Origins = Sequence[Sequence[int]] | None

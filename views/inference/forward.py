@@ -12,6 +12,7 @@ from mesh.kernels.nn.columns import Batch
 from mesh.program import Floats
 from mesh.views.engine.plan import Arena, Plan
 from mesh.views.engine.tape import Tape
+from mesh.views.inference.metrics import Pairs
 from mesh.views.inference.scores import Score, mean_scores
 from mesh.views.model.model import Model
 from mesh.views.model.objective import Objective
@@ -32,8 +33,10 @@ class Inference:
         chunks = [download(self._backend, outputs)[:rows] for _, rows in self._sweep(tape, len(inputs))]
         return np.concatenate(chunks).reshape(len(inputs), -1)
 
-    def evaluate(self, weights: Tensor, test: ResidentData, objective: Objective) -> dict[str, float]:
-        """Each example counts once."""
+    def evaluate(
+        self, weights: Tensor, test: ResidentData, objective: Objective, pairs: Pairs | None = None
+    ) -> dict[str, float]:
+        """An Evaluation. Each example counts once."""
         tape, outputs = self._forward(weights, test.x)
         losses, scores = tape.plan.keep(objective.plan(tape, outputs, test.y)[0]), []
         for start, rows in self._sweep(tape, test.count):
@@ -41,6 +44,9 @@ class Inference:
             if self._model.features.is_classifier:
                 guesses = download(self._backend, outputs)[:rows].argmax(axis=-1).reshape(rows, -1)
                 hits = guesses == test.targets[start : start + rows]
+            if pairs is not None:
+                given = download(self._backend, outputs)[:rows].reshape(rows, -1)
+                pairs.append((given, test.targets[start : start + rows]))
             scores.append(Score(loss, int(hits.sum()), hits.size))
         return mean_scores(scores, test.count * objective.terms)
 

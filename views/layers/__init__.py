@@ -23,6 +23,8 @@ LAYERS: dict[str, type[Layer]] = {
     "dropout": activations.Dropout,
     "lanczos": images.Lanczos,
     "max_pool": images.MaxPool,
+    "avg_pool": images.AvgPool,
+    "global_avg_pool": images.GlobalAvgPool,
     "add": forks.Add,
     "cat": forks.Cat,
     "flatten": shapes.Flatten,

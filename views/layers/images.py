@@ -1,6 +1,7 @@
 """Layers that change an image's size and have no weights."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from mesh.errors import BadValue
 from mesh.kernels.core.tensor import Shape, Tensor
-from mesh.kernels.linalg.resampling import lanczos_taps, resample
+from mesh.kernels.linalg.resampling import Taps, lanczos_taps, mean_taps, resample
 from mesh.kernels.nn.pooling import pool, unpool
 from mesh.schema import Range
 from mesh.views.engine.tape import Edge, Tape, Value
@@ -17,7 +18,7 @@ from mesh.views.spec.features import Size
 
 
 @dataclass(frozen=True, kw_only=True)
-class MaxPool(Layer):
+class _Pool(Layer):
     is_transparent = True
     kernel: Size = 2
     #: None for the kernel's size.
@@ -28,6 +29,12 @@ class MaxPool(Layer):
             raise BadValue(f"its window {(self.kernel, self.kernel)} does not fit into {site.shape}")
         return self._output(site.shape)
 
+    def _output(self, shape: Shape) -> Shape:
+        return (*((side - self.kernel) // (self.stride or self.kernel) + 1 for side in shape[:2]), shape[2])
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaxPool(_Pool):
     def forward(self, tape: Tape, x: Value) -> Value:
         plan, shape = tape.plan, (tape.examples, *self._output(x.data.shape[1:]))
         sizes = *x.data.shape, *shape[1:3], self.kernel, self.stride or self.kernel
@@ -43,8 +50,25 @@ class MaxPool(Layer):
         )
         return tape.result(pick(x.data, winners), edge)
 
-    def _output(self, shape: Shape) -> Shape:
-        return (*((side - self.kernel) // (self.stride or self.kernel) + 1 for side in shape[:2]), shape[2])
+
+@dataclass(frozen=True, kw_only=True)
+class AvgPool(_Pool):
+    def forward(self, tape: Tape, x: Value) -> Value:
+        sides = zip(x.data.shape[1:3], self._output(x.data.shape[1:]), strict=False)
+        windows = [(*lengths, self.kernel, self.stride or self.kernel) for lengths in sides]
+        return _resampled(tape, x, mean_taps, windows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GlobalAvgPool(Layer):
+    is_transparent = True
+
+    def fit(self, site: Site) -> Shape:
+        return site.require_axes("height", "width", "channels")[2:]
+
+    def forward(self, tape: Tape, x: Value) -> Value:
+        windows = [(side, 1, side, 1) for side in x.data.shape[1:3]]
+        return _resampled(tape, x, mean_taps, windows, (tape.examples, x.data.shape[3]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,19 +87,30 @@ class Lanczos(Layer):
         return int(height * self.scale), int(width * self.scale), channels
 
     def forward(self, tape: Tape, x: Value) -> Value:
-        def along(images: Tensor, axis: int, backward: bool) -> Tensor:
-            lengths = x.data.shape[axis], int(x.data.shape[axis] * self.scale)
-            key = *lengths, self.a, backward
-            taps = tape.plan.arena.constant(
-                key, lambda backend: list(map(backend.upload, lanczos_taps(*key)))
-            )
-            outer, inner, length = images.shape[:axis], images.shape[axis + 1 :], lengths[not backward]
-            out = tape.plan.buffer(*outer, length, *inner)
-            sizes = math.prod(outer), images.shape[axis], length, math.prod(inner), taps[1].size
-            tape.plan.add(resample(images, *taps, out, *sizes))
-            return out
+        lengths = [(side, int(side * self.scale), self.a) for side in x.data.shape[1:3]]
+        return _resampled(tape, x, lanczos_taps, lengths)
 
-        def resize(images: Tensor) -> Tensor:
-            return along(along(images, 2, False), 1, False)
 
-        return tape.result(resize(x.data), Edge(x, resize, lambda g: along(along(g, 1, True), 2, True)))
+def _resampled(
+    tape: Tape, x: Value, taps_of: Callable[..., Taps], settings: Sequence[Shape], shape: Shape = ()
+) -> Value:
+    """Along the width, then the height. Each has the arguments of `taps_of`, its two lengths first."""
+
+    def along(images: Tensor, axis: int, backward: bool) -> Tensor:
+        key = *settings[axis - 1], backward
+        taps = tape.plan.arena.constant(
+            (taps_of, key), lambda backend: list(map(backend.upload, taps_of(*key)))
+        )
+        outer, inner, length = images.shape[:axis], images.shape[axis + 1 :], key[not backward]
+        out = tape.plan.buffer(*outer, length, *inner)
+        sizes = math.prod(outer), images.shape[axis], length, math.prod(inner), taps[1].size
+        tape.plan.add(resample(images, *taps, out, *sizes))
+        return out
+
+    whole = tape.examples, settings[0][1], settings[1][1], x.data.shape[3]
+
+    def resize(images: Tensor) -> Tensor:
+        return along(along(images, 2, False), 1, False).reshape(*(shape or whole))
+
+    edge = Edge(x, resize, lambda g: along(along(g.reshape(*whole), 1, True), 2, True))
+    return tape.result(resize(x.data), edge)

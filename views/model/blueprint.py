@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Annotated, Any, NamedTuple
 
 from mesh.errors import BadValue
@@ -20,6 +21,8 @@ class Placed(NamedTuple):
     type: str
     #: Its place in the job file, for messages.
     where: str
+    #: The layer whose output it takes, if `from` names one in place of the layer before it.
+    source: str = ""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,10 @@ def expand(tables: Sequence[dict[str, Any]]) -> list[Placed]:
             raise BadValue(f"a model may have at most {MAX_LAYERS} layers")
         names.add(placed.layer.name)
         result.append(placed)
+    used = {placed.source or getattr(placed.layer, "from_", "") for placed in result}
+    for placed, following in pairwise(result):
+        if following.source and placed.layer.name not in used:
+            raise BadValue(f"{placed.where}: nothing takes its output; name it in the `from` of a later add")
     return result
 
 
@@ -54,14 +61,15 @@ def _expand(
             raise BadValue(f"{where}.type is missing")
         kind, name = choose(keys.pop("type"), [*LAYERS, "repeat"], f"{where}.type"), keys["name"]
         keys["name"] = prefix + parse(str, name, f"{where}.name")
-        if "from" in keys and kind in ("add", "cat"):
+        if "from" in keys and kind != "repeat":
             if (source := str(keys["from"])) not in visible:
                 raise BadValue(
                     f"{where}.from names no earlier layer: {source[:60]!r}; {suggest(source, visible)}"
                 )
             keys["from"] = visible[source]
         if kind != "repeat":
-            yield Placed(parse(LAYERS[kind], keys, where), kind, f"{where} ({kind})")
+            branch = "" if kind in ("add", "cat") else keys.pop("from", "")
+            yield Placed(parse(LAYERS[kind], keys, where), kind, f"{where} ({kind})", branch)
             latest = keys["name"]
         elif nesting == _MAX_NESTING:
             raise BadValue(f"{where}: repeats may lie at most {_MAX_NESTING} deep")

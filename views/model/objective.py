@@ -7,8 +7,10 @@ import numpy as np
 from mesh.errors import BadValue
 from mesh.kernels.basic.batches import gather
 from mesh.kernels.core.tensor import Tensor
+from mesh.kernels.nn.class_weights import weigh_classes
 from mesh.kernels.nn.cross_entropy import cross_entropy
 from mesh.kernels.nn.losses import Loss, compare
+from mesh.program import Floats
 from mesh.views.data.datasets import Data, Examples
 from mesh.views.engine.tape import Tape
 from mesh.views.model.model import Model
@@ -17,9 +19,11 @@ _REARRANGING = ("flatten", "reshape", "linear", "max_pool")
 
 
 class Objective:
-    def __init__(self, loss: str, model: Model) -> None:
+    def __init__(self, loss: str, model: Model, class_weights: Floats | None = None) -> None:
+        """`class_weights` count in training alone."""
+        self.class_weights = class_weights
         self.model, self._loss = model, Loss.__members__.get(loss.upper())
-        self.is_cross_entropy = self._loss is None
+        self.is_plain_cross_entropy = self._loss is None and class_weights is None
         #: How many terms one example adds to the mean.
         self.terms = math.prod(model.output_shape[:-1]) if self._loss is None else model.outputs
         self.target_type = np.int32 if self._loss is None else np.float32
@@ -32,7 +36,7 @@ class Objective:
     def check(self, data: Data) -> None:
         shape, features = self.model.output_shape, data.features
         gives = f"the last layer gives shape {shape}"
-        labelled = [examples.y for examples in (data.train, data.test) if isinstance(examples, Examples)]
+        labelled = [examples.y for examples in data.sets if isinstance(examples, Examples)]
         if not labelled:
             if shape not in (one := (features.vocabulary,), every := (*features.shape, features.vocabulary)):
                 raise BadValue(f"{gives}, but the next token needs {one}, and every position's needs {every}")
@@ -65,6 +69,9 @@ class Objective:
         if self._loss is None:
             logits = outputs.reshape(losses.size, -1)
             plan.add(cross_entropy(logits, wanted, losses, gradient, cursor=cursor, each=self.terms))
+            if tape.training and (weights := self.class_weights) is not None:
+                table = plan.arena.constant("class weights", lambda backend: backend.upload(weights))
+                plan.add(weigh_classes(wanted, table, losses, gradient, *logits.shape, table.size))
         else:
             plan.add(compare(self._loss, outputs.reshape(examples, -1), wanted, cursor, losses, gradient))
         return losses, gradient

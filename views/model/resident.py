@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from mesh.errors import BadValue
 from mesh.kernels.core.backend import Array, Backend
 from mesh.kernels.core.tensor import Tensor
+from mesh.views.data.arrays import usable_memory
 from mesh.views.data.datasets import Examples
 from mesh.views.data.text import Stream
 from mesh.views.model.model import Model
@@ -46,4 +48,9 @@ def _resident(backend: Backend, array: Array) -> Tensor:
     """Data that would crowd a GPU's memory stays in the host's, and is read from there."""
     if array.nbytes <= backend.capacity // 2 or backend.name == "cpu":
         return backend.upload(array)
+    if array.nbytes > usable_memory() * 3 // 4:
+        raise BadValue(
+            f"the data set's {array.nbytes:,} bytes fit neither in the GPU nor in the host's memory, from "
+            "which a GPU would read them. A CPU peer, or a model.torch on any device, maps them from the disk"
+        )
     return backend.share(np.array(array))

@@ -57,6 +57,9 @@ class DataSet:
             return [tensor.index_select(0, rows.to(tensor.device)).contiguous() for tensor in self._held[0]]
         return (self.collate or default_collate)(self.examples(indices))
 
+    def part(self, indices: Array, name: str) -> "DataSet":
+        return DataSet(Subset(self._dataset, indices.tolist()), self.collate, name)
+
     def spread(self, most: int) -> Array:
         return np.unique(np.arange(most) * (self.count - 1) // (most - 1))
 

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from mesh.errors import BadValue
-from mesh.kernels.common.counter import shuffled_range
 from mesh.kernels.core.backend import Array
 from mesh.views.pytorch.datasets import Source, digest_of
 from mesh.views.pytorch.runtime import (
@@ -19,14 +17,12 @@ from mesh.views.pytorch.runtime import (
     threads_set_to,
 )
 from mesh.views.pytorch.workers import Fetched, Workers
-from mesh.views.training.schedule import BatchSchedule, Cursor
+from mesh.views.training.schedule import BatchSchedule, Cursor, shuffled_indices
 
 #: Takes the epoch and a seeded generator, and returns that epoch's indices.
 Sampler = Callable[[int, torch.Generator], Iterable[int]]
 
-_SHUFFLED_AT_ONCE = 1 << 14
 _STEPS_AHEAD = 2
-_shuffled_range = lru_cache(maxsize=4)(shuffled_range)
 
 
 class Feed:
@@ -104,16 +100,9 @@ class Feed:
             return source.fetch(indices)
 
     def indices(self, cursor: Cursor) -> Array:
-        key, first, end = cursor.shuffle_key, cursor.start, cursor.start + cursor.examples
-        size, count = _SHUFFLED_AT_ONCE, self.schedule.epoch_examples
         if self.order is not None:
-            return self.order[first:end]
-        return np.concatenate(
-            [
-                _shuffled_range(key, at, min(at + size, count), count)[max(first - at, 0) : end - at]
-                for at in range(first - first % size, end, size)
-            ]
-        )
+            return self.order[cursor.start : cursor.start + cursor.examples]
+        return shuffled_indices(cursor, self.schedule.epoch_examples)
 
     def _sample(self, epoch: int) -> Array:
         assert self._sampler and self.source

@@ -8,11 +8,27 @@ from typing import Annotated, Literal
 import numpy as np
 
 from mesh.program import Floats
-from mesh.schema import Range
+from mesh.schema import Range, added
 
 Size = Annotated[int, Range(1, 2**31 - 1)]
 #: Ids pass through float32.
 Vocabulary = Annotated[int, Range(0, 2**24)]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How a table's column becomes inputs: one for each of its categories, or else one number."""
+
+    #: The empty one stands for a gap.
+    categories: tuple[str, ...] = added(())
+    #: The number that stands for a gap.
+    fill: float = added(0.0)
+    #: Subtracted in float64, if the numbers would lose their differences in float32.
+    offset: float = added(0.0)
+
+    @property
+    def width(self) -> int:
+        return len(self.categories) or 1
 
 
 @dataclass(frozen=True)
@@ -37,6 +53,20 @@ class Features:
     #: If targets were standardised, each one's mean and deviation.
     target_mean: tuple[float, ...] = ()
     target_deviation: tuple[float, ...] = ()
+    #: One for each of `columns`. Without them, every cell must be a number.
+    encodings: tuple[Encoding, ...] = added(())
+    #: In place of `label`, a regression's several target columns.
+    labels: tuple[str, ...] = added(())
+    #: These three are as the job's keys. The last may also have been learned.
+    id: str = added("")
+    missing: tuple[str, ...] = added(())
+    decimal: str = added("")
+    #: If the table had no header, how many columns it had.
+    numbered_columns: int = added(0)
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return self.labels or (self.label,) * bool(self.label)
 
     def in_target_units(self, outputs: Floats) -> Floats:
         if not self.target_mean:

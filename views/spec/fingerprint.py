@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 from mesh.kernels import NUMERICS_VERSION
 from mesh.program import Floats
-from mesh.schema import changed_fields
-from mesh.views.spec.job import Job
+from mesh.schema import changed_fields, plain
+from mesh.views.spec.job import Job, ValidationSpec
 
 THREADS_KEY = "--threads"
 DEVICE_KEY = "the device kind"
@@ -74,6 +74,11 @@ def exact_part(precision: str) -> dict[str, str]:
     return {"exact mode": f"{precision}, version 1"}
 
 
+def validation_part(spec: ValidationSpec, every: int, data_digest: str) -> dict[str, str]:
+    part = {f"validation.{key}": str(value) for key, value in changed_fields(spec).items()}
+    return part | {"validation.every": str(every), "data.validation": data_digest}
+
+
 def changed_sources(sources: Mapping[str, str], stored: Mapping[str, str]) -> list[str]:
     """The keys of those files that a stored fingerprint has with another digest."""
     return [key for key, digest in _source_part(sources).items() if stored.get(key, digest) != digest]
@@ -91,6 +96,10 @@ def _job_part(job: Job) -> dict[str, str]:
         part["precision"] = f"{job.precision}, version 1"
     if job.drop_last:
         part["drop_last"] = True
+    if job.data.augment:
+        part["data.augment"] = json.dumps(plain(job.data.augment))
+    if job.model.class_weights:
+        part["model.class_weights"] = json.dumps(job.model.class_weights, sort_keys=True)
     if job.decay_steps:
         part["optimizer.decay_steps"] = job.decay_steps
     return {key: str(value) for key, value in part.items()}

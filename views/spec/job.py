@@ -17,9 +17,14 @@ DEFAULT_SHARDS = 4
 _DECAYING = ("cosine", "linear")
 Precision = Literal["fp32", "fixed16"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+_FOR_DATA_SETS = {"train", "test", "validation", "classes", "collate", "workers"}
 _LOSSES = ("cross_entropy", "mse", "mae", "bce", "bce_with_logits")
 
+Metric = Literal["loss", "accuracy", "auc", "f1", "mae", "rmse"]
+
 Fraction = Annotated[float, Range(0, 0.999999)]
+#: In a table without a header, a column's name is its number.
+Column = str | int
 
 
 def names_function(text: str) -> bool:
@@ -39,17 +44,28 @@ def _require_function(key: str, value: str, example: str) -> None:
 
 
 @dataclass(frozen=True)
+class Augmentation:
+    type: Literal["flip", "crop"]
+    #: How far a crop may move the picture.
+    pad: Annotated[int, Range(0, 1024)] = 0
+
+    def __post_init__(self) -> None:
+        if (self.type == "crop") != bool(self.pad):
+            raise BadValue("in data.augment, a crop needs `pad`, and a flip has none")
+
+
+@dataclass(frozen=True)
 class DataSpec:
     train: str
     test: str = ""
     #: For IDX images whose labels' file cannot be told from their own name.
     train_labels: str = ""
     test_labels: str = ""
-    label: str = ""
+    label: Column | Annotated[tuple[Column, ...], Range(1, 1 << 16)] = ""
     #: Whether the targets are classes, for a loss of the user's own.
     classes: bool = False
     #: A table's columns that are not inputs.
-    ignore: tuple[str, ...] = ()
+    ignore: tuple[Column, ...] = ()
     scale: Annotated[float, Range(-3e38, 3e38)] = 1.0
     standardize: bool = False
     standardize_targets: bool = False
@@ -61,6 +77,39 @@ class DataSpec:
     #: For a PyTorch data set, the function that makes a batch of a list of examples.
     collate: str = added("")
     workers: Annotated[int, Range(0, MAX_WORKERS)] = added(0)
+    #: A share of the training set, or a file.
+    validation: Annotated[float, Range(0, 0.9)] | str = added("")
+    #: The column that is carried through to predictions.
+    id: Column = added("")
+    #: None to expect a header, but refuse one that looks like data.
+    header: bool | None = added(None)
+    #: Columns that are categories, whatever they look like.
+    categories: tuple[Column, ...] = added(())
+    #: More ways in which the table spells a gap.
+    missing: tuple[str, ...] = added(())
+    decimal: Literal["", ".", ","] = added("")
+    #: Whether classes that differ only in letter case are distinct. None to go by their length.
+    match_case: bool | None = added(None)
+    #: The height and width of a folder's pictures.
+    size: Annotated[tuple[Annotated[int, Range(1, 4096)], ...], Range(2, 2)] = added(())
+    augment: Annotated[tuple[Augmentation, ...], Range(0, 16)] = added(())
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        given = self.label if isinstance(self.label, tuple) else (self.label,)
+        return tuple(filter(None, map(str, given)))
+
+    @property
+    def has_held_out(self) -> bool:
+        return bool(self.test or self.validation or (self.context and self.holdout))
+
+    @property
+    def validation_file(self) -> str:
+        return self.validation if isinstance(self.validation, str) else ""
+
+    @property
+    def validation_share(self) -> float:
+        return 0.0 if isinstance(self.validation, str) else self.validation
 
     def __post_init__(self) -> None:
         _require_function("data.collate", self.collate, "data.py:pad")
@@ -70,11 +119,10 @@ class DataSpec:
             raise BadValue(
                 "data.holdout is for text, which needs data.context; else name a file in data.test"
             )
-        if self.test and names_function(self.test) != names_function(self.train):
-            raise BadValue("data.train and data.test must both be files, or both be functions")
-        if names_function(self.train) and (
-            extra := changed_fields(self).keys() - {"train", "test", "classes", "collate", "workers"}
-        ):
+        for key, other in (("test", self.test), ("validation", self.validation_file)):
+            if other and names_function(other) != names_function(self.train):
+                raise BadValue(f"data.train and data.{key} must both be files, or both be functions")
+        if names_function(self.train) and (extra := changed_fields(self).keys() - _FOR_DATA_SETS):
             raise BadValue(f"data.{min(extra)} is for files; a data set's examples are taken as they are")
 
 
@@ -91,6 +139,8 @@ class ModelSpec:
     check: bool = added(True)
     #: Whether a PyTorch model runs in exact mode.
     exact: bool = added(False)
+    #: What each class's examples count in the training loss.
+    class_weights: Literal["balanced"] | dict[str, Annotated[float, Range(1e-9, 1e9)]] | None = added(None)
 
     def __post_init__(self) -> None:
         if bool(self.layers) == bool(self.torch):
@@ -104,6 +154,8 @@ class ModelSpec:
             raise BadValue(
                 "a loss of your own needs model.torch" if self.check else "model.check needs model.torch"
             )
+        if self.class_weights and self.loss != "cross_entropy":
+            raise BadValue("model.class_weights needs the loss cross_entropy, with an output for each class")
 
 
 @dataclass(frozen=True)
@@ -150,6 +202,15 @@ class OptimizerSpec:
 
 
 @dataclass(frozen=True)
+class ValidationSpec:
+    #: Steps; by default, those of an epoch.
+    every: Annotated[int, Range(1, 1 << 50)] | None = None
+    metric: Metric = "loss"
+    #: Training stops after so many validations with no gain.
+    patience: Annotated[int, Range(1, 1 << 30)] | None = None
+
+
+@dataclass(frozen=True)
 class Job:
     data: DataSpec
     model: ModelSpec
@@ -163,8 +224,15 @@ class Job:
     drop_last: bool = added(False)
     #: Of products and convolutions.
     precision: Precision = added("fp32")
+    validation: ValidationSpec = added(ValidationSpec())
 
     def __post_init__(self) -> None:
+        if self.validation != ValidationSpec() and not self.data.validation:
+            raise BadValue("[validation] needs data.validation: a share of the training set, or a file")
+        if self.data.context and (self.model.class_weights or self.data.augment):
+            raise BadValue("model.class_weights and data.augment are not for a language model")
+        if self.is_classifier and len(self.data.labels) > 1:
+            raise BadValue("a classifier has one column in data.label; only a regression has several")
         if self.precision != "fp32" and self.model.torch and not self.model.exact:
             raise BadValue(f"for model.torch, the precision {self.precision} needs model.exact = true")
         if self.epochs and self.steps is not None:
@@ -232,12 +300,17 @@ def read_job_text(path: Path) -> bytes:
 
 def read_job(path: Path, text: bytes | None = None) -> Job:
     """`text` stands for the file's contents."""
-    text = read_job_text(path) if text is None else text
+    tables = read_tables(path, read_job_text(path) if text is None else text)
     try:
-        if len(text) > MAX_JOB_BYTES:
-            raise BadValue(f"a job file may have at most {MAX_JOB_BYTES} bytes")
-        return parse(Job, tomllib.loads(text.decode("utf-8-sig")))
-    except (ValueError, RecursionError) as error:
-        raise BadValue(f"{path} is not a TOML file in UTF-8: {error}") from error
+        return parse(Job, tables)
     except BadValue as error:
         raise BadValue(f"{path}: {error}") from error
+
+
+def read_tables(path: Path, text: bytes) -> dict[str, Any]:
+    if len(text) > MAX_JOB_BYTES:
+        raise BadValue(f"{path}: a job file may have at most {MAX_JOB_BYTES} bytes")
+    try:
+        return tomllib.loads(text.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise BadValue(f"{path} is not a TOML file in UTF-8: {error}") from error

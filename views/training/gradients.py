@@ -11,7 +11,7 @@ from mesh.program import Floats, Ready
 from mesh.tree import Span, additions, children
 from mesh.views.engine.parameters import Parameters
 from mesh.views.engine.plan import Arena, Plan
-from mesh.views.training.schedule import BatchSchedule
+from mesh.views.training.schedule import BatchSchedule, Cursor
 
 Vectors = tuple[Tensor, ...]
 
@@ -88,6 +88,9 @@ class GradientSource(Protocol):
 
     def plan_total(self, plan: Plan, cursor: Tensor, state: Tensor) -> Tensor | None:
         """Plan `total` for the batch at `cursor`, if one pass of our own kernels can compute it."""
+
+    def batch_weight(self, cursor: Cursor) -> float | None:
+        """What the batch's summed loss is divided by, if its labels say so before it is computed."""
 
     def check(self) -> None:
         """Raise BadValue if training has changed something that the state does not hold."""

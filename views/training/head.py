@@ -22,7 +22,7 @@ _LEAST_BYTES = 128 << 20
 def stretch_rows(tape: Tape, objective: Objective) -> int:
     """How many rows to take at a time, or 0 if the logits are small, or come from another kind of layer."""
     head = objective.model.layers[-1]
-    if type(head) is not Dense or not objective.is_cross_entropy:
+    if type(head) is not Dense or objective.model.placed[-1].source or not objective.is_plain_cross_entropy:
         return 0
     most_bytes = max(_LEAST_BYTES, tape.plan.arena.backend.pass_bytes // 16)
     rows = max(1, most_bytes // (4 * head.units * BLOCK)) * BLOCK

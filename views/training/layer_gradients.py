@@ -1,5 +1,6 @@
 """The gradient source for a job file's layers."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 
@@ -21,7 +22,7 @@ from mesh.views.spec.fingerprint import network_fingerprint
 from mesh.views.spec.job import Job
 from mesh.views.training.gradients import Vectors, Workspace
 from mesh.views.training.passes import plan_pass, stages
-from mesh.views.training.schedule import BatchSchedule
+from mesh.views.training.schedule import BatchSchedule, Cursor, shuffled_indices
 
 
 class LayerGradients:
@@ -57,7 +58,10 @@ class LayerGradients:
 
     def fingerprint(self) -> dict[str, str]:
         parameters = self._model.parameters
-        layers = [{"type": placed.type, **changed_fields(placed.layer)} for placed in self._model.placed]
+        layers = [
+            {"type": kind, **changed_fields(layer), **({"from": source} if source else {})}
+            for layer, kind, _, source in self._model.placed
+        ]
         frozen = set(parameters.names or ()) - parameters.trained - parameters.tracked
         weights = self._initial(0) if self._job.model.weights else None
         return network_fingerprint(
@@ -88,6 +92,12 @@ class LayerGradients:
         out: Tensor = self.workspace.vector(0)
         self._plan(plan, cursor, self._schedule.shards, state, out, ())
         return out
+
+    def batch_weight(self, cursor: Cursor) -> float | None:
+        if (weights := self._objective.class_weights) is None:
+            return None
+        chosen = shuffled_indices(cursor, self.epoch_examples)
+        return math.fsum(weights[self.train.targets[chosen, 0]].tolist())
 
     def check(self) -> None:
         """Layers keep nothing outside the state."""

@@ -1,35 +1,48 @@
 """Put together the program for a job file's layers."""
 
-from functools import cache
+from functools import cache, partial
 
 from mesh.errors import BadValue
 from mesh.kernels import OutOfMemory
 from mesh.kernels.core.backend import Backend
 from mesh.program import Floats
-from mesh.views.data.datasets import Data
+from mesh.views.data.classes import class_weights
+from mesh.views.data.datasets import Data, Examples
 from mesh.views.inference.forward import Inference
+from mesh.views.inference.metrics import Pairs
 from mesh.views.model.model import Model
 from mesh.views.model.objective import Objective
-from mesh.views.model.resident import place
+from mesh.views.model.resident import ResidentData, place
 from mesh.views.spec.card import card_of
 from mesh.views.spec.job import Job
 from mesh.views.training.footprint import TooLarge, require_room
 from mesh.views.training.layer_gradients import LayerGradients
 from mesh.views.training.trainer import Trainer
 from mesh.views.training.updater import Updater
+from mesh.views.training.validation import add_validation
 
 
 def network_program(job: Job, data: Data, backend: Backend, pretrained: dict[str, Floats]) -> Trainer:
-    model = Model(job.model, data.features, job.optimizer.no_decay, job.precision)
+    model = Model(job.model, data.features, job.optimizer.no_decay, job.precision, job.data.augment)
     if not model.parameters.trained:
         raise BadValue("model.layers has nothing to train; add a dense layer, or freeze less")
     objective = Objective(job.model.loss, model)
     objective.check(data)
+    if job.model.class_weights:
+        assert isinstance(data.train, Examples)
+        weights = class_weights(job.model.class_weights, data.train.y, data.features.classes, model.outputs)
+        objective = Objective(job.model.loss, model, weights)
     source = LayerGradients(job, objective, data, backend, pretrained)
     try:
         require_room(job, source)
         updater = Updater(job.in_steps(source.epoch_examples), source.workspace, source.terms)
-        return Trainer(job, source, updater, LayerServing(job, objective, data, backend, updater))
+        serving = LayerServing(job, objective, data, backend, updater)
+        trainer = Trainer(job, source, updater, serving)
+        if data.validation:
+            evaluate = partial(serving.evaluate_on, place(backend, data.validation, model, each_once=True))
+            epoch_steps, digest = trainer.schedule.epoch_steps, data.digest(data.validation)
+            add_validation(trainer, job, epoch_steps, digest, evaluate).require_metric()
+        return trainer
     except OutOfMemory as error:
         advice = "" if isinstance(error, TooLarge) else "; shrink it or the batch, or use more shards"
         raise OutOfMemory(
@@ -52,7 +65,10 @@ class LayerServing:
 
     def evaluate(self) -> dict[str, float]:
         test = self._test()
-        return self._inference.evaluate(self._updater.state, test, self._objective) if test else {}
+        return self.evaluate_on(test, None) if test else {}
+
+    def evaluate_on(self, examples: ResidentData, pairs: Pairs | None) -> dict[str, float]:
+        return self._inference.evaluate(self._updater.state, examples, self._objective, pairs)
 
     def weights(self) -> dict[str, Floats]:
         flat = self._updater.state.narrow(0, 0, self._parameters.size)

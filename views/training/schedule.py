@@ -3,12 +3,16 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from mesh.kernels.common.counter import derive_key, draw_once
+import numpy as np
+
+from mesh.kernels.common.counter import derive_key, draw_once, shuffled_range
+from mesh.kernels.core.backend import Array
 from mesh.tree import share
 from mesh.views.engine.parameters import NOISE_STREAM, SHUFFLE_STREAM
 from mesh.views.spec.job import epoch_steps
 
-_key = lru_cache(maxsize=4)(derive_key)
+_SHUFFLED_AT_ONCE = 1 << 14
+_key, _shuffled_range = lru_cache(maxsize=4)(derive_key), lru_cache(maxsize=4)(shuffled_range)
 
 
 class Cursor(NamedTuple):
@@ -18,6 +22,22 @@ class Cursor(NamedTuple):
     start: int
     examples: int
     noise_key: int
+
+
+def shuffled_indices(cursor: Cursor, count: int) -> Array:
+    """The cursor's examples, out of so many."""
+    key, first, end, size = (
+        cursor.shuffle_key,
+        cursor.start,
+        cursor.start + cursor.examples,
+        _SHUFFLED_AT_ONCE,
+    )
+    return np.concatenate(
+        [
+            _shuffled_range(key, at, min(at + size, count), count)[max(first - at, 0) : end - at]
+            for at in range(first - first % size, end, size)
+        ]
+    )
 
 
 class BatchSchedule(NamedTuple):

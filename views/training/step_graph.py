@@ -62,6 +62,7 @@ class StepGraph:
 
     def _write_script(self, schedule: BatchSchedule, step: int, count: int, rate: float) -> Array:
         done, cursors = step - schedule.first_step, enumerate(map(schedule.at, range(step, step + count)))
-        steps = [(c, self._updater.scalars(rate, done + slot, slot, c.examples)) for slot, c in cursors]
+        scalars, weight = self._updater.scalars, self._source.batch_weight
+        steps = [(c, scalars(rate, done + slot, slot, c.examples, weight(c))) for slot, c in cursors]
         with np.errstate(over="ignore"):
             return np.concatenate([[0], np.array(steps, _ARGUMENTS).view(np.int64)])

@@ -7,7 +7,7 @@ import numpy as np
 
 from mesh.kernels.core.backend import download
 from mesh.page import LOSS_RING, ViewPage
-from mesh.program import Floats, Piece, Ready, reduce_on_host
+from mesh.program import Floats, Piece, Ready, Validating, reduce_on_host
 from mesh.tree import Span
 from mesh.views.spec.job import Job
 from mesh.views.spec.workload import Serving
@@ -26,6 +26,7 @@ class Trainer:
 
     reduce = staticmethod(reduce_on_host)
     fused_loop = None
+    validator: Validating | None = None
 
     def __init__(self, job: Job, source: GradientSource, updater: Updater, serving: Serving | None) -> None:
         self.job = job.in_steps(source.epoch_examples)
@@ -95,9 +96,10 @@ class Trainer:
         self._updater.load(state)
 
     def _update(self, step: int, slot: int, gradients: Vectors, weight: Floats | None) -> None:
-        done, examples = step - self.schedule.first_step, self.schedule.at(step).examples
-        count = None if weight is None else float(weight[0])
-        self._updater.apply(gradients, self._updater.scalars(self.page.lr, done, slot, examples, count))
+        done, cursor = step - self.schedule.first_step, self.schedule.at(step)
+        count = self.source.batch_weight(cursor) if weight is None else float(weight[0])
+        scalars = self._updater.scalars(self.page.lr, done, slot, cursor.examples, count)
+        self._updater.apply(gradients, scalars)
 
     def _commit(self, step: int, count: int) -> int:
         losses, self._has_stepped = self._updater.commit(count), True

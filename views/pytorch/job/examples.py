@@ -1,7 +1,8 @@
 """A job's batches for a PyTorch model, from its files or from its data sets."""
 
 import hashlib
-from collections.abc import Mapping
+import random
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,21 +10,29 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from mesh.errors import BadValue
+from mesh.kernels.basic.augmentation import augment_on_host
 from mesh.kernels.core.backend import Array
 from mesh.views.data.datasets import Examples
 from mesh.views.data.text import Stream
 from mesh.views.pytorch.datasets import SAMPLED_EXAMPLES, DataSet
 from mesh.views.pytorch.nested import named_tensors, raw_bytes
 from mesh.views.spec.features import Features
+from mesh.views.spec.job import Augmentation
 
 _LABEL_KEYS = "labels", "label"
 
 
 class FromFiles:
     def __init__(
-        self, examples: Examples | Stream, features: Features, target_shape: tuple[int, ...], each_once: bool
+        self,
+        examples: Examples | Stream,
+        features: Features,
+        target_shape: tuple[int, ...],
+        each_once: bool,
+        augmentations: Sequence[Augmentation] = (),
     ) -> None:
         """With `each_once`, a stream's examples do not overlap."""
+        self._augmentations = augmentations
         self._features, self.is_stream, self._target_shape = (
             features,
             isinstance(examples, Stream),
@@ -39,6 +48,12 @@ class FromFiles:
 
     def fetch(self, indices: Array) -> list[torch.Tensor]:
         x, y = as_inputs(self._examples.x[indices], self._features), self._examples.y[indices]
+        if self._augmentations:
+            # The feed has just seeded the generators with the shard's key.
+            images, key = x.permute(0, 2, 3, 1).numpy(), random.getrandbits(63)
+            for stream, step in enumerate(self._augmentations):
+                images = augment_on_host(images, key, 0, stream, step.pad)
+            x.copy_(torch.from_numpy(images).permute(0, 3, 1, 2))
         if not self._features.is_classifier:
             return [x, torch.tensor(y)]
         return [x, torch.tensor((y if self.is_stream else y[:, 0]).astype(np.int64))]
@@ -54,6 +69,8 @@ class TorchData(NamedTuple):
     train: FromFiles | DataSet
     test: FromFiles | DataSet | None
     digest: str
+    validation: FromFiles | DataSet | None = None
+    validation_digest: str = ""
 
 
 def inputs_and_targets(batch: Any) -> tuple[Any, Any]:

@@ -16,7 +16,7 @@ from mesh.views.pytorch.job.tensors import ModuleTensors
 from mesh.views.pytorch.losses import ShardLoss
 from mesh.views.pytorch.tensors import copy_all
 from mesh.views.training.gradients import Workspace
-from mesh.views.training.schedule import BatchSchedule
+from mesh.views.training.schedule import BatchSchedule, Cursor
 
 
 class TorchGradients:
@@ -59,6 +59,9 @@ class TorchGradients:
 
     def plan_total(self, plan: Plan, cursor: Tensor, state: Tensor) -> None:
         """PyTorch launches its own kernels."""
+
+    def batch_weight(self, cursor: Cursor) -> None:
+        """It travels with the gradients."""
 
     def check(self) -> None:
         self._tensors.check_constants()

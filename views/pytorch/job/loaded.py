@@ -5,12 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from mesh.errors import BadValue
-from mesh.views.data.datasets import load_data
+from mesh.views.data.datasets import load_data, split
+from mesh.views.inference.metrics import Pairs
 from mesh.views.pytorch.code import Code
-from mesh.views.pytorch.datasets import DataSet
+from mesh.views.pytorch.datasets import DataSet, Source
 from mesh.views.pytorch.feed import Feed
 from mesh.views.pytorch.job.examples import FromFiles, TorchData, features_of, sample_digest
 from mesh.views.pytorch.job.module import INFERENCE_ROWS, UserModule
@@ -25,7 +27,7 @@ from mesh.views.pytorch.trial import Trial
 from mesh.views.pytorch.weights import adopt
 from mesh.views.pytorch.workers import Workers
 from mesh.views.spec.fingerprint import CORRECTED_KEY, pytorch_fingerprint
-from mesh.views.spec.job import Job, names_function
+from mesh.views.spec.job import DataSpec, Job, names_function
 from mesh.views.spec.saved import read_weights
 from mesh.views.training.schedule import BatchSchedule
 
@@ -37,7 +39,7 @@ class LoadedJob:
         self, job: Job, folder: Path, runtime: Runtime, stored: Mapping[str, str] | None = None
     ) -> None:
         """With the fingerprint of a `stored` run, it is only to read that run's weights, and is not tried."""
-        self.code, self.runtime = Code(folder, job.exact), runtime
+        self.code, self.runtime, self._seed = Code(folder, job.exact), runtime, job.seed
         self.user = user = UserModule(
             job.model, job.seed, self.code, runtime, stored is None or CORRECTED_KEY in stored
         )
@@ -48,7 +50,7 @@ class LoadedJob:
             adopt(user.models, read_weights(folder / Path(job.model.weights).expanduser()), strict=False)
         self._workers: Workers | None = None
         self.data = data = self._open_data(job, folder)
-        self.job, self.objective = job.in_steps(data.train.count), Objective(job.model.loss, user)
+        self.job, self.objective = job.in_steps(data.train.count), Objective(job.model, user)
         schedule = BatchSchedule(job.seed, job.batch, data.train.count, job.shards, 0, job.drop_last)
         self.feed = Feed(data.train, schedule, runtime, self._workers)
         self._test_rows = schedule.rows if data.features.inputs == "compound" else INFERENCE_ROWS
@@ -75,8 +77,8 @@ class LoadedJob:
         """The Loss, for a batch on the host."""
         return self.objective(to_device(batch, self.runtime.device), self.feed.schedule.shards == 1)
 
-    def evaluate(self) -> dict[str, float]:
-        return self.objective.evaluate(self.data.test, self._test_rows) if self.data.test else {}
+    def evaluate(self, source: Source | None, pairs: Pairs | None = None) -> dict[str, float]:
+        return self.objective.evaluate(source, self._test_rows, None, pairs) if source else {}
 
     def require_additive(self) -> None:
         if self.job.model.check:
@@ -101,7 +103,7 @@ class LoadedJob:
         )
 
     def _try_the_rest(self) -> None:
-        """Meet now, and not hours into a run, an epoch's short last batch and the test set's two ends."""
+        """Meet now, and not hours into a run, an epoch's short last batch and the other sets' two ends."""
         self.require_additive()
         buffers, last = Buffers(self._homes), self.feed.schedule.epoch_steps - 1
         if (cursor := self.feed.cursor(last, 0)).examples < self.feed.cursor(0, 0).examples:
@@ -110,27 +112,41 @@ class LoadedJob:
                     ShardLoss.of(self.loss(self.feed.take(last, 0)[0]), cursor.examples)
             except BadValue as error:
                 raise BadValue(f"{error}. drop_last = true leaves out an epoch's short last batch") from error
-        if test := self.data.test:
+        for test in filter(None, (self.data.validation, self.data.test)):
             self.objective.evaluate(test, 2, range(0, test.count, max(test.count - 2, 2)))
         buffers.restore()
 
     def _open_data(self, job: Job, folder: Path) -> TorchData:
-        if not names_function(job.data.train):
-            data = load_data(job.data, folder, job.is_classifier)
-            train = FromFiles(data.train, data.features, data.target_shape, each_once=False)
-            test = (
-                FromFiles(data.test, data.features, data.target_shape, each_once=True) if data.test else None
+        spec = job.data
+        if not names_function(spec.train):
+            data = load_data(spec, folder, job.is_classifier)
+            train = FromFiles(data.train, data.features, data.target_shape, False, spec.augment)
+            test, validation = (
+                FromFiles(examples, data.features, data.target_shape, each_once=True) if examples else None
+                for examples in (data.test, data.validation)
             )
-            return TorchData(data.features, train, test, data.digest())
-        collate = self.code.function(job.data.collate) if job.data.collate else None
-
-        def dataset(reference: str, key: str) -> DataSet:
-            make = self.code.function(reference)
-            self.runtime.seed(job.seed)
-            return DataSet(make(), collate, key)
-
+            digest = data.digest(data.validation) if validation else ""
+            return TorchData(data.features, train, test, data.digest(), validation, digest)
         with self.code.running("loading the data set"):
-            held_out = dataset(job.data.test, "data.test") if job.data.test else None
-            given = dataset(job.data.train, "data.train")
-            self._workers = Workers(given, job.data.workers) if job.data.workers else None
-            return TorchData(features_of(given, job.is_classifier), given, held_out, sample_digest(given))
+            held_out = self.dataset(spec, spec.test, "data.test") if spec.test else None
+            judged = (
+                self.dataset(spec, spec.validation_file, "data.validation") if spec.validation_file else None
+            )
+            given = self.dataset(spec, spec.train, "data.train")
+            if spec.validation_share:
+                kept, held = split(np.zeros(given.count), spec.validation_share)
+                given, judged = given.part(kept, given.name), given.part(held, "data.validation")
+            self._workers = Workers(given, spec.workers) if spec.workers else None
+            result = TorchData(features_of(given, job.is_classifier), given, held_out, sample_digest(given))
+            if judged is None:
+                return result
+            self.runtime.seed(job.seed)
+            return result._replace(validation=judged, validation_digest=judged.content_digest())
+
+    def dataset(self, spec: DataSpec, reference: str, name: str) -> DataSet:
+        collate, make = (
+            self.code.function(spec.collate) if spec.collate else None,
+            self.code.function(reference),
+        )
+        self.runtime.seed(self._seed)
+        return DataSet(make(), collate, name)

@@ -9,11 +9,14 @@ import torch
 from torch.nn import functional
 
 from mesh.errors import BadValue
+from mesh.views.inference.metrics import Pairs
 from mesh.views.pytorch.datasets import Source
 from mesh.views.pytorch.job.examples import inputs_and_targets, without_labels
 from mesh.views.pytorch.job.module import UserModule
 from mesh.views.pytorch.losses import IGNORED_LABEL, ModelLoss, ShardLoss
 from mesh.views.pytorch.nested import named_tensors, to_device
+from mesh.views.pytorch.weights import to_array
+from mesh.views.spec.job import ModelSpec
 
 _BY_ELEMENT: dict[str, Callable[..., torch.Tensor]] = {
     "mse": functional.mse_loss,
@@ -26,9 +29,11 @@ _BY_ELEMENT: dict[str, Callable[..., torch.Tensor]] = {
 class Objective:
     """A Loss for batches on the device. `survey` sets the fields, from all the data."""
 
-    def __init__(self, name: str, user: UserModule) -> None:
-        self.name, self._user = name, user
-        self.model_loss = ModelLoss(user.module) if name == "model" else None
+    def __init__(self, spec: ModelSpec, user: UserModule) -> None:
+        self.spec, self.name, self._user = spec, spec.loss, user
+        self.model_loss = ModelLoss(user.module) if spec.loss == "model" else None
+        #: They count in training alone.
+        self.class_weights: torch.Tensor | None = None
         #: Terms are counted in units of the first example's. Where all have as many, a shard so weighs
         #: exactly its examples, on which the bits of stored runs depend.
         self.unit = 1
@@ -38,15 +43,21 @@ class Objective:
 
     def __call__(self, batch: Any, is_whole: bool = False) -> Any:
         """A shard that `is_whole` batch needs no weight, and stored runs gave it none."""
-        return self._score(batch, is_whole)[0]
+        return self._score(batch, is_whole, self.class_weights)[0]
 
-    def evaluate(self, test: Source, rows: int, starts: range | None = None) -> dict[str, float]:
+    def evaluate(
+        self, test: Source, rows: int, starts: range | None = None, pairs: Pairs | None = None
+    ) -> dict[str, float]:
+        """With the other arguments given, an Evaluation."""
+
         def score(indices: Any) -> tuple[float, ...]:
             result, logits, labels = self._score(to_device(test.fetch(indices), self._user.runtime.device))
             loss = ShardLoss.of(result, len(indices))
             if not (count := float(loss.count)):
                 return 0, 0, 0, 0
-            if logits is None:
+            if pairs is not None and logits is not None:
+                self._add_pair(pairs, logits, labels)
+            if logits is None or self.name in _BY_ELEMENT:
                 return float(loss.total.detach()), count, 0, 0
             return (
                 float(loss.total.detach()),
@@ -65,8 +76,19 @@ class Objective:
             {"test_accuracy": right / guesses} if guesses else {}
         )
 
-    def _score(self, batch: Any, is_whole: bool = False) -> tuple[Any, torch.Tensor | None, Any]:
-        """What a Loss returns; and for a classifier, the logits with the classes last, and their labels."""
+    def _add_pair(self, pairs: Pairs, outputs: torch.Tensor, targets: torch.Tensor) -> None:
+        """Logits for every token or pixel would not fit in memory."""
+        if self.name in _BY_ELEMENT:
+            shape = (-1, 1) if self.is_collated and outputs.dim() > 2 else (len(outputs), -1)
+            pairs.append((to_array(outputs.float()).reshape(shape), to_array(targets.float()).reshape(shape)))
+        elif outputs.dim() == 2 and targets.dim() == 1:
+            labels = to_array(targets)
+            pairs.append((to_array(outputs.float())[labels >= 0], labels[labels >= 0]))
+
+    def _score(
+        self, batch: Any, is_whole: bool = False, class_weights: torch.Tensor | None = None
+    ) -> tuple[Any, torch.Tensor | None, Any]:
+        """What a Loss returns; and if known, the outputs, with any classes last, and their targets."""
         x, y = inputs_and_targets(batch)
         if self.model_loss:
             result, outputs = self.model_loss.with_outputs(batch)
@@ -79,15 +101,19 @@ class Objective:
                 f"{self.name} needs a tensor as target, which in a dict is `labels`; or name your own loss"
             )
         if self.name != "cross_entropy":
-            mean = _BY_ELEMENT[self.name](outputs, self._like(outputs, y).to(outputs.dtype))
+            mean = _BY_ELEMENT[self.name](outputs, wanted := self._like(outputs, y).to(outputs.dtype))
             count = y.numel() / self.unit if self.is_collated else len(y)
-            return (mean * count, count), None, None
+            return (mean * count, count), outputs, wanted
         if y.is_floating_point() and outputs.dim() == 2 and y.shape == outputs.shape:
             return functional.cross_entropy(outputs, y.to(outputs.dtype)), outputs, y.argmax(1)
         logits = outputs.movedim(1, -1) if self.has_classes_first else outputs
         labels = self.labels(y, outputs.dim())
         if logits.shape[:-1] != labels.shape:
             raise _misfit(outputs, y)
+        if class_weights is not None:
+            rows, wanted = logits.flatten(0, -2), labels.flatten()
+            total = functional.cross_entropy(rows, wanted, class_weights.to(rows.dtype), reduction="sum")
+            return (total, class_weights[wanted[wanted != IGNORED_LABEL]].sum()), logits, labels
         mean = functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
         weight = (labels != IGNORED_LABEL).sum() / self.unit
         weight = (weight > 0) * len(labels) if is_whole else weight

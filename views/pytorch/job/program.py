@@ -2,6 +2,8 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -10,8 +12,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from mesh.errors import BadValue
+from mesh.kernels.core.backend import Backend
 from mesh.kernels.devices import open_backend
 from mesh.program import Floats
+from mesh.views.data.datasets import read_examples, require_same_features
+from mesh.views.inference.metrics import Evaluation, Pairs
+from mesh.views.pytorch.datasets import DataSet, Source
+from mesh.views.pytorch.job.examples import FromFiles
 from mesh.views.pytorch.job.gradients import TorchGradients
 from mesh.views.pytorch.job.loaded import SKIP_ADVICE, LoadedJob
 from mesh.views.pytorch.job.module import LOSS_PREFIX
@@ -19,10 +26,15 @@ from mesh.views.pytorch.loop.extras import is_stateful
 from mesh.views.pytorch.loop.program import LoopProgram
 from mesh.views.pytorch.loop.state import LoopState
 from mesh.views.pytorch.runtime import Runtime, choose_device
+from mesh.views.pytorch.weights import adopt
 from mesh.views.spec.card import card_of
-from mesh.views.spec.job import Job
+from mesh.views.spec.features import Features
+from mesh.views.spec.fingerprint import THREADS_KEY
+from mesh.views.spec.job import Job, names_function
+from mesh.views.spec.saved import read_weights
 from mesh.views.training.trainer import Trainer
 from mesh.views.training.updater import Updater
+from mesh.views.training.validation import add_validation
 
 if TYPE_CHECKING:
     from mesh.kernels.cuda.backend import CudaBackend
@@ -32,15 +44,50 @@ def pytorch_program(
     job: Job, folder: Path, device: str, threads: int, stored: Mapping[str, str] | None = None
 ) -> Trainer | LoopProgram:
     """See LoadedJob for `stored`."""
+    program: Trainer | LoopProgram
     if job.optimizer.torch:
-        runtime = Runtime(choose_device(device), threads, exact=job.exact)
-        return _with_their_optimizer(LoadedJob(job, folder, runtime, stored), job)
-    backend = open_backend(device)
-    runtime = Runtime(choose_device(backend.name), threads, backend.description, job.exact)
-    if backend.name == "cuda":
-        # One stream for PyTorch's launches and ours keeps them in order.
-        torch.cuda.set_stream(torch.cuda.ExternalStream(int(cast("CudaBackend", backend).stream)))
-    loaded = LoadedJob(job, folder, runtime, stored)
+        loaded = LoadedJob(job, folder, Runtime(choose_device(device), threads, exact=job.exact), stored)
+        program = _with_their_optimizer(loaded, job)
+    else:
+        backend = open_backend(device)
+        runtime = Runtime(choose_device(backend.name), threads, backend.description, job.exact)
+        if backend.name == "cuda":
+            # One stream for PyTorch's launches and ours keeps them in order.
+            torch.cuda.set_stream(torch.cuda.ExternalStream(int(cast("CudaBackend", backend).stream)))
+        program = _with_our_optimizer(loaded := LoadedJob(job, folder, runtime, stored), job, backend)
+    if loaded.data.validation:
+        evaluate = partial(cast(TorchServing, program.serving).evaluate_on, loaded.data.validation)
+        epoch_steps, digest = loaded.feed.schedule.epoch_steps, loaded.data.validation_digest
+        add_validation(program, job, epoch_steps, digest, evaluate).require_metric()
+    return program
+
+
+def stored_evaluation(
+    job: Job,
+    folder: Path,
+    stored: Mapping[str, str],
+    features: Features,
+    weights: Path,
+    data: Path | None,
+    device: str,
+) -> Evaluation:
+    """Of a stored run's weights: on `data`, or else on its test set, or else on its validation set."""
+    runtime = Runtime(choose_device(device), int(stored.get(THREADS_KEY, 1)), exact=job.exact)
+    loaded = LoadedJob(replace(job, model=replace(job.model, weights="")), folder, runtime, stored)
+    require_same_features(loaded.data.features, features, job.data)
+    adopt(loaded.user.models, read_weights(weights), strict=True)
+    train, source = loaded.data.train, loaded.data.test or loaded.data.validation
+    if data and names_function(str(data)) != isinstance(train, DataSet):
+        raise BadValue(f"{data} and {job.data.train} must both be files, or both be functions")
+    if data and isinstance(train, FromFiles):
+        source = FromFiles(read_examples(data, features), features, train.image_targets, each_once=True)
+    elif data:
+        with loaded.code.running("loading the data set"):
+            source = loaded.dataset(job.data, str(data.absolute()), data.name)
+    return partial(loaded.evaluate, source)
+
+
+def _with_our_optimizer(loaded: LoadedJob, job: Job, backend: Backend) -> Trainer:
     source = TorchGradients(loaded, backend)
     updater = Updater(loaded.job, source.workspace, source.terms)
 
@@ -69,8 +116,11 @@ class TorchServing:
         return self._loaded.user.predict(inputs, self.card.features)
 
     def evaluate(self) -> dict[str, float]:
+        return self.evaluate_on(self._loaded.data.test, None)
+
+    def evaluate_on(self, source: Source | None, pairs: Pairs | None) -> dict[str, float]:
         self._assign()
-        return self._loaded.evaluate()
+        return self._loaded.evaluate(source, pairs)
 
     def weights(self) -> dict[str, Floats]:
         self._assign()

@@ -10,6 +10,7 @@ from torch import nn
 
 from mesh.errors import BadValue
 from mesh.kernels.core.backend import Array
+from mesh.views.data.classes import class_weights
 from mesh.views.pytorch.datasets import DataSet
 from mesh.views.pytorch.job.examples import FromFiles, TorchData, inputs_and_targets, without_labels
 from mesh.views.pytorch.job.module import UserModule
@@ -41,7 +42,11 @@ def survey(objective: Objective, user: UserModule, data: TorchData, rows: int, s
                 objective.is_one_hot = all(_is_one_hot(labels) for _, labels in _targets(train, rows))
                 user.corrections += ["one-hot targets were read as their last column"] * objective.is_one_hot
             objective.unit = max(int((objective.labels(y[:1], outputs.dim()) != IGNORED_LABEL).sum()), 1)
-    for source, name in ((train, "data.train"), (data.test, "data.test")):
+    for source, name in (
+        (train, "data.train"),
+        (data.validation, "data.validation"),
+        (data.test, "data.test"),
+    ):
         if isinstance(source, FromFiles) and classes:
             _require_known(torch.tensor([int(source.targets.max())]), classes, name)
         elif isinstance(source, DataSet):
@@ -53,6 +58,21 @@ def survey(objective: Objective, user: UserModule, data: TorchData, rows: int, s
                     counts.update((labels != IGNORED_LABEL).reshape(len(labels), -1).sum(1).unique().tolist())
             if source is train and is_built_in and len(counts) > 1 and shards > 1:
                 user.corrections.append("shards were weighted by their examples, and not by their labels")
+    if given := objective.spec.class_weights:
+        if not classes or outputs is None:
+            raise BadValue("model.class_weights needs targets that are class indices, and not probabilities")
+        labels = _all_labels(objective, train, outputs.dim(), rows) if given == "balanced" else np.zeros(0)
+        weights = class_weights(given, labels, data.features.classes, classes)
+        objective.class_weights = torch.tensor(weights, device=user.runtime.device)
+
+
+def _all_labels(objective: Objective, train: FromFiles | DataSet, output_axes: int, rows: int) -> Array:
+    if isinstance(train, FromFiles):
+        return train.targets
+    batches = (train.fetch(np.arange(at, min(at + rows, train.count))) for at in range(0, train.count, rows))
+    parts = [objective.labels(inputs_and_targets(batch)[1], output_axes).flatten() for batch in batches]
+    labels: Array = torch.cat(parts).cpu().numpy()
+    return np.extract(labels >= 0, labels)
 
 
 def _first_outputs(objective: Objective, user: UserModule, batch: Any) -> tuple[torch.Tensor | None, bool]:

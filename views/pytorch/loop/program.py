@@ -9,7 +9,7 @@ import numpy as np
 
 from mesh.errors import BadValue, MeshError
 from mesh.limits import MAX_SHARDS
-from mesh.program import Piece
+from mesh.program import Piece, Validating
 from mesh.views.caller import CallerProgram
 from mesh.views.pytorch.datasets import Collate
 from mesh.views.pytorch.exact.launch import unchecked
@@ -39,6 +39,7 @@ class LoopProgram(CallerProgram):
     job: Job | None = None
     default_steps: int | None = None
     serving: Serving | None = None
+    validator: Validating | None = None
     collate: Collate | None = None
     checks, passes_nonfinite = True, False
     #: Whether no other peer could repair a step that is not finite, so that it may be found a little late.

@@ -1,0 +1,154 @@
+"""Learn from a column's training rows what it is, and turn its cells into inputs."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from mesh.errors import BadValue
+from mesh.program import Floats
+from mesh.views.data.arrays import Array, loses_differences
+from mesh.views.data.names import group, places_of
+from mesh.views.data.report import counted, listing, quoted, warn
+from mesh.views.data.tables.cells import Table
+from mesh.views.data.tables.numbers import GAPS, Numbers, distinct, is_number, marks_that_fit, read_numbers
+from mesh.views.spec.features import Encoding, name_key
+
+MOST_CATEGORIES = 256
+#: A column with more different words than this, in more than half its cells, names its rows.
+_FEW_WORDS = 10
+_TELLING_ROWS, _SAMPLED_CELLS = 20, 1000
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DATE = re.compile(
+    rf"\d{{1,4}}([-/.])\d\d?\1\d|\d{{4}}-\d\d$|\d\d?:\d\d|\d\d?[-. ]+{_MONTH}\b|(\w+, )?{_MONTH}[-. ]+\d"
+)
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class LeftOut(Exception):
+    """A column cannot be an input. The text says what it holds."""
+
+
+class Column:
+    def __init__(self, table: Table, place: int, decimal: str, missing: Collection[str]) -> None:
+        self._table, self._place, self._decimal, self._missing = table, place, decimal or ".", missing
+        self.name, self.cells = quoted(table.columns[place]), table.cells(place)
+
+    @cached_property
+    def numbers(self) -> Numbers:
+        return read_numbers(self.cells, self._decimal, self._missing)
+
+    def learn(self, rows: Array, is_categories: bool, match_case: bool | None) -> tuple[Encoding, str]:
+        """The encoding, and the column's kind in words. Raises LeftOut."""
+        if not is_categories:
+            values, strays = self.numbers.values[rows], self.numbers.strays[rows]
+            count = int(np.isfinite(values).sum())
+            if not count and not strays.any():
+                raise LeftOut("no values")
+            if count >= strays.sum():
+                if strays.sum() > count / 10 and len(distinct(self.cells[rows][strays])[0]) > _FEW_WORDS:
+                    raise LeftOut("a mixture of numbers and text")
+                return self._learn_numbers(self.values()[rows])
+        counts = self._word_counts(rows)
+        gaps, groups = counts.pop("", 0), group(counts, match_case)
+        filled = counts.total()
+        if not is_categories:
+            if 2 * sum(count for word, count in counts.items() if _DATE.match(word.lower())) > filled:
+                raise LeftOut("dates or times")
+            if len(groups) == filled > 4 or len(groups) > min(max(_FEW_WORDS, filled / 2), MOST_CATEGORIES):
+                raise LeftOut(f"names or free text, {len(groups):,} different ones")
+        names = [spellings[0] for spellings in groups]
+        kind = f"categories {listing([quoted(name) for name in names])}"
+        return Encoding(tuple(names + [""] * bool(gaps))), kind + f"; {counted(gaps, 'gap')}" * bool(gaps)
+
+    def encode(self, encoding: Encoding | None, rows: Array, out: Floats) -> None:
+        """`out` starts as zeros. Without an encoding, every cell must be a number."""
+        if encoding and encoding.categories:
+            words, codes = self._words(rows)
+            places = np.array(places_of(words, encoding.categories))[codes]
+            known = np.flatnonzero(places >= 0)
+            out[known, places[known]] = 1
+            if len(known) < len(rows):
+                unseen = [quoted(words[code]) for code in np.unique(codes[places < 0])]
+                warn(
+                    f"{self._table.path}, column {self.name}: training did not see {listing(unseen)}, so "
+                    f"all of the column's inputs are 0 in {counted(len(rows) - len(known), 'row')}"
+                )
+            return
+        values = self.values()[rows]
+        gaps = np.isnan(values)
+        if encoding is None and gaps.any():
+            where = self._table.where(rows[gaps.argmax()], self._place)
+            raise BadValue(f"{where}: the value is missing, and this model has none to fill in")
+        out[:, 0] = np.where(gaps, encoding.fill, values) - encoding.offset if encoding else values
+
+    def values(self) -> Array:
+        """In float64, with NaN for a gap. Raises BadValue for a cell that is no number."""
+        if (wrong := self.numbers.strays | (np.abs(self.numbers.values) > _LARGEST)).any():
+            cell = str(self.cells[row := int(wrong.argmax())])
+            where = self._table.where(row, self._place)
+            hint = "correct it, list it in data.missing, or list the column in data.categories or data.ignore"
+            if is_number(cell):
+                hint = "it must fit float32, and be written as the column's other numbers are"
+            raise BadValue(f"{where}: {quoted(cell)} is not a finite number; {hint}")
+        return self.numbers.values
+
+    def names_rows(self) -> bool:
+        """Whether it holds different whole numbers, as the index of a data frame does."""
+        values = self.numbers.values
+        return bool((values == np.floor(values)).all()) and len(np.unique(values)) == len(values)
+
+    def _learn_numbers(self, values: Array) -> tuple[Encoding, str]:
+        known = values[~np.isnan(values)]
+        if len(values) >= _TELLING_ROWS and (np.diff(self.numbers.values) == 1).all():
+            warn(f"the input {self.name} only counts the rows; consider naming it in data.id or data.ignore")
+        offset = float(known.min()) if loses_differences(known) else 0.0
+        if loses_differences(known - offset):
+            raise BadValue(f"{self._table.path}, column {self.name}: its values are too small for float32")
+        fill = float(np.sort(known)[(len(known) - 1) // 2])
+        kind = "yes and no" if self.numbers.are_answers else "numbers"
+        kind += f", less {offset:.17g} so that float32 can tell them apart" * bool(offset)
+        if gaps := len(values) - len(known):
+            kind += f"; {counted(gaps, 'gap')} filled with {fill:.7g}"
+        return Encoding((), fill, offset), kind
+
+    def _words(self, rows: Array) -> tuple[list[str], Array]:
+        """As `distinct`, with every gap as the empty word."""
+        (words, codes), gaps = distinct(self.cells[rows]), GAPS | {*map(name_key, self._missing)}
+        return ["" if name_key(word) in gaps else word for word in words], codes
+
+    def _word_counts(self, rows: Array) -> Counter[str]:
+        counts, (words, codes) = Counter[str](), self._words(rows)
+        for word, count in zip(words, np.bincount(codes).tolist(), strict=True):
+            counts[word] += count
+        return counts
+
+
+def decimal_mark(table: Table, places: Sequence[int], usual: str) -> str:
+    """That of these columns' numbers. Where they leave it open, it is the `usual` one, if any."""
+    has_comma = {place: np.strings.find(table.cells(place), ",") >= 0 for place in places}
+    if usual != "," and not any(found.any() for found in has_comma.values()):
+        return ""
+    # For each set of marks, a cell that is a number with just those.
+    examples: dict[str, str] = {}
+    for place, found in has_comma.items():
+        cells = table.cells(place)
+        sample = np.flatnonzero((cells != "") & (cells != "NA"))[:_SAMPLED_CELLS]
+        if 2 * sum(map(is_number, cells[sample].tolist())) < len(sample):
+            continue
+        for row in [*np.flatnonzero(found)[:_SAMPLED_CELLS], *sample]:
+            marks = marks_that_fit(cell := str(cells[row]))
+            if marks and marks not in examples and (len(marks) == 1 or "," in cell):
+                examples[marks] = f"{table.where(row, place)} has {quoted(cell)}"
+    if ("." in examples) != ("," in examples):
+        return "." if "." in examples else ","
+    if usual or not examples:
+        return usual
+    if "." in examples:
+        raise BadValue(f"{examples[',']}, but {examples['.']}; write all numbers with one decimal mark")
+    raise BadValue(
+        f"{examples['.,']}, whose comma may be a decimal mark or may group thousands; "
+        'set data.decimal to "," or "."'
+    )

@@ -1,0 +1,105 @@
+"""Find the table in a text file: its separator, and the header below any title."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import NamedTuple
+
+from mesh.views.data.tables.numbers import is_number
+
+Row = list[str]
+
+#: Of two that fit equally, the first is taken: a decimal comma also splits every row alike.
+_SEPARATORS = "\t;,|"
+_SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 1 << 22
+_MOST_CELL_CHARACTERS = 1 << 24
+_COMMENT = re.compile(r"\s*#(\s|$)")
+
+
+class Layout(NamedTuple):
+    #: Empty if there is no header.
+    names: Row
+    width: int
+    rows: Iterator[Row]
+    #: The rows of a title or of comments.
+    skipped: int = 0
+    #: With spaces as the separator, a gap cannot be told from a row that ends early.
+    is_aligned: bool = False
+
+
+def find_layout(lines: Iterator[str], has_header: bool | None) -> Layout:
+    """With `has_header` None, the first row is one unless it has a number."""
+    csv.field_size_limit(max(csv.field_size_limit(), _MOST_CELL_CHARACTERS))
+    sample, characters = [], 0
+    for line in islice(filter(str.strip, lines), _SAMPLE_LINES):
+        sample.append(line)
+        if (characters := characters + len(line)) > _SAMPLE_CHARACTERS and len(sample) > 10:
+            break
+    separator = max(_SEPARATORS, key=lambda mark: _fit(sample, mark))
+    if not _fit(sample, separator) and _fit(sample, " "):
+        separator = " "
+    head, rows = list(_split(sample, separator)), _split(chain(sample, lines), separator)
+    if not head:
+        return Layout([], 0, rows)
+    usual = _usual_length(head)
+    width = max(_filled_length(row) for row in head if len(row) == usual)
+    start, names = _start(head, width, has_header is not False, separator)
+    if has_header is False or (has_header is None and any(map(is_number, names))):
+        names = []
+    below = islice(rows, start + bool(names), None)
+    return Layout(names, max(width, _filled_length(names)), below, start, separator == " ")
+
+
+def _split(lines: Iterable[str], separator: str) -> Iterator[Row]:
+    """Without the empty rows."""
+    lines = map(_trimmed, lines) if separator == " " else lines
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    return (row for row in rows if any(map(str.strip, row)))
+
+
+def _trimmed(line: str) -> str:
+    return line.replace("\t", " ").strip() + "\n"
+
+
+def _usual_length(rows: list[Row]) -> int:
+    """Of lengths that are equally common, the lowest row's, since titles are at the top."""
+    return Counter(map(len, reversed(rows))).most_common(1)[0][0]
+
+
+def _fit(sample: list[str], separator: str) -> int:
+    """How many rows have the usual length, if that is more than one cell."""
+    rows = [row for row in _split(sample, separator) if not _COMMENT.match(row[0])]
+    several = [row for row in rows if len(row) > 1]
+    if not several or len(rows[-1]) == 1 < len(rows) / len(several) / 2:
+        return 0
+    usual = _usual_length(several)
+    return sum(len(row) == usual for row in several)
+
+
+def _filled_length(row: Row) -> int:
+    return max((place + 1 for place, cell in enumerate(row) if cell.strip()), default=0)
+
+
+def _start(head: list[Row], width: int, has_header: bool, separator: str) -> tuple[int, Row]:
+    """The place of the header, or else of the first row; and its cells."""
+    for place, (row, below) in enumerate(zip(head, [*head[1:], []], strict=True)):
+        filled, is_above_data = [cell for cell in row if cell.strip()], any(map(is_number, below))
+        is_above_data &= not (below and _COMMENT.match(below[0]))
+        if _COMMENT.match(row[0]) and (row[0].strip() != "#" or separator == " " or len(filled) == 1):
+            # NumPy writes its header as a comment.
+            names = row[1:] if separator == " " else [row[0].lstrip("# "), *row[1:]]
+            if has_header and is_above_data and _filled_length(names) == width:
+                return place, names
+            if _filled_length(row) != width or not has_header or not is_above_data:
+                continue
+        if not has_header:
+            if len(filled) > 1 or width == 1 or is_number(filled[0]):
+                return place, row
+        elif len(row) == width - 1 and is_above_data and len(below) >= width:
+            # R leaves the column of row names without a name.
+            return place, ["", *row]
+        elif len(row) >= width and (len(filled) > max(1, width / 2) or width == 1 or is_above_data):
+            return place, row
+    return 0, head[0]
