@@ -50,6 +50,9 @@ def load_table(folder, text, name="data.csv", **keys):
         "My pets, in May\n" + CLEAN,
         "sep=;\n" + CLEAN.replace(",", ";"),
         "# " + CLEAN,
+        f"```csv\n{CLEAN}```\n",
+        CLEAN + "Total,56.25,4\nSource: the vet,,\n",
+        CLEAN.replace("-3", "3-"),
         "# " + CLEAN.replace(",", "   "),
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace("\n", "\r"),
@@ -328,6 +331,7 @@ def test_labels_and_their_spellings(tmp_path, caplog):
     assert read("EU|NA|US", missing=("NA",)) == (("EU", "US"), [0, 2], [0, 1])
     assert read("a|A|b", match_case=True) == (("A", "a", "b"), [0, 1, 2], [1, 0, 2])
     assert read("y|Y|n|y", match_case=False) == (("n", "y"), [0, 1, 2, 3], [1, 1, 0, 1])
+    assert len(read("cat|" * 5 + "cat.")[0]) == 2 and "'cat.' is not 'cat'" in caplog.text
     assert read("Cat|cat|cat")[0] == ("cat",) and "'cat' and 'Cat', which are taken as one" in caplog.text
 
 
@@ -339,6 +343,11 @@ def test_without_a_header_a_file_to_predict_from_may_lack_the_label(tmp_path):
     (tmp_path / "new.csv").write_text("5,6,7,8\n")
     with pytest.raises(MeshError, match="has 4 columns; the training set had 3"):
         read_inputs(tmp_path / "new.csv", features)
+
+
+def test_a_total_among_the_rows_is_a_category(tmp_path):
+    data = load_table(tmp_path, "sex,kind\nmale,0\ntotal,1\nmale,1\ntotal,0\n")
+    assert data.train.x.tolist() == [[1, 0], [0, 1]] * 2
 
 
 def test_several_targets(tmp_path):

@@ -11,7 +11,7 @@ from mesh.errors import BadValue
 from mesh.program import Floats
 from mesh.schema import suggest
 from mesh.views.data.arrays import Array
-from mesh.views.data.names import exact_key, group, is_short, places_of
+from mesh.views.data.names import exact_key, group, is_short, places_of, warn_of_near_misses
 from mesh.views.data.report import listing, quoted, say, warn
 from mesh.views.data.source import Words
 from mesh.views.spec.features import name_key
@@ -33,6 +33,7 @@ def learn_classes(words: Words, path: Path, match_case: bool | None) -> tuple[st
             if is_short(first) and name_key(first) != "no":
                 raise BadValue(f"{both}; set data.match_case = true if they are two classes, or false if one")
             warn(f"{both}, which are taken as one class; data.match_case = true makes them two")
+    warn_of_near_misses(groups, counts, f"the classes of {path}")
     return tuple(spellings[0] for spellings in groups)
 
 

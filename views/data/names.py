@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 
+from mesh.views.data.report import listing, quoted, warn
 from mesh.views.spec.features import name_key
 
 _NUMBER = re.compile(r"[-+]?(\d{1,40}\.?\d{0,40}|\.\d{1,40})(e[-+]?\d{1,2})?", re.ASCII)
 #: Up to this length, as in mW and MW, or Aa and AA, letter case may well be meant.
 _SHORT = 2
+_RARE = 5
 
 
 def exact_key(word: str) -> str:
@@ -45,3 +47,18 @@ def places_of(words: Iterable[str], names: Sequence[str]) -> list[int]:
         key = loose_key(name)
         loose[key] = -1 if key in loose else place
     return [exact.get(exact_key(word), loose.get(loose_key(word), -1)) for word in words]
+
+
+def warn_of_near_misses(groups: Sequence[Sequence[str]], counts: Mapping[str, int], where: str) -> None:
+    """A rare name that has the letters and digits of a common one is likely a slip."""
+    alike = defaultdict(list)
+    for spellings in groups:
+        if len(letters := "".join(filter(str.isalnum, name_key(spellings[0])))) > _SHORT:
+            alike[letters].append((sum(counts[word] for word in spellings), spellings[0]))
+    slips = [
+        f"{quoted(min(names)[1])} is not {quoted(max(names)[1])}"
+        for names in alike.values()
+        if _RARE * min(names)[0] <= max(names)[0]
+    ]
+    if slips:
+        warn(f"{where}: {listing(slips)}; if one was meant for the other, correct it")

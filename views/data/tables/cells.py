@@ -14,7 +14,7 @@ import numpy as np
 from mesh.errors import BadValue
 from mesh.schema import suggest
 from mesh.views.data.arrays import READ_BYTES, Array, reading, usable_memory
-from mesh.views.data.report import quoted
+from mesh.views.data.report import listing, quoted, warn
 from mesh.views.data.tables.layout import Layout, Row, find_layout
 from mesh.views.spec.features import name_key
 
@@ -35,7 +35,7 @@ class Table:
 
     def __init__(self, path: Path, has_header: bool | None = True) -> None:
         """With `has_header` None, the first row is a header unless it has a number."""
-        self.path, self.rows = path, 0
+        self.path, self.rows, self.has_comma = path, 0, False
         self._blocks: list[Array] = []
         #: For each length of row that is less than the width, the first row that has it.
         self._short_rows: dict[int, int] = {}
@@ -118,12 +118,17 @@ class Table:
             if (self.rows + len(rows)) * width * _CELL_BYTES > memory:
                 raise _too_large(self.path)
             for index, row in enumerate(rows):
-                if self.is_text and "\n" in "".join(row):
+                text = "".join(row)
+                self.has_comma |= "," in text
+                if self.is_text and "\n" in text:
                     self._check_quotes(row, self.rows + index, width)
                 if len(row) != width:
                     rows[index] = self._squared(row, self.rows + index, layout)
             self._blocks.append(np.array(rows, _TEXT))
             self.rows += len(rows)
+        if layout.footer:
+            notes = listing([*map(quoted, layout.footer)])
+            warn(f"{self.path}: left out, as notes or totals at its end: {notes}")
 
     def _squared(self, row: Row, number: int, layout: Layout) -> Row:
         if any(map(str.strip, row[layout.width :])):

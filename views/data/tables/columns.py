@@ -10,7 +10,7 @@ import numpy as np
 from mesh.errors import BadValue
 from mesh.program import Floats
 from mesh.views.data.arrays import Array, loses_differences
-from mesh.views.data.names import group, places_of
+from mesh.views.data.names import group, places_of, warn_of_near_misses
 from mesh.views.data.report import counted, listing, quoted, warn
 from mesh.views.data.tables.cells import Table
 from mesh.views.data.tables.numbers import GAPS, Numbers, distinct, is_number, marks_that_fit, read_numbers
@@ -34,7 +34,12 @@ class LeftOut(Exception):
 class Column:
     def __init__(self, table: Table, place: int, decimal: str, missing: Collection[str]) -> None:
         self._table, self._place, self._decimal, self._missing = table, place, decimal or ".", missing
-        self.name, self.cells = quoted(table.columns[place]), table.cells(place)
+        self.name = quoted(table.columns[place])
+
+    @property
+    def cells(self) -> Array:
+        """They are not kept, since they take twice the memory of `numbers`."""
+        return self._table.cells(self._place)
 
     @cached_property
     def numbers(self) -> Numbers:
@@ -59,6 +64,7 @@ class Column:
                 raise LeftOut("dates or times")
             if len(groups) == filled > 4 or len(groups) > min(max(_FEW_WORDS, filled / 2), MOST_CATEGORIES):
                 raise LeftOut(f"names or free text, {len(groups):,} different ones")
+        warn_of_near_misses(groups, counts, f"the column {self.name}")
         names = [spellings[0] for spellings in groups]
         kind = f"categories {listing([quoted(name) for name in names])}"
         return Encoding(tuple(names + [""] * bool(gaps))), kind + f"; {counted(gaps, 'gap')}" * bool(gaps)
@@ -128,6 +134,8 @@ class Column:
 
 def decimal_mark(table: Table, places: Sequence[int], usual: str) -> str:
     """That of these columns' numbers. Where they leave it open, it is the `usual` one, if any."""
+    if usual != "," and not table.has_comma:
+        return ""
     has_comma = {place: np.strings.find(table.cells(place), ",") >= 0 for place in places}
     if usual != "," and not any(found.any() for found in has_comma.values()):
         return ""

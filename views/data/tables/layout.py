@@ -1,9 +1,9 @@
-"""Find the table in a text file: its separator, and the header below any title."""
+"""Find the table in a text file: its separator, the header below any title, and its end above any notes."""
 
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ Row = list[str]
 _SEPARATORS = "\t;,|"
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 1 << 22
 _MOST_CELL_CHARACTERS = 1 << 24
+_TOTALS = ("total", "totals", "grand total", "sum", "average")
 _COMMENT = re.compile(r"\s*#(\s|$)")
 
 
@@ -27,6 +28,8 @@ class Layout(NamedTuple):
     skipped: int = 0
     #: With spaces as the separator, a gap cannot be told from a row that ends early.
     is_aligned: bool = False
+    #: Once `rows` has ended, the first cell of each row of notes or totals below them.
+    footer: Sequence[str] = ()
 
 
 def find_layout(lines: Iterator[str], has_header: bool | None) -> Layout:
@@ -48,8 +51,26 @@ def find_layout(lines: Iterator[str], has_header: bool | None) -> Layout:
     start, names = _start(head, width, has_header is not False, separator)
     if has_header is False or (has_header is None and any(map(is_number, names))):
         names = []
-    below = islice(rows, start + bool(names), None)
-    return Layout(names, max(width, _filled_length(names)), below, start, separator == " ")
+    below, footer = islice(rows, start + bool(names), None), list[str]()
+    below = _above_footer(below, footer) if width > 1 else below
+    return Layout(names, max(width, _filled_length(names)), below, start, separator == " ", footer)
+
+
+def _above_footer(rows: Iterator[Row], footer: list[str]) -> Iterator[Row]:
+    """A word for a total that also starts a row further up is a category."""
+    held, totals = list[Row](), {*_TOTALS}
+    for row in rows:
+        first = row[0].strip().lower().removesuffix(":")
+        is_note = (len(row) == 1 or " " in first) and _filled_length(row) == 1 and not is_number(first)
+        if (is_note or first in totals) and len(held) < _SAMPLE_LINES:
+            held.append(row)
+            continue
+        if held:
+            totals -= {each[0].strip().lower().removesuffix(":") for each in held}
+            yield from held
+            held.clear()
+        yield row
+    footer += [row[0].strip() for row in held]
 
 
 def _split(lines: Iterable[str], separator: str) -> Iterator[Row]:

@@ -22,7 +22,7 @@ _INITIALS = ({"y": 1.0, "n": 0.0}, {"t": 1.0, "f": 0.0})
 _CURRENCY = "[$\u20ac\u00a3\u00a5\u20b9]"
 _DRESSED = re.compile(
     rf"(?P<open>\()?(?P<sign>[-+]?)(?P<before>{_CURRENCY}?) ?(?P<late_sign>-?)(?P<digits>[\d.,' ]*\d[.,]?)"
-    rf"(?P<exponent>e[-+]?\d{{1,3}})? ?(?P<after>%|{_CURRENCY}|)(?(open)\))"
+    rf"(?P<exponent>e[-+]?\d{{1,3}})? ?(?P<after>%|{_CURRENCY}|)(?P<last_sign>-?)(?(open)\))"
 )
 _DIGITS = {
     ".": re.compile(r"(\d*|[1-9]\d{0,2}([,' ]\d{3})+)(\.\d*)?"),
@@ -54,7 +54,7 @@ def to_number(cell: str, decimal: str = ".") -> Number | None:
     parts = _DRESSED.fullmatch(text) if len(text) <= _MOST_CHARACTERS else None
     if not (parts and _DIGITS[decimal].fullmatch(parts["digits"])):
         return None
-    signs = [sign for sign in parts.group("open", "sign", "late_sign") if sign]
+    signs = [sign for sign in parts.group("open", "sign", "late_sign", "last_sign") if sign]
     digits = re.sub(rf"[^\d{decimal}]", "", parts["digits"]).replace(",", ".")
     exponent = int((parts["exponent"] or "e0")[1:]) - 2 * (parts["after"] == "%")
     value = float(f"{'-' * (signs not in ([], ['+']))}{digits}e{exponent}")

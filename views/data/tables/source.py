@@ -24,6 +24,7 @@ class TableSource:
     def __init__(self, path: Path, has_header: bool | None) -> None:
         self._table = Table(path, has_header)
         self.path, self.count, self._decimal = path, self._table.rows, ""
+        self._columns: dict[int, Column] = {}
 
     @classmethod
     def like(cls, path: Path, features: Features) -> "TableSource":
@@ -146,7 +147,9 @@ class TableSource:
         return [place for place in range(len(self._table.columns)) if not self._table.is_blank(place)]
 
     def _column(self, place: int, features: Features) -> Column:
-        return Column(self._table, place, self._decimal, features.missing)
+        if place not in self._columns:
+            self._columns[place] = Column(self._table, place, self._decimal, features.missing)
+        return self._columns[place]
 
     def _targets(self, features: Features) -> tuple[str, ...]:
         if not features.targets:
