@@ -10,7 +10,7 @@ import pytest
 
 from mesh.kernels import DeviceError, LaunchError, Refusal
 from mesh.kernels.basic.elementwise import add
-from mesh.kernels.catalog import all_variants
+from mesh.kernels.catalog import all_variants, describe
 from mesh.kernels.core.manifest import KERNELS, kernel
 from mesh.kernels.core.tensor import Memory
 from mesh.kernels.cuda.order import prerequisites
@@ -57,10 +57,23 @@ def test_launches_wait_only_for_those_that_share_a_written_byte(cpu):
     assert prerequisites(launches) == [[], [], [1, 0], [2], [2]]
 
 
+def covering(variants):
+    """Few variants that have each kernel with each value of each constant, and of each part of its tuning."""
+    traits = {v: {(v.kernel.name, key) for key in (None, *v.settings.items())} for v in variants}
+    left, chosen = set().union(*traits.values()), []
+    while left:
+        chosen.append(max(variants, key=lambda variant: len(traits[variant] & left)))
+        left -= traits[chosen[-1]]
+    return chosen
+
+
 @pytest.mark.needs("cuda")
-def test_every_cuda_kernel_compiles_and_is_listed():
-    listed = json.loads(mesh("kernels", "--json"))
-    assert [manifest["name"] for manifest in listed] == [variant.name for variant in all_variants()]
+@pytest.mark.parametrize("choose", [covering, pytest.param(list, marks=pytest.mark.slow)])
+def test_every_cuda_kernel_compiles_and_is_listed(choose):
+    listed = describe(variants := choose(all_variants()), "sm_90")
+    assert {variant.kernel.name for variant in variants} == set(KERNELS)
+    dropout = [manifest for manifest in listed if "dropout" in manifest["name"]]
+    assert json.loads(mesh("kernels", "dropout", "--json")) == dropout
     assert len({manifest["sha256"] for manifest in listed}) == len(listed)
     for manifest in listed:
         tensors = {name for name, kind in manifest["arguments"].items() if "*" in kind}

@@ -1,6 +1,7 @@
 """The wire and the stored formats: round trips, hostile bytes, and versions."""
 
 import contextlib
+import csv
 import json
 import shutil
 import sqlite3
@@ -20,7 +21,8 @@ from mesh.peers.store import checkpoints
 from mesh.peers.store.folder import StateFolder
 from mesh.peers.store.ledger import Ledger
 from mesh.peers.store.loss_log import LossLog
-from mesh.schema import plain
+from mesh.schema import parse, plain
+from mesh.views.spec.card import Card
 from mesh.views.spec.saved import read_card
 from tests.support.daemons import mesh, run
 from tests.support.jobs import EXAMPLES, ROOT, undisturbed
@@ -181,6 +183,31 @@ def test_a_stored_run_in_fixed16_generates_verifies_and_resumes_on_any_peers(tmp
     assert (
         run(job, "--steps", 12, "--peers", peers, "--device", devices, "--out", out)["digest"] == stored["12"]
     )
+
+
+def test_a_stored_run_on_a_table_predicts_and_resumes_to_its_early_stop(tmp_path, device):
+    folder = shutil.copytree(STORED / "2/table", tmp_path / "stored")
+    out, options = folder / "out", ("--weights", "best", "--probabilities", "--device", device)
+    mesh("predict", out, folder / "table.csv", *options, "--out", tmp_path / "new.csv")
+    assert (tmp_path / "new.csv").read_bytes() == (folder / "predictions.csv").read_bytes()
+    result = run(folder / "job.toml", "--device", f"{device},cpu", "--out", out)
+    assert result["digest"] == "d6b081bed20f8f3698bbe020afd0ab757fd8d7df526181d8382e9f353ddbad15"
+    assert (result["step"], result["best_step"]) == (15, 3)
+    assert (out / "best.safetensors").read_bytes() == (STORED / "2/table/out/best.safetensors").read_bytes()
+
+
+def test_a_table_of_the_first_release_is_evaluated_and_described_as_before(tmp_path, make_group):
+    out = shutil.copytree(STORED / "1/out", tmp_path / "out")
+    figures = json.loads(mesh("evaluate", out, EXAMPLES / "spirals_test.csv", "--json"))
+    with (EXAMPLES / "spirals_test.csv").open() as file:
+        truth = [row["colour"] for row in csv.DictReader(file)]
+    guesses = json.loads((STORED / "1/outputs.json").read_text())["classes"]
+    assert figures["accuracy"] == sum(map(str.__eq__, truth, guesses)) / len(truth)
+    for path in (STORED / "1/job.toml", EXAMPLES / "spirals.csv", EXAMPLES / "spirals_test.csv"):
+        shutil.copy(path, tmp_path)
+    client = make_group(1, tmp_path / "job.toml")[0]
+    assert parse(Card, client.describe()) == read_card(out) and client.describe()["version"] == 1
+    assert len(client.describe(whole=True)["features"]["encodings"]) == 2
 
 
 @pytest.mark.parametrize("version", [1, 2])

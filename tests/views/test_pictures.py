@@ -95,13 +95,14 @@ def test_a_large_set_is_decoded_once_and_mapped_until_a_file_changes(tmp_path, m
         save(tmp_path / f"set/{number % 2}/{number}.png", GREY + number)
     in_memory = load(tmp_path, validation=0.34)
     monkeypatch.setattr(pictures, "_LEAST_CACHED_BYTES", 0)
+    monkeypatch.setattr(pictures, "_LEAST_CACHED_OUTLINES", 0)
     assert load(tmp_path, validation=0.34).digest() == in_memory.digest()
     with monkeypatch.context() as undecoded:
-        undecoded.delattr(pictures.PictureSource, "_decode")
+        undecoded.delattr(pictures.PictureSource, "_open")
         mapped = load(tmp_path, validation=0.34)
     assert isinstance(mapped.train.x, np.memmap) and (mapped.validation.x == in_memory.validation.x).all()
     save(tmp_path / "set/0/0.png", np.zeros_like(GREY))
-    assert not load(tmp_path).train.x[0].any() and len(list(tmp_path.glob("cache/**/*.u8"))) == 1
+    assert not load(tmp_path).train.x[0].any() and len(list(tmp_path.glob("cache/**/*.u8"))) == 2
 
 
 def test_peers_compare_the_decoded_pixels_and_not_the_files(tmp_path):

@@ -1,7 +1,6 @@
 """A folder of pictures as a source of examples. A sub-folder's name is its pictures' class."""
 
-import fcntl
-import hashlib
+import math
 import os
 import unicodedata
 import warnings
@@ -9,15 +8,16 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from statistics import median_low
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
-from PIL import __version__ as PILLOW_VERSION
 
 from mesh.errors import BadValue
 from mesh.views.data.arrays import PICTURE_SUFFIXES, Array, reading
+from mesh.views.data.picture_cache import PictureCache
 from mesh.views.data.report import counted, listing, quoted, say, warn
 from mesh.views.data.source import Words
 from mesh.views.spec.features import Features
@@ -30,7 +30,7 @@ _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L")
 _LARGEST_KEPT_SIDE, _LARGEST_CHOSEN_SIDE = 256, 224
-_LEAST_CACHED_BYTES = 1 << 22
+_LEAST_CACHED_BYTES, _LEAST_CACHED_OUTLINES = 1 << 22, 5000
 
 
 class PictureSource:
@@ -68,13 +68,8 @@ class PictureSource:
         raise BadValue(f"the folders in {self.path} are classes, so the loss must be cross_entropy")
 
     def learn(self, features: Features, spec: DataSpec, rows: Array) -> Features:
-        sizes, is_grey = Counter[tuple[int, ...]](), True
-        for row in rows:
-            with self._open(row) as picture:
-                is_turned = picture.format != "PNG" or "exif" in picture.info
-                is_turned = is_turned and picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-                sizes[picture.size if is_turned else picture.size[::-1]] += 1
-                is_grey &= picture.mode in _GREY_MODES
+        outlines = self._outlines(rows)
+        sizes, is_grey = Counter(map(tuple, outlines[:, :2].tolist())), outlines[:, 2].all()
         ((size, count),) = sizes.most_common(1)
         if 2 * count <= len(rows) or max(size) > _LARGEST_KEPT_SIDE:
             size = (min(median_low(map(min, sizes.elements())), _LARGEST_CHOSEN_SIDE),) * 2
@@ -88,43 +83,38 @@ class PictureSource:
     def inputs(self, features: Features, rows: Array) -> Array:
         if len(features.shape) != 3 or features.shape[2] not in (1, 3):
             raise BadValue(f"{self.path} holds pictures, but the model takes shape {features.shape}")
-        if len(rows) * np.prod(features.shape) < _LEAST_CACHED_BYTES:
-            return np.stack([self._decode(row, features.shape) for row in rows])
-        return self._mapped(rows, features.shape)
+        shape = features.shape
+        if (size := len(rows) * math.prod(shape)) < _LEAST_CACHED_BYTES:
+            return np.stack([self._decode(row, shape) for row in rows])
+        return self._cache.mapped((shape, rows.tolist()), size, self._decoded(rows, shape)).reshape(
+            -1, *shape
+        )
 
     def ids(self, features: Features) -> tuple[str, list[str]]:
         return "file", self._names
 
-    def _mapped(self, rows: Array, shape: tuple[int, ...]) -> Array:
-        """A host's peers decode a set once. Its file replaces those of the same folder's earlier contents."""
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        folder = home / "lockstep-mesh" / "pictures" / _hash(self._root.resolve())
-        with reading(self.path):
-            states = [
-                (name, (s := (self._root / name).stat()).st_size, s.st_mtime_ns) for name in self._names
-            ]
-        contents, size = _hash((PILLOW_VERSION, states)), len(rows) * int(np.prod(shape))
-        path, draft = folder / f"{contents}-{_hash((shape, rows.tolist()))}.u8", folder / "draft"
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with (folder / "lock").open("wb") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                if not path.exists() or path.stat().st_size != size:
-                    for old in folder.glob("*.u8"):
-                        if not old.name.startswith(contents):
-                            old.unlink()
-                    say(f"decoding {counted(len(rows), 'picture')} into {folder}")
-                    with draft.open("wb") as file:
-                        file.writelines(self._decode(row, shape).tobytes() for row in rows)
-                        file.flush()
-                        os.fsync(file.fileno())
-                    draft.replace(path)
-                return np.memmap(path, np.uint8, "r", shape=(len(rows), *shape))
-        except OSError as error:
-            raise BadValue(
-                f"cannot keep {size:,} bytes of decoded pictures in {folder}: {error.strerror}; "
-                "set XDG_CACHE_HOME to a folder with room"
-            ) from error
+    @cached_property
+    def _cache(self) -> PictureCache:
+        return PictureCache(self._root, self._names)
+
+    def _decoded(self, rows: Array, shape: tuple[int, ...]) -> Iterator[bytes]:
+        say(f"decoding {counted(len(rows), 'picture')} into {self._cache.folder}")
+        yield from (self._decode(row, shape).tobytes() for row in rows)
+
+    def _outlines(self, rows: Array) -> Array:
+        """Each picture's height and width when upright, and whether it is grey."""
+        pieces = (np.array(self._outline(row), np.int32).tobytes() for row in rows)
+        if len(rows) < _LEAST_CACHED_OUTLINES:
+            return np.frombuffer(b"".join(pieces), np.int32).reshape(-1, 3)
+        return self._cache.mapped(rows.tolist(), 12 * len(rows), pieces).view(np.int32).reshape(-1, 3)
+
+    def _outline(self, row: int) -> tuple[int, int, bool]:
+        with self._open(row) as picture:
+            # Pillow would decode a PNG to look for a tag behind its pixels.
+            has_tags = picture.format != "PNG" or "exif" in picture.info
+            is_turned = has_tags and picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            height, width = picture.size if is_turned else picture.size[::-1]
+            return height, width, picture.mode in _GREY_MODES
 
     @contextmanager
     def _open(self, row: int) -> Iterator[Image.Image]:
@@ -170,7 +160,3 @@ def _files(folder: Path, above: set[Path], prefix: str = "") -> Iterator[str]:
 def _order(name: str) -> list[str]:
     """The same on every file system."""
     return unicodedata.normalize("NFC", name).split("/")
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
