@@ -1,6 +1,7 @@
 """Compare what two parties must have in common."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from mesh.views.spec.fingerprint import CORRECTED_KEY, LATER_KEYS, SCRIPT_FILE
 
@@ -23,3 +24,11 @@ def difference_from_stored(ours: Mapping[str, str], stored: Mapping[str, str]) -
         {k: v for k, v in each.items() if not k.startswith(SCRIPT_FILE)} for each in (comparable, stored)
     )
     return first_difference(here, there)
+
+
+def reader_advice(difference: str, job: Mapping[str, Any] | None) -> str:
+    """The end of a message about that difference from a stored run of that job."""
+    is_of_table = difference.startswith("data differs") and job and job.get("data", {}).get("label")
+    return ". If the table is unchanged, the first release misread it: set data.reader = 1" * bool(
+        is_of_table
+    )

@@ -57,15 +57,14 @@ def build_program(
         from mesh.views.pytorch.job.program import pytorch_program
 
         return pytorch_program(job, folder, device, threads, stored)
-    from mesh.views.data.datasets import load_data
+    from mesh.views.data.datasets import load_as_stored
     from mesh.views.model.blueprint import expand
     from mesh.views.training.network import network_program
 
     backend, takes_ids = open_backend(device, threads), expand(job.model.layers)[0].type == "embedding"
     pretrained = read_weights(folder / Path(job.model.weights).expanduser()) if job.model.weights else {}
-    return network_program(
-        job, load_data(job.data, folder, job.is_classifier, takes_ids), backend, pretrained
-    )
+    data = load_as_stored(job.data, folder, job.is_classifier, takes_ids, stored)
+    return network_program(job, data, backend, pretrained)
 
 
 def load_model(path: Path, card: Card, device: str) -> SavedModel:
@@ -107,6 +106,6 @@ def evaluate_model(
             examples = read_examples(data, card.features)
         else:
             assert stored
-            examples = held_out_examples(stored.job.data, stored.folder, card.features)
+            examples = held_out_examples(stored.job.data, stored.folder, card.features, stored.fingerprint)
         evaluate = partial(network.evaluate, examples)
     return measure(evaluate, card.features, card.model.loss)

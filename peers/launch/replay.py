@@ -6,7 +6,7 @@ from typing import Any
 from mesh.core import Replica
 from mesh.errors import BadValue, MeshError
 from mesh.peers.files import write_atomically
-from mesh.peers.fingerprint import difference_from_stored
+from mesh.peers.fingerprint import difference_from_stored, reader_advice
 from mesh.peers.launch.progress import TrainingBar
 from mesh.peers.store.history import History
 from mesh.snapshot import Snapshot
@@ -24,7 +24,8 @@ def confirm(
     Raises MeshError at the first recorded digest that differs.
     """
     if difference := difference_from_stored(program.fingerprint, history.run_identity.facts):
-        raise BadValue(f"the stored run cannot be replayed here: {difference}")
+        advice = reader_advice(difference, history.run_identity.job)
+        raise BadValue(f"the stored run cannot be replayed here: {difference}{advice}")
     replica, records = Replica(program, history.log), history.digests_between(first, last)
     replica.reset()
     if first is not None and first > replica.step:

@@ -13,7 +13,7 @@ from mesh.core import HardState, new_identity
 from mesh.errors import StorageError
 from mesh.log import Entry
 from mesh.peers.files import PARTIAL_SUFFIX, lock_folder, sync_folder
-from mesh.peers.fingerprint import difference_from_stored
+from mesh.peers.fingerprint import difference_from_stored, reader_advice
 from mesh.peers.store import checkpoints
 from mesh.peers.store.ledger import DigestRecord, Ledger, RunIdentity, Seal
 from mesh.peers.store.spill import Spilled
@@ -59,6 +59,7 @@ class StateFolder:
                 raise StorageError(
                     f"{self.path} holds a run of another job: {difference} (in the stored run). "
                     "Undo that, or choose another folder; a job's model.weights can take the earlier weights"
+                    + reader_advice(difference, stored.job)
                 )
         if hard_state is None:
             hard_state = HardState(new_identity(random.SystemRandom()))

@@ -8,13 +8,14 @@ import pstats
 import re
 import signal
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import psutil
 import pytest
 
 from mesh.errors import MeshError
-from mesh.views.data.datasets import load_data, split
+from mesh.views.data.datasets import load_as_stored, load_data, split
 from mesh.views.data.inputs import read_inputs
 from mesh.views.spec.features import Encoding
 from mesh.views.spec.job import DataSpec
@@ -51,8 +52,10 @@ def load_table(folder, text, name="data.csv", **keys):
         "sep=;\n" + CLEAN.replace(",", ";"),
         "# " + CLEAN,
         f"```csv\n{CLEAN}```\n",
-        CLEAN + "Total,56.25,4\nSource: the vet,,\n",
+        CLEAN + "Total,56.25,\nSource: the vet,,\n",
         CLEAN.replace("-3", "3-"),
+        CLEAN + "10.5,56.25,\n",
+        re.sub(r"[a-z]{3,}", lambda cell: f"'{cell[0]}'", CLEAN),
         "# " + CLEAN.replace(",", "   "),
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace("\n", "\r"),
@@ -74,7 +77,9 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
         (CLEAN.replace("8.25", "tall"), "row 4 below the header, column 'height': 'tall' is not a finite"),
         (CLEAN.replace("8.25", "inf"), "row 4 below the header, column 'height'"),
         (CLEAN.replace(",", ";").replace("1.5", "1,5"), "has '1,5', but"),
-        ("width;kind\n1,500;cat\n2;dog\n", "has '1,500', whose comma may be a decimal mark"),
+        ("width;kind\n1,500;cat\n2;dog\n", "has '1,500', whose mark may be a decimal one"),
+        ("rent;kind\n950;cat\n1.200;dog\n", "has '1.200', whose mark may be"),
+        ("price,b,kind\n1,100,2,cat\n1,200,3,dog\n", "row 1 below the header: it has a cell under no"),
         ("width,kind\n15%,cat\n2,dog\n7%,dog\n", "row 2 below the header, column 'width': '2' is not"),
         ("width,kind\n1e-50,cat\n0,dog\n", "too small for float32"),
         ("a b kind\n1 2 cat\n3 dog\n4 5 cat\n", "row 2 below the header"),
@@ -345,9 +350,52 @@ def test_without_a_header_a_file_to_predict_from_may_lack_the_label(tmp_path):
         read_inputs(tmp_path / "new.csv", features)
 
 
-def test_a_total_among_the_rows_is_a_category(tmp_path):
-    data = load_table(tmp_path, "sex,kind\nmale,0\ntotal,1\nmale,1\ntotal,0\n")
-    assert data.train.x.tolist() == [[1, 0], [0, 1]] * 2
+def test_only_a_row_of_sums_is_taken_for_totals(tmp_path):
+    for last, rows in (("total,2", 4), ("average,6", 4), ("Total,6", 3), (",6", 3)):
+        (tmp_path / "data.csv").write_text(f"sex,y\nm,1\nf,2\nm,3\n{last}\n")
+        assert len(load_data(DataSpec("data.csv", label="y"), tmp_path, False).train.x) == rows
+
+
+@pytest.mark.parametrize(
+    "words", ["Marketing 1|Junior 2", "16:10|4:30", "1.2.0|1.3.1", "F|F", "yes|", "1|", "T|N"]
+)
+def test_these_are_categories(tmp_path, words):
+    text = rows_of("x,kind", [(word, 0) for word in words.split("|") * 3])
+    assert {*load_table(tmp_path, text).features.encodings[0].categories} == {*words.split("|")}
+
+
+def test_one_row_is_read_as_the_training_set_was(tmp_path):
+    features = load_table(tmp_path, "a;b;c;kind\nY;5%;0.5;cat\nN;7%;2;dog\n").features
+    (path := tmp_path / "one.csv").write_text("a;b;c\nY;50%;1.250\n")
+    assert read_inputs(path, features).tolist() == [[1, 0.5, 1.25]]
+    path.write_text("a;b;c\nN;5;1\n")
+    with pytest.raises(MeshError, match="column 'b': in training, its numbers had a percent sign"):
+        read_inputs(path, features)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"name" "x" "kind"\n"1" "Smith, J" "u" "cat"\n"2" "Lee, K" "v" "dog"\n',
+        '"name" "x" "kind"\n"a" "p" "u" "cat"\n"b" "q" "v" "dog"\n',
+        "# of kids,x,kind\nmany,u,cat\nfew,v,dog\n",
+    ],
+)
+def test_a_header_above_words_is_found(tmp_path, text):
+    data = load_table(tmp_path, text)
+    assert data.features.encodings[-1].categories == ("u", "v") and data.features.classes == ("cat", "dog")
+
+
+def test_a_run_that_the_first_release_misread_still_opens(tmp_path):
+    """The digest is that release's: it took the index as an input, blurred the time, and had a class NA."""
+    (tmp_path / "t.csv").write_text(",time,y\n0,1700000001,1\n1,1700000002,NA\n2,1700000003,0\n")
+    spec, stored = DataSpec("t.csv", label="y"), {"data": "3 examples, SHA-256 975064acb801526c4689a06e"}
+    assert load_data(replace(spec, reader=1), tmp_path, True).digest() == stored["data"]
+    assert load_as_stored(spec, tmp_path, True, False, stored).features.shape == (2,)
+    assert load_data(spec, tmp_path, True).train.x.tolist() == [[0], [2]]
+    (tmp_path / "t.csv").write_text(",time,y\n0,5,1\n1,6,0\n")
+    with pytest.raises(MeshError, match="has changed since the model was trained"):
+        load_as_stored(spec, tmp_path, True, False, stored)
 
 
 def test_several_targets(tmp_path):

@@ -17,6 +17,8 @@ from mesh.views.data.source import Words
 from mesh.views.spec.features import name_key
 
 _INDEX = re.compile(r"\d{1,9}(\.0*)?", re.ASCII)
+#: Short as these are, their letter case means nothing.
+_PAIRS = ({"y", "n"}, {"yes", "no"}, {"t", "f"}, {"m", "f"})
 
 
 def learn_classes(words: Words, path: Path, match_case: bool | None) -> tuple[str, ...]:
@@ -30,11 +32,12 @@ def learn_classes(words: Words, path: Path, match_case: bool | None) -> tuple[st
     for first, *others in groups if match_case is None else ():
         if other := next((word for word in others if exact_key(word) != exact_key(first)), None):
             both = f"{path} has the labels {quoted(first)} and {quoted(other)}"
-            if is_short(first) and name_key(first) != "no":
+            if is_short(first) and not any({*map(name_key, counts)} <= pair for pair in _PAIRS):
                 raise BadValue(f"{both}; set data.match_case = true if they are two classes, or false if one")
             warn(f"{both}, which are taken as one class; data.match_case = true makes them two")
     warn_of_near_misses(groups, counts, f"the classes of {path}")
-    return tuple(spellings[0] for spellings in groups)
+    # NumPy writes 1 as 1.000000000000000000e+00.
+    return tuple(exact_key(first) if "e+" in first else first for first, *_ in groups)
 
 
 def class_indices(words: Words, rows: Array, classes: Sequence[str], path: Path) -> Array:

@@ -1,6 +1,7 @@
 """Load a job's training, validation and test sets, and work out their features."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -109,22 +110,38 @@ def read_examples(
     return _examples(inputs_of(source, features, rows), y, features)
 
 
-def held_out_examples(spec: DataSpec, folder: Path, features: Features) -> Examples | Stream:
-    """The test set, or else the validation set, of a job that has one, for the model that it trained."""
+def held_out_examples(
+    spec: DataSpec, folder: Path, features: Features, stored: Mapping[str, str]
+) -> Examples | Stream:
+    """The test set, or else the validation set, of a job that has one. `stored` is its run's fingerprint."""
     if spec.test:
         labels = folder / Path(spec.test_labels).expanduser() if spec.test_labels else None
         return read_examples(folder / Path(spec.test).expanduser(), features, "test", labels)
-    data = load_data(spec, folder, features.is_classifier, bool(features.vocabulary))
-    require_same_features(data.features, features, spec)
+    if spec.validation_file and not (spec.context and spec.holdout):
+        return read_examples(folder / Path(spec.validation_file).expanduser(), features, "validation")
+    data = load_as_stored(spec, folder, features.is_classifier, bool(features.vocabulary), stored)
     examples = data.test or data.validation
     assert examples
     return examples
 
 
-def require_same_features(now: Features, trained: Features, spec: DataSpec) -> None:
-    """A model of the first release has no encodings."""
-    if replace(now, encodings=now.encodings * bool(trained.encodings)) != trained:
-        raise BadValue(f"{spec.train} has changed since the model was trained")
+def load_as_stored(
+    spec: DataSpec, folder: Path, is_classifier: bool, takes_ids: bool, stored: Mapping[str, str] | None
+) -> Data:
+    """With a stored run's fingerprint, its training set must be what it was, as its release read it."""
+    if stored is None:
+        return load_data(spec, folder, is_classifier, takes_ids)
+    refusals = []
+    for reader in (spec.reader, 1) if spec.labels else (spec.reader,):
+        try:
+            data = load_data(replace(spec, reader=reader), folder, is_classifier, takes_ids)
+        except BadValue as error:
+            refusals.append(error)
+            continue
+        if data.digest() == stored.get("data"):
+            return data
+        refusals.append(BadValue(f"{folder / spec.train} has changed since the model was trained"))
+    raise refusals[0]
 
 
 def split(groups: Array, share: float) -> tuple[Array, Array]:
@@ -154,7 +171,8 @@ def _learn(source: Source, spec: DataSpec, is_classifier: bool, takes_ids: bool)
     target_shape: tuple[int, ...] = ()
     if is_classifier:
         rows, words = source.words(features)
-        features = replace(features, classes=learn_classes(words, source.path, spec.match_case))
+        match_case = spec.match_case if spec.reader > 1 else False
+        features = replace(features, classes=learn_classes(words, source.path, match_case))
         y = class_indices(words, rows, features.classes, source.path)
         say_classes(y, features.classes)
     else:

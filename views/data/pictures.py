@@ -42,7 +42,7 @@ class PictureSource:
         if unread := [name for name in found if name.lower().endswith(_UNREAD_SUFFIXES)]:
             raise BadValue(f"cannot read {path / unread[0]}: save such pictures as JPEG or PNG")
         self._names = [name for name in found if name.lower().endswith(PICTURE_SUFFIXES)]
-        self.count = len(self._names)
+        self.count, self._has_warned = len(self._names), False
         if not self.count:
             raise BadValue(f"{path} holds no pictures: no file's name ends in {', '.join(PICTURE_SUFFIXES)}")
         if others := [quoted(name) for name in found if not name.lower().endswith(PICTURE_SUFFIXES)]:
@@ -132,6 +132,11 @@ class PictureSource:
                     f"{self._root / self._names[row]} has 32-bit pixels; save it with 8 or 16 bits"
                 )
             if picture.mode.startswith("I"):
+                if np.asarray(picture).max() < 1 << 12 and not self._has_warned:
+                    self._has_warned = True
+                    warn(
+                        f"{self._root / self._names[row]} is nearly black in 8 bits; scale it to fill its 16"
+                    )
                 # Pillow would clip these to 255.
                 picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
             if picture.has_transparency_data:

@@ -38,8 +38,8 @@ def card_of(
 
 def earliest(card: Card) -> Card:
     """Without a table's encodings, if they only say how to fill gaps."""
-    plain = replace(card.features, encodings=())
+    plain = replace(card.features, encodings=(), decimal=card.features.decimal.replace(".", ""))
     is_needed = changed_fields(plain).keys() & _TABLE_KEYS or any(
-        encoding.categories or encoding.offset for encoding in card.features.encodings
+        encoding.categories or encoding.offset or encoding.percent for encoding in card.features.encodings
     )
     return card if is_needed else card_of(card.model, plain, card.script, card.precision)

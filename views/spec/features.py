@@ -25,6 +25,8 @@ class Encoding:
     fill: float = added(0.0)
     #: Subtracted in float64, if the numbers would lose their differences in float32.
     offset: float = added(0.0)
+    #: Whether the numbers had a percent sign.
+    percent: bool = added(False)
 
     @property
     def width(self) -> int:

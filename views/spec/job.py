@@ -90,6 +90,8 @@ class DataSpec:
     decimal: Literal["", ".", ","] = added("")
     #: Whether classes that differ only in letter case are distinct. None to go by their length.
     match_case: bool | None = added(None)
+    #: With 1, a table is misread as the first release did it, so that a run of that release can go on.
+    reader: Annotated[int, Range(1, 2)] = added(2)
     #: The height and width of a folder's pictures.
     size: Annotated[tuple[Annotated[int, Range(1, 4096)], ...], Range(2, 2)] = added(())
     augment: Annotated[tuple[Augmentation, ...], Range(0, 16)] = added(())

@@ -49,7 +49,7 @@ def read_card(folder: Path) -> Card:
     except FileNotFoundError as error:
         remedy = (
             "its run was stopped before its end, and `mesh run` with --steps writes the model of that step"
-            if (folder / "state").is_dir()
+            if any(folder.glob("state/*/*"))
             else "give the --out of `mesh run` or `mesh export`"
         )
         raise BadValue(f"{folder} has no model.json: {remedy}") from error

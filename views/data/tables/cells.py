@@ -91,6 +91,14 @@ class Table:
         stripped: Array = np.strings.strip(np.concatenate([block[:, place] for block in self._blocks]))
         return stripped
 
+    @property
+    def last_row(self) -> Row:
+        return [cell.strip() for cell in self._blocks[-1][-1].tolist()]
+
+    def drop_last_row(self) -> None:
+        self._blocks[-1], self.rows = self._blocks[-1][:-1], self.rows - 1
+        self._short_rows = {length: row for length, row in self._short_rows.items() if row < self.rows}
+
     def where(self, row: int, place: int | None = None) -> str:
         column = "" if place is None else f", column {quoted(self.columns[place])}"
         return f"{self.path}, row {row + 1}{' below the header' * bool(self.header)}{column}"
@@ -108,7 +116,7 @@ class Table:
             ) from error
 
     def _take(self, layout: Layout) -> None:
-        width, self.skipped = layout.width, layout.skipped
+        width, self.skipped, self.separator = layout.width, layout.skipped, layout.separator
         #: As the file has it. Empty if there is none.
         self.header = [name.strip() for name in (layout.names + [""] * width)[:width]] * bool(layout.names)
         names, self._renamed = _unique(self.header)
@@ -128,13 +136,14 @@ class Table:
             self.rows += len(rows)
         if layout.footer:
             notes = listing([*map(quoted, layout.footer)])
-            warn(f"{self.path}: left out, as notes or totals at its end: {notes}")
+            warn(f"{self.path}: left out, as notes at its end: {notes}")
 
     def _squared(self, row: Row, number: int, layout: Layout) -> Row:
         if any(map(str.strip, row[layout.width :])):
             raise BadValue(f"{self.where(number)}: it has a cell under no column's name")
         if len(row) < layout.width:
-            self._short_rows.setdefault(0 if layout.is_aligned else len(row), number)
+            # Between spaces, a gap cannot be told from a row that ends early.
+            self._short_rows.setdefault(0 if layout.separator == " " else len(row), number)
         return (row + [""] * layout.width)[: layout.width]
 
     def _check_quotes(self, row: Row, number: int, width: int) -> None:

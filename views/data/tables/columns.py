@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -15,15 +16,22 @@ from mesh.views.data.report import counted, listing, quoted, warn
 from mesh.views.data.tables.cells import Table
 from mesh.views.data.tables.numbers import GAPS, Numbers, distinct, is_number, marks_that_fit, read_numbers
 from mesh.views.spec.features import Encoding, name_key
+from mesh.views.spec.job import DataSpec
 
 MOST_CATEGORIES = 256
 #: A column with more different words than this, in more than half its cells, names its rows.
 _FEW_WORDS = 10
 _TELLING_ROWS, _SAMPLED_CELLS = 20, 1000
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_DATE = re.compile(
-    rf"\d{{1,4}}([-/.])\d\d?\1\d|\d{{4}}-\d\d$|\d\d?:\d\d|\d\d?[-. ]+{_MONTH}\b|(\w+, )?{_MONTH}[-. ]+\d"
+_MONTH = (
+    "(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?"
+    "|(nov|dec)(ember)?)"
 )
+_DATE = re.compile(
+    rf"\d{{4}}([-/.])\d\d?\1\d|\d\d?([-/.])\d\d?\2\d\d|\d\d?[-. ]+{_MONTH}\b|(\w+, )?{_MONTH}[-. ]+\d"
+)
+#: A few of these may as well be ratios or seasons.
+_TIME = re.compile(r"\d\d?:\d\d|\d{4}-\d\d$")
+_TOTALS = ("total", "totals", "grand total", "sum")
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -45,22 +53,23 @@ class Column:
     def numbers(self) -> Numbers:
         return read_numbers(self.cells, self._decimal, self._missing)
 
-    def learn(self, rows: Array, is_categories: bool, match_case: bool | None) -> tuple[Encoding, str]:
+    def learn(self, rows: Array, is_categories: bool, spec: DataSpec) -> tuple[Encoding, str]:
         """The encoding, and the column's kind in words. Raises LeftOut."""
         if not is_categories:
             values, strays = self.numbers.values[rows], self.numbers.strays[rows]
             count = int(np.isfinite(values).sum())
             if not count and not strays.any():
                 raise LeftOut("no values")
-            if count >= strays.sum():
+            if count >= strays.sum() and (strays.any() or not self._is_a_tick(rows)):
                 if strays.sum() > count / 10 and len(distinct(self.cells[rows][strays])[0]) > _FEW_WORDS:
                     raise LeftOut("a mixture of numbers and text")
-                return self._learn_numbers(self.values()[rows])
+                return self._learn_numbers(self.values()[rows], spec.reader > 1)
         counts = self._word_counts(rows)
-        gaps, groups = counts.pop("", 0), group(counts, match_case)
+        gaps, groups = counts.pop("", 0), group(counts, spec.match_case)
         filled = counts.total()
         if not is_categories:
-            if 2 * sum(count for word, count in counts.items() if _DATE.match(word.lower())) > filled:
+            forms = (_DATE, _TIME) if len(groups) > _FEW_WORDS else (_DATE,)
+            if 2 * sum(n for word, n in counts.items() if any(f.match(word.lower()) for f in forms)) > filled:
                 raise LeftOut("dates or times")
             if len(groups) == filled > 4 or len(groups) > min(max(_FEW_WORDS, filled / 2), MOST_CATEGORIES):
                 raise LeftOut(f"names or free text, {len(groups):,} different ones")
@@ -88,6 +97,11 @@ class Column:
         if encoding is None and gaps.any():
             where = self._table.where(rows[gaps.argmax()], self._place)
             raise BadValue(f"{where}: the value is missing, and this model has none to fill in")
+        if encoding and encoding.percent != self.numbers.are_percentages and np.nan_to_num(values).any():
+            raise BadValue(
+                f"{self._table.path}, column {self.name}: in training, its numbers had "
+                f"{'a' if encoding.percent else 'no'} percent sign; write these in the same way"
+            )
         out[:, 0] = np.where(gaps, encoding.fill, values) - encoding.offset if encoding else values
 
     def values(self) -> Array:
@@ -106,19 +120,26 @@ class Column:
         values = self.numbers.values
         return bool((values == np.floor(values)).all()) and len(np.unique(values)) == len(values)
 
-    def _learn_numbers(self, values: Array) -> tuple[Encoding, str]:
+    def _is_a_tick(self, rows: Array) -> bool:
+        """Whether it has one value and gaps, which filling would make alike; or one letter, such as F."""
+        values = self.numbers.values[rows]
+        if np.nanmin(values) != np.nanmax(values):
+            return False
+        return bool(np.isnan(values).any()) or (self.numbers.are_answers and len(self.cells[rows[0]]) == 1)
+
+    def _learn_numbers(self, values: Array, may_offset: bool) -> tuple[Encoding, str]:
         known = values[~np.isnan(values)]
         if len(values) >= _TELLING_ROWS and (np.diff(self.numbers.values) == 1).all():
             warn(f"the input {self.name} only counts the rows; consider naming it in data.id or data.ignore")
-        offset = float(known.min()) if loses_differences(known) else 0.0
-        if loses_differences(known - offset):
+        offset = float(known.min()) if may_offset and loses_differences(known) else 0.0
+        if may_offset and loses_differences(known - offset):
             raise BadValue(f"{self._table.path}, column {self.name}: its values are too small for float32")
         fill = float(np.sort(known)[(len(known) - 1) // 2])
         kind = "yes and no" if self.numbers.are_answers else "numbers"
         kind += f", less {offset:.17g} so that float32 can tell them apart" * bool(offset)
         if gaps := len(values) - len(known):
             kind += f"; {counted(gaps, 'gap')} filled with {fill:.7g}"
-        return Encoding((), fill, offset), kind
+        return Encoding((), fill, offset, self.numbers.are_percentages), kind
 
     def _words(self, rows: Array) -> tuple[list[str], Array]:
         """As `distinct`, with every gap as the empty word."""
@@ -132,12 +153,31 @@ class Column:
         return counts
 
 
+def ends_in_totals(table: Table) -> bool:
+    """Whether the last row has a gap or a word such as Total, and each of its numbers is its column's sum."""
+    cells = [name_key(cell).removesuffix(":") for cell in table.last_row]
+    places = [place for place, cell in enumerate(cells) if cell and cell not in _TOTALS]
+
+    def is_sum(place: int, decimal: str) -> bool:
+        values = np.nan_to_num(read_numbers(table.cells(place), decimal, ()).values)
+        terms, total = values[:-1], values[-1]
+        return bool(total and np.count_nonzero(terms) > 2 and abs(terms.sum() - total) <= 1e-4 * abs(total))
+
+    if not (0 < len(places) < len(cells) and all(is_number(cells[place]) for place in places)):
+        return False
+    with np.errstate(all="ignore"), suppress(BadValue):
+        return all(any(is_sum(place, mark) for mark in marks_that_fit(cells[place])) for place in places)
+    return False
+
+
 def decimal_mark(table: Table, places: Sequence[int], usual: str) -> str:
     """That of these columns' numbers. Where they leave it open, it is the `usual` one, if any."""
-    if usual != "," and not table.has_comma:
+    # Semicolons come from the countries where 1.200 is twelve hundred.
+    doubts_points = usual == "," or table.separator == ";"
+    if not (doubts_points or table.has_comma):
         return ""
     has_comma = {place: np.strings.find(table.cells(place), ",") >= 0 for place in places}
-    if usual != "," and not any(found.any() for found in has_comma.values()):
+    if not doubts_points and not any(found.any() for found in has_comma.values()):
         return ""
     # For each set of marks, a cell that is a number with just those.
     examples: dict[str, str] = {}
@@ -148,7 +188,11 @@ def decimal_mark(table: Table, places: Sequence[int], usual: str) -> str:
             continue
         for row in [*np.flatnonzero(found)[:_SAMPLED_CELLS], *sample]:
             marks = marks_that_fit(cell := str(cells[row]))
-            if marks and marks not in examples and (len(marks) == 1 or "," in cell):
+            if (
+                marks
+                and marks not in examples
+                and (len(marks) == 1 or "," in cell or (doubts_points and "." in cell))
+            ):
                 examples[marks] = f"{table.where(row, place)} has {quoted(cell)}"
     if ("." in examples) != ("," in examples):
         return "." if "." in examples else ","
@@ -157,6 +201,6 @@ def decimal_mark(table: Table, places: Sequence[int], usual: str) -> str:
     if "." in examples:
         raise BadValue(f"{examples[',']}, but {examples['.']}; write all numbers with one decimal mark")
     raise BadValue(
-        f"{examples['.,']}, whose comma may be a decimal mark or may group thousands; "
-        'set data.decimal to "," or "."'
+        f"{examples['.,']}, whose mark may be a decimal one or may group thousands; "
+        'train with data.decimal set to "," or ".", or write the number so that it is clear'
     )

@@ -43,6 +43,7 @@ class Numbers(NamedTuple):
     #: Where the cells are that are neither.
     strays: Array
     are_answers: bool = False
+    are_percentages: bool = False
 
 
 def to_number(cell: str, decimal: str = ".") -> Number | None:
@@ -81,16 +82,14 @@ def read_numbers(cells: Array, decimal: str, missing: Collection[str]) -> Number
     """`missing` has more spellings of a gap. A column of nothing but yes and no gives 1 and 0."""
     own = [number.value for cell in missing if (number := to_number(cell, decimal))]
     try:
-        values, strays, are_answers = _plain(cells, decimal), np.zeros(len(cells), bool), False
+        numbers = Numbers(_plain(cells, decimal), np.zeros(len(cells), bool))
     except ValueError:
         spellings, codes = distinct(cells)
-        values, strays, are_answers = _each(
-            spellings, decimal, _GAPS_AMONG_NUMBERS | {*map(name_key, missing)}
-        )
-        values, strays = values[codes], strays[codes]
+        each = _each(spellings, decimal, _GAPS_AMONG_NUMBERS | {*map(name_key, missing)})
+        numbers = each._replace(values=each.values[codes], strays=each.strays[codes])
     if own:
-        values[np.isin(values, own)] = np.nan
-    return Numbers(values, strays, are_answers)
+        numbers.values[np.isin(numbers.values, own)] = np.nan
+    return numbers
 
 
 def _plain(cells: Array, decimal: str) -> Array:
@@ -108,7 +107,7 @@ def _plain(cells: Array, decimal: str) -> Array:
 def _each(spellings: list[str], decimal: str, gaps: Collection[str]) -> Numbers:
     keys = list(map(name_key, spellings))
     filled = {key for key in keys if key not in gaps}
-    for answers in (_ANSWERS, *(_ANSWERS | pair for pair in _INITIALS if filled >= pair.keys())):
+    for answers in (_ANSWERS, *(_ANSWERS | pair for pair in _INITIALS)):
         if filled and filled <= answers.keys():
             return Numbers(
                 np.array([answers.get(key, np.nan) for key in keys]), np.zeros(len(keys), bool), True
@@ -124,7 +123,7 @@ def _each(spellings: list[str], decimal: str, gaps: Collection[str]) -> Numbers:
             values[place] = number.value
         elif only_truth and key in _TRUTH:
             values[place] = _TRUTH[key]
-    return Numbers(values, np.isnan(values) & np.array([key in filled for key in keys]))
+    return Numbers(values, np.isnan(values) & np.array([key in filled for key in keys]), False, unit == "%")
 
 
 def _usual_unit(numbers: Iterable[Number | None]) -> str:

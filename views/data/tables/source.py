@@ -12,7 +12,7 @@ from mesh.views.data.names import loose_key
 from mesh.views.data.report import counted, listing, quoted, say, warn
 from mesh.views.data.source import Words
 from mesh.views.data.tables.cells import Table
-from mesh.views.data.tables.columns import Column, LeftOut, decimal_mark
+from mesh.views.data.tables.columns import Column, LeftOut, decimal_mark, ends_in_totals
 from mesh.views.data.tables.numbers import GAPS, distinct, is_number
 from mesh.views.spec.features import Encoding, Features, name_key
 from mesh.views.spec.job import DataSpec
@@ -25,11 +25,14 @@ class TableSource:
         self._table = Table(path, has_header)
         self.path, self.count, self._decimal = path, self._table.rows, ""
         self._columns: dict[int, Column] = {}
+        #: False to read as the first release did.
+        self._is_careful = True
 
     @classmethod
     def like(cls, path: Path, features: Features) -> "TableSource":
         """Another table for a model that is known. Without a header, it may lack the targets' columns."""
         source = cls(path, not features.numbered_columns if features.columns else None)
+        source._drop_totals()
         table, whole = source._table, list(map(str, range(features.numbered_columns)))
         if whole and len(table.columns) != len(whole):
             if len(table.columns) != len(rest := [name for name in whole if name not in features.targets]):
@@ -39,13 +42,15 @@ class TableSource:
         numeric = [name for name, e in zip(features.columns, encodings, strict=True) if not e.categories]
         numeric += [name for name in features.targets if table.has(name) and not features.is_classifier]
         places = list(map(table.find, numeric)) if features.columns else source._filled()
-        source._decimal = decimal_mark(table, places, features.decimal)
+        source._decimal = decimal_mark(table, places, features.decimal if features.encodings else ".")
         return source
 
     def describe(self, features: Features, spec: DataSpec) -> Features:
         table = self._table
-        if spec.header is None and table.is_text:
+        if spec.header is None and table.is_text and spec.reader > 1:
             self._require_header()
+        self._is_careful = spec.reader > 1
+        self._drop_totals()
         if not spec.labels:
             raise BadValue(
                 f"data.label must name the target column of {self.path}, one of {table.columns[:30]}"
@@ -56,7 +61,7 @@ class TableSource:
         self._inputs = [place for place in self._filled() if place not in targets | skipped]
         self._categories = {table.find(str(name)) for name in spec.categories}
         numeric = {*self._inputs, *(() if features.is_classifier else targets)} - self._categories
-        self._decimal = spec.decimal or decimal_mark(table, sorted(numeric), "")
+        self._decimal = spec.decimal or (decimal_mark(table, sorted(numeric), "") if self._is_careful else "")
         title = f", below {counted(table.skipped, 'line')} of title" * bool(table.skipped)
         size = f"{counted(self.count, 'row')} of {counted(len(table.columns), 'column')}"
         mark = ", with decimal commas" * (self._decimal == ",")
@@ -76,7 +81,7 @@ class TableSource:
         (spellings, codes), gaps = distinct(column.cells), {"", *map(loose_key, features.missing)}
         if features.columns:
             gaps |= GAPS - {*map(loose_key, features.classes)}
-        elif not column.numbers.strays.any():
+        elif self._is_careful and not column.numbers.strays.any():
             gaps |= GAPS
         elif doubtful := [word for word in spellings if loose_key(word) in GAPS - gaps]:
             # Among words, NA may be North America.
@@ -89,7 +94,7 @@ class TableSource:
         values = np.stack([column.values() for column in columns], axis=1)
         rows = self._labelled(np.isnan(values).any(axis=1))
         for column, own in zip(columns, values[rows].T, strict=True):
-            if not features.columns and loses_differences(own):
+            if self._is_careful and not features.columns and loses_differences(own):
                 raise BadValue(
                     f"{self.path}, column {column.name}: float32 cannot tell these targets apart; "
                     "subtract a constant from them, or scale them"
@@ -101,12 +106,12 @@ class TableSource:
         for place in self._inputs:
             column = self._column(place, features)
             try:
-                if table.is_unnamed(place) and column.names_rows():
+                if self._is_careful and table.is_unnamed(place) and column.names_rows():
                     raise LeftOut("the rows' numbers")
                 if table.is_unnamed(place) and place and (column.cells == "").any():
                     row = int((column.cells != "").argmax())
                     raise BadValue(f"{table.where(row)}: it has a cell under no column's name")
-                encoding, kind = column.learn(rows, place in self._categories, spec.match_case)
+                encoding, kind = column.learn(rows, place in self._categories, spec)
             except LeftOut as reason:
                 warn(f"the column {column.name} is left out: it holds {reason}")
             else:
@@ -142,6 +147,12 @@ class TableSource:
             place = self._table.find(features.id)
             return self._table.columns[place], self._table.cells(place).tolist()
         return None
+
+    def _drop_totals(self) -> None:
+        if self._is_careful and ends_in_totals(self._table):
+            warn(f"{self._table.where(self.count - 1)}: left out, as it holds the columns' totals")
+            self._table.drop_last_row()
+            self.count -= 1
 
     def _filled(self) -> list[int]:
         return [place for place in range(len(self._table.columns)) if not self._table.is_blank(place)]

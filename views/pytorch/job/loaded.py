@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from mesh.errors import BadValue
-from mesh.views.data.datasets import load_data, split
+from mesh.views.data.datasets import load_as_stored, split
 from mesh.views.inference.metrics import Pairs
 from mesh.views.pytorch.code import Code
 from mesh.views.pytorch.datasets import DataSet, Source
@@ -49,7 +49,7 @@ class LoadedJob:
         if job.model.weights:
             adopt(user.models, read_weights(folder / Path(job.model.weights).expanduser()), strict=False)
         self._workers: Workers | None = None
-        self.data = data = self._open_data(job, folder)
+        self.data = data = self._open_data(job, folder, stored)
         self.job, self.objective = job.in_steps(data.train.count), Objective(job.model, user)
         schedule = BatchSchedule(job.seed, job.batch, data.train.count, job.shards, 0, job.drop_last)
         self.feed = Feed(data.train, schedule, runtime, self._workers)
@@ -116,10 +116,10 @@ class LoadedJob:
             self.objective.evaluate(test, 2, range(0, test.count, max(test.count - 2, 2)))
         buffers.restore()
 
-    def _open_data(self, job: Job, folder: Path) -> TorchData:
+    def _open_data(self, job: Job, folder: Path, stored: Mapping[str, str] | None) -> TorchData:
         spec = job.data
         if not names_function(spec.train):
-            data = load_data(spec, folder, job.is_classifier)
+            data = load_as_stored(spec, folder, job.is_classifier, False, stored)
             train = FromFiles(data.train, data.features, data.target_shape, False, spec.augment)
             test, validation = (
                 FromFiles(examples, data.features, data.target_shape, each_once=True) if examples else None

@@ -15,7 +15,7 @@ from mesh.errors import BadValue
 from mesh.kernels.core.backend import Backend
 from mesh.kernels.devices import open_backend
 from mesh.program import Floats
-from mesh.views.data.datasets import read_examples, require_same_features
+from mesh.views.data.datasets import read_examples
 from mesh.views.inference.metrics import Evaluation, Pairs
 from mesh.views.pytorch.datasets import DataSet, Source
 from mesh.views.pytorch.job.examples import FromFiles
@@ -74,7 +74,9 @@ def stored_evaluation(
     """Of a stored run's weights: on `data`, or else on its test set, or else on its validation set."""
     runtime = Runtime(choose_device(device), int(stored.get(THREADS_KEY, 1)), exact=job.exact)
     loaded = LoadedJob(replace(job, model=replace(job.model, weights="")), folder, runtime, stored)
-    require_same_features(loaded.data.features, features, job.data)
+    is_shared_out = job.data.validation_share and not (data or job.data.test)
+    if is_shared_out and loaded.data.validation_digest != stored.get("data.validation"):
+        raise BadValue(f"{job.data.train} has changed since the model was trained")
     adopt(loaded.user.models, read_weights(weights), strict=True)
     train, source = loaded.data.train, loaded.data.test or loaded.data.validation
     if data and names_function(str(data)) != isinstance(train, DataSet):
