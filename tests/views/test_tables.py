@@ -166,6 +166,18 @@ def test_a_packed_table_is_read_whole_or_refused(tmp_path):
             load_table(tmp_path, damaged, "data.csv.gz")
 
 
+@pytest.mark.needs("duckdb")
+def test_a_table_packed_by_zstandard_is_read_whole_or_refused(tmp_path):
+    import duckdb
+
+    (tmp_path / "clean.csv").write_text(CLEAN)
+    duckdb.read_csv(tmp_path / "clean.csv").write_csv(str(tmp_path / "packed"), compression="zstd")
+    packed = (tmp_path / "packed").read_bytes()
+    assert load_table(tmp_path, packed, "data.csv.zst").train.x.tolist() == X
+    with pytest.raises(MeshError, match=r"cannot read .*data\.csv\.zst"):
+        load_table(tmp_path, packed[:-12], "data.csv.zst")
+
+
 def long_table_job(folder, millions):
     job = write_job(folder, data={"train": "rows.csv.gz", "label": "kind"})
     rows = gzip.compress(b"0,0,a\n" * 1_000_000)

@@ -3,6 +3,7 @@
 import glob
 import gzip
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
@@ -104,7 +105,7 @@ class Table:
         return f"{self.path}, row {row + 1}{' below the header' * bool(self.header)}{column}"
 
     def _read_text(self, has_header: bool | None) -> None:
-        opener: Any = gzip.open if self.path.resolve().suffix.lower() == ".gz" else open
+        opener = _opener(self.path)
         with opener(self.path, "rb") as file:
             _check_size(self.path, file)
         try:
@@ -154,6 +155,17 @@ class Table:
                     f"{self.where(number, place)}: a quote is left open, "
                     "and the cell runs on into the rows below"
                 )
+
+
+def _opener(path: Path) -> Any:
+    packing = path.resolve().suffix.lower()
+    if packing != ".zst":
+        return gzip.open if packing == ".gz" else open
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    return zstd.open
 
 
 def _key(name: str) -> str:
