@@ -77,4 +77,6 @@ def _unpack(folder: Path, target: Path) -> None:
         result = read_with_script(history, ReaderOrders("unpack", str(folder.absolute()), str(target)))
     else:
         result = unpack(history, stored_program(history, None, "cpu", only_reads=True), target)
-    logging.getLogger("mesh").info("using the run's newest checkpoint, of step %d", result["step"])
+    logging.getLogger("mesh").info(
+        "the run has not ended; its newest checkpoint is of step %d", result["step"]
+    )

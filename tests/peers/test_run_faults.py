@@ -84,10 +84,15 @@ def test_an_interrupted_run_says_how_to_get_its_weights_and_loses_no_step(job, t
     with launched(job, "--out", out, "--audit-every", 3600) as (launcher, _, _):
         launcher.send_signal(signal.SIGINT)
         steps = int(launcher.communicate()[1].partition("`--steps ")[2].partition("`")[0])
-    assert "stopped before its end" in mesh("predict", out, job.with_name("data.npz"), fails=True)
+    assert "stopped before its end" in mesh("generate", out, "--prompt", "a", fails=True)
+    predict = ["predict", out, job.with_name("data.npz"), "--out"]
+    early = subprocess.run([*MESH, *predict, tmp_path / "early.npy"], capture_output=True, env=environment())
+    assert f"the run has not ended; its newest checkpoint is of step {steps}\n" in early.stderr.decode()
     result = run(job, "--steps", steps, "--out", out)
     assert result["digest"] == undisturbed(job, steps) and not result["peers"][0]["counters"]["steps"]
     assert (out / "weights.safetensors").exists()
+    mesh(*predict, tmp_path / "late.npy")
+    assert (tmp_path / "early.npy").read_bytes() == (tmp_path / "late.npy").read_bytes()
 
 
 def test_a_generation_that_a_kill_left_half_removed_does_not_hide_the_run(tmp_path):

@@ -240,7 +240,9 @@ def test_every_old_argument_and_flag_is_still_taken(surfaces):
     assert len(old) > 100 and old["peer --link"]["choices"] and not old.keys() - new.keys()
     for name, was in old.items():
         now = new[name]
-        assert (now["is_flag"], now["many"]) == (was["is_flag"], was["many"]), name
+        assert now["is_flag"] == was["is_flag"], name
+        # A second value was refused for an argument, but it replaced an option's first.
+        assert now["many"] == was["many"] or (now["many"] and " argument " in name), name
         assert now["required"] <= was["required"], name
         assert not now["choices"] or set() < set(was["choices"]) <= set(now["choices"]), name
     commands = {name.split()[0] for name in old}
