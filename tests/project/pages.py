@@ -27,7 +27,7 @@ def scripts(page):
 
 
 def run_scripts(page, examples, folder):
-    """In an empty folder, with a copy of the examples and free ports."""
+    """In an empty folder, with a copy of the examples and free ports. `mesh selftest` has its own test."""
     pytest.importorskip(_NEEDS.get(page.name, "mesh"))
     if "fashion" in "".join(scripts(page)) and not FASHION.is_dir():
         pytest.skip("needs Fashion-MNIST: apt-get install dataset-fashion-mnist")
@@ -36,6 +36,7 @@ def run_scripts(page, examples, folder):
     (folder / ".venv/bin/activate").touch()
     ports = {"7700": str(free_port()), "7701": str(free_port())}
     script = re.sub("770[01]", lambda match: ports[match[0]], "".join(scripts(page)))
+    script = script.replace("\nmesh selftest\n", "\n")
     env = environment(PATH=f"{Path(sys.executable).parent}:/usr/bin:/bin")
     cleanup = "trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n"
     command = "bash", "-ec", cleanup + script

@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections import Counter
 from contextlib import nullcontext
+from unittest.mock import patch
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -149,5 +150,10 @@ def main(device, most, *names):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    with torch.backends.__allow_nonbracketed_mutation():
+    # Both walk the stack, which takes longer than the checks: one seeks a unittest, and one seeds each GPU.
+    with (
+        patch("torch.testing._internal.common_utils.extract_test_fn", lambda: None),
+        patch("torch.manual_seed", torch.default_generator.manual_seed),
+        torch.backends.__allow_nonbracketed_mutation(),
+    ):
         main(*sys.argv[1:])
