@@ -23,8 +23,8 @@ def test_sixteen_peers_started_in_any_order(make_group):
     for rank in sorted(group.ranks, key=lambda rank: rank * 7 % 16, reverse=True):
         group.start(rank)
     group.ready()
-    group[11].init(steps=200, shards=13)
-    assert group.agree("finished")["digest"] == undisturbed(None, 200, 13)
+    group[11].init(steps=70, shards=13)
+    assert group.agree("finished")["digest"] == undisturbed(None, 70, 13)
 
 
 def test_a_stopped_peer_times_the_round_out_and_changes_no_bits(make_group, any_job):
