@@ -32,6 +32,19 @@ class Evicted(MeshError):
         super().__init__(f"rank {rank} {self.WORDS}. To join afresh, start it on an empty --state folder")
 
 
+class OutOfStep(MeshError):
+    """Peers' loops have reached different rounds. A partner knows it by these words, and fails as well."""
+
+    WORDS = "the peers do not make the same calls of backward, map and stop"
+
+    @classmethod
+    def at(cls, step: int) -> "OutOfStep":
+        return cls(
+            f"in step {step}, {cls.WORDS}. "
+            "Those must not depend on step.leader, the clock, or anything else outside the state"
+        )
+
+
 class Refused(MeshError):
     """A peer answered, and declined the request."""
 

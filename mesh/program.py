@@ -18,10 +18,6 @@ DIVERGED = (
     "training diverged at step {step}: the loss, a gradient or the update is not finite, "
     "so the step was not applied. Start again with a lower rate, or scale the data"
 )
-OUT_OF_STEP = (
-    "in step {step}, the peers do not make the same calls of backward, map and stop. "
-    "Those must not depend on step.leader, the clock, or anything else outside the state"
-)
 
 
 class Program(Protocol):

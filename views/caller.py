@@ -14,9 +14,9 @@ from typing import NamedTuple, Protocol
 
 from greenlet import getcurrent, greenlet
 
-from mesh.errors import MeshError
+from mesh.errors import OutOfStep
 from mesh.page import LOSS_RING, ViewPage
-from mesh.program import OUT_OF_STEP, Floats, Piece, Ready, reduce_on_host
+from mesh.program import Floats, Piece, Ready, reduce_on_host
 from mesh.tree import Span
 
 #: Writes a round's total. In place of one, None says to compute every shard here.
@@ -131,7 +131,7 @@ class CallerProgram(ABC):
 
     def apply(self, step: int, nodes: tuple[Span, ...], parts: Sequence[Floats]) -> bool:
         if sum(float(part[-1]) for part in parts) != self._stamp() * nodes[-1][1]:
-            raise MeshError(OUT_OF_STEP.format(step=step))
+            raise OutOfStep.at(step)
         self._resume(partial(reduce_on_host, nodes, [part[:-1] for part in parts]), False)
         return not self._has_diverged
 

@@ -117,6 +117,11 @@ class Contacts:
             and contact.heartbeat.identity in self._storage.log.roster
         )
 
+    def fault_with(self, words: str) -> str:
+        """A believed peer's fault that has these words, even if the peer has left since."""
+        heard = (contact.heartbeat for contact in self.all.values() if not contact.objection)
+        return next((beat.progress.fault for beat in heard if beat and words in beat.progress.fault), "")
+
     def describe(self, rank: int, now_s: float) -> str:
         """Why a peer may be keeping us waiting."""
         contact = self.all[rank]

@@ -11,7 +11,7 @@ from mesh.core.losses import Losses, LossFeed
 from mesh.core.parts import Parts
 from mesh.core.recovery import Recovery
 from mesh.core.status import Status, describe
-from mesh.errors import Refused, name_ranks
+from mesh.errors import OutOfStep, Refused, name_ranks
 from mesh.exchange.fused import FusedSteps
 from mesh.limits import NEVER, UNMEASURED_TIMEOUTS
 from mesh.log import Entry
@@ -257,6 +257,8 @@ class Lockstep:
         recovery.needs_tick = False
         self._losses += self._feed.take()
         self._poll_control(now_s)
+        if fault := parts.contacts.fault_with(OutOfStep.WORDS):
+            raise OutOfStep(fault)
         while len(replica.log) < len(self._log):
             if self._log.run != replica.run:
                 self.close(now_s)
@@ -291,6 +293,10 @@ class Lockstep:
         if self._recovery.run == self._log.run:
             self._parts.run_control.attend(now_s)
         self._announce(now_s)
+
+    def halt(self, fault: str) -> None:
+        """After an exception, have the heartbeats of `attend` give its cause."""
+        self._replica.fault = fault
 
     def close(self, now_s: float) -> None:
         """Begin the checkpoint of an orderly exit."""

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 
 from mesh.control.contacts import Contacts
 from mesh.control.context import Context
-from mesh.errors import BadMessage, MeshError, name_ranks
+from mesh.errors import BadMessage, OutOfStep, name_ranks
 from mesh.exchange.all_gather import AllGather
 from mesh.exchange.fused import FusedRunner, FusedSteps
 from mesh.exchange.interface import Assignment, Exchange, Gathered, Path
 from mesh.exchange.reduce_scatter import ReduceScatter
 from mesh.exchange.timer import RoundTimer
 from mesh.messages import Gradients, WantGradients
-from mesh.program import OUT_OF_STEP
 from mesh.state.audit import Auditor, PeerDigest
 from mesh.state.replica import Replica
 
@@ -107,7 +106,7 @@ class Rounds:
             and gradients.tag == log.tag
             and gradients.payload
         ):
-            raise MeshError(OUT_OF_STEP.format(step=replica.step - 1))
+            raise OutOfStep.at(replica.step - 1)
         if replica.stepwise and (ahead or not self._own):
             self._early[rank, gradients.step, gradients.span, gradients.piece] = rank, gradients
         elif gradients.tag == log.tag or log.supports(gradients.tag, replica.step + ahead):
@@ -115,7 +114,7 @@ class Rounds:
                 self._exchange.take(rank, gradients)
             except BadMessage as error:
                 if replica.stepwise:
-                    raise MeshError(OUT_OF_STEP.format(step=replica.step)) from error
+                    raise OutOfStep.at(replica.step) from error
                 raise
 
     def serve(self, rank: int, want: WantGradients) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from mesh import wire
 from mesh.core import Lockstep, Settings, Status
-from mesh.errors import BadValue, Evicted, MeshError
+from mesh.errors import BadValue, Evicted, MeshError, OutOfStep
 from mesh.limits import MAX_SHARDS
 from mesh.messages import Phase
 from mesh.peers.net.handshake import Handshake
@@ -118,6 +118,9 @@ class Peer:
         self._core.acquire()
         try:
             self._loop.run(seconds)
+        except OutOfStep as error:
+            self._core.halt(str(error))
+            raise
         finally:
             self._core.release(_BETWEEN_POLLS)
         self._is_broken = False
@@ -131,6 +134,8 @@ class Peer:
     ) -> None:
         """Checkpoint, unless an exception may have left the state half changed. Raises Evicted, if it was."""
         if kind or self._is_broken:
+            if isinstance(error, OutOfStep):
+                self._wait_for_partners_to_halt()
             self._control_thread.close()
             self._stack.__exit__(kind, error, trace)
             return
@@ -145,6 +150,14 @@ class Peer:
             if self.status.phase is Phase.EVICTED:
                 raise Evicted(self._rank)
             _log.info("stopping at step %d", self.status.training.step if self.status.training else 0)
+
+    def _wait_for_partners_to_halt(self) -> None:
+        """The control thread tells them why. ZeroMQ would drop what they have not read once we hang up."""
+        deadline_s = time.monotonic() + self._settings.timeout_s
+        while time.monotonic() < deadline_s:
+            if (status := self.status).phase is Phase.HALTED and status.is_over:
+                return
+            time.sleep(0.02)
 
     def _start(self, program: "Workload", stack: ExitStack) -> None:
         # This brings Numba in, which is slow, so it comes only once the control thread answers.

@@ -13,6 +13,7 @@ import pytest
 
 from mesh.core import Settings
 from mesh.peers import Client, MeshError, Refused
+from mesh.peers.net.link import Link
 from mesh.peers.node import embedded
 from mesh.peers.node.peer import Peer, PeerOptions
 from mesh.tree import children
@@ -20,7 +21,7 @@ from mesh.views.caller import CallerProgram, coroutine
 from tests.support.daemons import free_endpoint
 from tests.support.jobs import noise
 
-SHARDS, STEPS, TIMEOUT_S = 5, 60, 2.0
+SHARDS, STEPS, TIMEOUT_S, PATIENCE_S = 5, 60, 2.0, 60
 RATES = {20: 0.125}
 
 
@@ -88,8 +89,10 @@ def train(tmp_path, cpu):
         )
 
         def drive():
+            # The test's own timeout cannot end a thread.
+            deadline_s = time.monotonic() + PATIENCE_S
             with Peer(options, lambda: line) as peer:
-                assert embedded.train(peer)
+                assert embedded.train(peer, lambda: time.monotonic() < deadline_s)
             statuses.append(peer.status)
 
         with closing(embedded.steps(line, drive)) as steps:
@@ -190,6 +193,35 @@ def test_peers_that_make_other_rounds_are_told_so(train, width):
 
     for outcome in train(2, stray, outcome=lambda loop: loop.exception()):
         assert "do not make the same calls" in str(outcome)
+
+
+def test_a_peer_that_is_slow_to_read_is_told_so_too(train, monkeypatch):
+    """ZeroMQ drops the frames that it has yet to hand over when their sender hangs up."""
+    slow, spin = [], Link.spin
+
+    def late_spin(*given):
+        if threading.current_thread() in slow:
+            time.sleep(0.5)
+        return spin(*given)
+
+    def stray(rank, step, line):
+        if (rank, step) == (0, 10):
+            slow.append(threading.current_thread())
+            line.all_reduce(Sum(line))
+
+    monkeypatch.setattr(Link, "spin", late_spin)
+    for outcome in train(2, stray, outcome=lambda loop: loop.exception()):
+        assert "do not make the same calls" in str(outcome)
+
+
+@pytest.mark.parametrize("peers", [2, 3])
+def test_a_round_after_the_others_last_is_named_on_every_peer(train, peers):
+    def stray(rank, step, line):
+        if (rank, step) == (1, STEPS - 1):
+            line.all_reduce(Sum(line))
+
+    for outcome in train(peers, stray, outcome=lambda loop: loop.exception()):
+        assert f"in step {STEPS - 1}, the peers do not make the same calls" in str(outcome)
 
 
 def test_a_step_that_is_not_finite_ends_the_loop_by_name(train):
