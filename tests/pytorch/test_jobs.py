@@ -294,6 +294,18 @@ def test_one_edited_label_is_noticed(tmp_path, caplog, expression):
     assert "the content of data.train differs" in difference_from_stored(edited, stored)
 
 
+def test_a_file_is_fingerprinted_however_often_a_process_loads_it(tmp_path):
+    from mesh.views.pytorch.code import Code
+
+    def digests():
+        code = Code(tmp_path)
+        code.function("model.py:build")
+        return list(code.digests())
+
+    torch_job(tmp_path)
+    assert [digests() for _ in range(10)] == [["model.py"]] * 10
+
+
 def test_rows_outside_a_subset_do_not_count(tmp_path):
     one, other = (
         edited_fingerprint(tmp_path, "Subset(tensors(200), range(100, 200))", place) for place in (1, 2)

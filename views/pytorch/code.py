@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import itertools
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -13,6 +14,9 @@ from typing import Any
 from mesh.errors import BadValue, MeshError
 from mesh.schema import suggest
 from mesh.views.pytorch.exact.mode import exact
+
+# Each load has a module name of its own, or it would seem to have been imported before.
+_serials = itertools.count()
 
 
 class Code:
@@ -81,7 +85,7 @@ class Code:
 
     def _module(self, path: Path) -> ModuleType:
         if path not in self._modules:
-            name = f"_job_{path.stem}_{id(self)}_{len(self._modules)}"
+            name = f"_job_{path.stem}_{next(_serials)}"
             spec = importlib.util.spec_from_file_location(name, path)
             if not (spec and spec.loader and path.is_file()):
                 raise BadValue(f"cannot read {path}: there is no such file")
