@@ -184,6 +184,11 @@ class build(nn.Linear):
         TIED.replace("weight = model[0].weight", "weight.data = model[0].weight.data"),
         {},
     ),
+    "so the classes could be along axis 1": (
+        "x, y = torch.randn(len(y), 6, 4), torch.randint(4, (len(y), 4))\n"
+        "def build(): return nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Conv1d(6, 4, 1))",
+        {},
+    ),
     "along axis 1 or along the last axis": (
         "x, y = torch.randn(len(y), 6, 4), torch.randint(4, (len(y), 4))\n"
         "def build(): return nn.Conv1d(6, 4, 1)",

@@ -1,5 +1,6 @@
 """Look through a job's data before training: what its targets mean, and which examples would fail later."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -77,7 +78,7 @@ def _all_labels(objective: Objective, train: FromFiles | DataSet, output_axes: i
 
 def _first_outputs(objective: Objective, user: UserModule, batch: Any) -> tuple[torch.Tensor | None, bool]:
     """The logits or the predictions, and whether a Linear layer made them."""
-    linear: list[int] = []
+    linear: deque[object] = deque([None], maxlen=1)
 
     def run(batch: Any) -> torch.Tensor | None:
         x, y = inputs_and_targets(batch := to_device(batch, user.runtime.device))
@@ -88,9 +89,9 @@ def _first_outputs(objective: Objective, user: UserModule, batch: Any) -> tuple[
     with ExitStack() as stack:
         for module in user.modules.values():
             if isinstance(module, nn.Linear):
-                stack.enter_context(module.register_forward_hook(lambda _m, _x, out: linear.append(id(out))))
+                stack.enter_context(module.register_forward_hook(lambda _m, _x, out: linear.append(out)))
         (outputs,) = user.infer("a trial step", run, [batch])
-    return outputs, linear[-1:] == [id(outputs)]
+    return outputs, outputs is not None and linear[0] is outputs
 
 
 def _has_classes_first(outputs: torch.Tensor, y: torch.Tensor, is_from_linear: bool) -> bool:
