@@ -1,8 +1,10 @@
 """Users' PyTorch models: the same bits on any peers and through a kill, and PyTorch's own results."""
 
 import json
+import re
 import runpy
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from mesh.kernels.common.counter import shuffled_range
 from mesh.peers.cli.verify import verify
 from mesh.peers.fingerprint import difference_from_stored, first_difference
 from mesh.views.data.datasets import split
-from mesh.views.programs import StoredJob, evaluate_model, load_program
+from mesh.views.programs import StoredJob, build_program, evaluate_model, load_program
 from mesh.views.spec.fingerprint import EXAMPLES_KEY
 from mesh.views.spec.job import read_job
 from mesh.views.spec.saved import Origin
@@ -246,6 +248,42 @@ def test_predicting_with_edited_source_warns(tmp_path, caplog):
         saved = SavedModule(card.model, card.features, weights, "cpu", Origin(tmp_path, program.fingerprint))
         assert saved.predict(noise(1, 2, 7)).shape == (2, 3)
         assert ("model.py has changed" in caplog.text) == (source != PLAIN)
+
+
+def test_each_reader_of_a_run_warns_once_of_each_edited_file(tmp_path, caplog):
+    from safetensors.numpy import save_file
+
+    from mesh.views.pytorch.job.saved import SavedModule
+
+    def warnings(*readers):
+        """The neighbour is imported afresh, as each command would."""
+        del sys.modules["curves"]
+        caplog.clear()
+        for reader in readers:
+            reader()
+        return sorted(re.findall(r"the source of (\S+) has changed since", caplog.text))
+
+    def evaluate():
+        evaluate_model(tmp_path / "weights", card, StoredJob(job, tmp_path, stored), None, "cpu")
+
+    def unpack():
+        build_program(job, tmp_path, "cpu", 1, stored)
+
+    def predict():
+        SavedModule(card.model, card.features, weights, "cpu", Origin(tmp_path, stored))
+
+    path = torch_job(tmp_path, f"from curves import Curve\n{PLAIN.replace('nn.Tanh', 'Curve')}")
+    (tmp_path / "curves.py").write_text("from torch.nn import Tanh as Curve\n")
+    job, program = read_job(path), load_program(path, "cpu")
+    card, weights, stored = program.serving.card, program.serving.weights(), program.fingerprint
+    save_file(weights, tmp_path / "weights")
+    assert warnings(evaluate) == []
+    with open(tmp_path / "model.py", "a") as file:
+        file.write("\n# edited")
+    assert warnings(evaluate) == ["model.py"]
+    (tmp_path / "curves.py").write_text("from torch.nn import Sigmoid as Curve\n")
+    # model.py has been named already, and the second load finds curves.py imported.
+    assert warnings(unpack, predict) == ["curves.py"]
 
 
 def test_a_buffer_that_moves_only_later_is_not_silently_lost(tmp_path):

@@ -3,10 +3,12 @@
 import hashlib
 import importlib.util
 import itertools
+import logging
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +16,7 @@ from typing import Any
 from mesh.errors import BadValue, MeshError
 from mesh.schema import suggest
 from mesh.views.pytorch.exact.mode import exact
+from mesh.views.spec.fingerprint import changed_sources
 
 # Each load has a module name of its own, or it would seem to have been imported before.
 _serials = itertools.count()
@@ -57,6 +60,11 @@ class Code:
             if self._is_users(path) and path.is_relative_to(named.parent) and path.is_file()
         }
 
+    def warn_of_edits(self, stored: Mapping[str, str]) -> None:
+        """Name each file that is not as it was in the run with that fingerprint."""
+        for source in changed_sources(self.digests(), stored):
+            _warn_once(self._folder, source)
+
     @contextmanager
     def running(self, what: str) -> Iterator[None]:
         try:
@@ -94,6 +102,12 @@ class Code:
             with self.running(f"importing {path.name}"):
                 spec.loader.exec_module(self._modules[path])
         return self._modules[path]
+
+
+@cache
+def _warn_once(folder: Path, source: str) -> None:
+    """Once for each job's `folder`: a command that reads an unfinished run loads its files twice."""
+    logging.getLogger("mesh").warning("%s has changed since the model was trained", source)
 
 
 def _digest(path: Path) -> str:

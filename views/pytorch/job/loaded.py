@@ -50,6 +50,8 @@ class LoadedJob:
             adopt(user.models, read_weights(folder / Path(job.model.weights).expanduser()), strict=False)
         self._workers: Workers | None = None
         self.data = data = self._open_data(job, folder, stored)
+        if stored:
+            self.code.warn_of_edits(stored)
         self.job, self.objective = job.in_steps(data.train.count), Objective(job.model, user)
         schedule = BatchSchedule(job.seed, job.batch, data.train.count, job.shards, 0, job.drop_last)
         self.feed = Feed(data.train, schedule, runtime, self._workers)

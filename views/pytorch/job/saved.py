@@ -1,6 +1,5 @@
 """Predict from the saved weights of a job's PyTorch model, or save them as Hugging Face's libraries do."""
 
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,6 @@ from mesh.views.pytorch.job.module import INFERENCE_ROWS, LOSS_PREFIX, UserModul
 from mesh.views.pytorch.runtime import Runtime, choose_device
 from mesh.views.pytorch.weights import adopt, save_pretrained, tensors_of
 from mesh.views.spec.features import Features
-from mesh.views.spec.fingerprint import changed_sources
 from mesh.views.spec.job import ModelSpec, names_function
 from mesh.views.spec.saved import Origin
 
@@ -40,8 +38,7 @@ class SavedModule:
         exact = precision if spec.exact else ""
         code, self._features, self._origin = Code(origin.job_folder, exact), features, origin
         self._user = UserModule(spec, 0, code, Runtime(choose_device(device), 1, exact=exact))
-        for source in changed_sources(code.digests(), origin.fingerprint):
-            logging.getLogger("mesh").warning("%s has changed since the model was trained", source)
+        code.warn_of_edits(origin.fingerprint)
         ours = tensors_of(models := {"": self._user.module})
         adopt(
             models,
