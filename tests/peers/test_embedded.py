@@ -18,10 +18,10 @@ from mesh.peers.node import embedded
 from mesh.peers.node.peer import Peer, PeerOptions
 from mesh.tree import children
 from mesh.views.caller import CallerProgram, coroutine
-from tests.support.daemons import free_endpoint
+from tests.support.daemons import PATIENCE_S, free_endpoint
 from tests.support.jobs import noise
 
-SHARDS, STEPS, TIMEOUT_S, PATIENCE_S = 5, 60, 2.0, 60
+SHARDS, STEPS, TIMEOUT_S = 5, 60, 2.0
 RATES = {20: 0.125}
 
 
