@@ -1,50 +1,52 @@
-// Twin: bricks.py, which has the layout. A block makes one brick.
+// Twin: bricks.py, which has the layout. A block makes one brick, and a warp one group of it. Lane 4 g + t
+// has row g, and word t of each chunk, so every load uses whole sectors and every store is contiguous.
 #include "codes.cuh"
 
-// Threads read along a line, whose floats are neighbours in memory: a row, or with ACROSS, a term.
-template <bool ACROSS>
-struct Reader {
-  static constexpr int LENGTH = ACROSS ? BRICK_ROWS : BLOCK, LINES = BRICK_ROWS * BLOCK / LENGTH;
-  i64 matrix, first_line, position;
-  int lines;
-  bool is_real;
+constexpr int CHUNKS = 8, CHUNK_TERMS = BLOCK / CHUNKS;
 
-  __device__ Reader(i64 rows, i64 terms) : matrix(blockIdx.x) {
-    i64 first = peel(matrix, (terms + BLOCK - 1) / BLOCK) * BLOCK;
-    i64 top = peel(matrix, (rows + BRICK_ROWS - 1) / BRICK_ROWS) * BRICK_ROWS;
-    first_line = ACROSS ? first : top, position = (ACROSS ? top : first) + threadIdx.x % LENGTH;
-    lines = min(i64(LINES), (ACROSS ? terms : rows) - first_line), is_real = position < (ACROSS ? rows : terms);
+// With ACROSS, neighbours in memory are rows, and so neighbouring blocks take neighbouring rows.
+template <bool ACROSS>
+struct Brick {
+  i64 matrix, row, first, number;
+  float values[4 * CHUNKS];
+
+  __device__ Brick(i64 rows, i64 terms) : matrix(blockIdx.x) {
+    i64 down = (rows + BRICK_ROWS - 1) / BRICK_ROWS, along = (terms + BLOCK - 1) / BLOCK;
+    i64 early = peel(matrix, ACROSS ? down : along), late = peel(matrix, ACROSS ? along : down);
+    i64 top = ACROSS ? early : late, block = ACROSS ? late : early;
+    row = top * BRICK_ROWS + threadIdx.x / 4, first = block * BLOCK, number = (matrix * down + top) * along + block;
   }
 
-  // `fetch(line)` gives this thread's float of one of the brick's lines.
-  template <typename Fetch>
-  __device__ void encode(int* out, Fetch fetch) const {
-    constexpr int AT_ONCE = THREADS / LENGTH, EACH = LINES / AT_ONCE;
-    __shared__ float tile[BRICK_ROWS][BLOCK + 1];
-    int along = threadIdx.x % LENGTH, first = threadIdx.x / LENGTH;
-    float values[EACH];
-#pragma unroll
-    for (int i = 0; i < EACH; i++) values[i] = is_real && first + i * AT_ONCE < lines ? fetch(first + i * AT_ONCE) : 0.0f;
-#pragma unroll
-    for (int i = 0; i < EACH; i++) (ACROSS ? tile[along][first + i * AT_ONCE] : tile[first + i * AT_ONCE][along]) = values[i];
-    __syncthreads();
+  // This thread's first term, within the block.
+  __device__ static int own() { return threadIdx.x % 4 * 4; }
 
-    // A thread takes chunks `part` and `part` + 4 of its row, so that a warp's stores are contiguous.
-    int row = threadIdx.x / 4, part = threadIdx.x % 4, *brick = out + i64(blockIdx.x) * BRICK;
+  // `fetch(term)` gives the value so many terms past this thread's first, or a Quad of those from there.
+  template <int WIDTH, typename Fetch>
+  __device__ void read(Fetch fetch) {
 #pragma unroll
-    for (int i = 0; i < EACH; i++) values[i] = tile[row][i / 16 * 64 + part * 16 + i % 16];
+    for (int i = 0; i < 4 * CHUNKS; i += WIDTH) {
+      Run<WIDTH> run = {fetch(i / 4 * CHUNK_TERMS + i % 4)};
+#pragma unroll
+      for (int j = 0; j < WIDTH; j++) values[i + j] = run.at[j];
+    }
+  }
+
+  __device__ void write(int* out) const {
+    int* words = out + number * BRICK;
     Scale scale = Scale::of(values);
+    if (own() == 0) words[SCALES + threadIdx.x / 4] = __float_as_int(scale.scale);
+    words += threadIdx.x / 32 * GROUP + threadIdx.x % 32;
 #pragma unroll
-    for (int half = 0; half < 2; half++)
-      Codes<4>::of(values + 16 * half, scale.inverse, 64 * half + 16 * part)
-          .to(brick + row / 8 * GROUP + (4 * half + part) * CHUNK + row % 8 * 4, PLANE);
-    if (part == 0) brick[SCALES + row] = __float_as_int(scale.scale);
+    for (int chunk = 0; chunk < CHUNKS; chunk++)
+      Codes<1>::of(values + 4 * chunk, scale.inverse, chunk * CHUNK_TERMS + own()).to(words + chunk * CHUNK, PLANE);
   }
 };
 
-// Where a place's window starts, or how far a tap lies from there. The two meet only in the same phase.
+// Where a place's window starts, or how far a tap lies from there. The two meet only in the same phase,
+// and then at the sums of their other fields.
 struct alignas(16) Spot {
-  int y, x, phase, image;
+  unsigned y, x, offset;
+  int phase;
 };
 
 namespace twin {
@@ -52,37 +54,56 @@ namespace twin {
 template <int ACROSS>
 TWIN matrices(const float* __restrict__ x, int* __restrict__ out, i64 outer, i64 inner, i64 rows, i64 terms,
               i64 x_outer, i64 x_inner, i64 x_row, i64 x_term) {
-  Reader<ACROSS> reader(rows, terms);
-  i64 first = reader.matrix, second = peel(first, inner), pitch = ACROSS ? x_term : x_row;
-  x += first * x_outer + second * x_inner + reader.first_line * pitch + reader.position * (ACROSS ? x_row : x_term);
-  reader.encode(out, [&](int line) { return x[line * pitch]; });
+  Brick<ACROSS> brick(rows, terms);
+  i64 first = brick.matrix, second = peel(first, inner);
+  int real = brick.row < rows ? int(min(terms - brick.first, i64(BLOCK))) - brick.own() : 0;
+  x += first * x_outer + second * x_inner + brick.row * x_row + (brick.first + brick.own()) * x_term;
+  if (real <= BLOCK - CHUNK_TERMS + 3 || x_term >> 22)
+    brick.template read<1>([&](int term) { return term < real ? x[term * x_term] : 0.0f; });
+  else if (ACROSS || x_term != 1) brick.template read<1>([&](int term) { return x[term * int(x_term)]; });
+  else if (x_row % 4 || !is_aligned(x)) brick.template read<1>([&](int term) { return x[term]; });
+  else brick.template read<4>([&](int term) { return Quad::of(x + term); });
+  brick.write(out);
 }
 
 template <int ACROSS>
 TWIN windows(const float* __restrict__ x, int* __restrict__ out, i64 shards, i64 rows, i64 terms, i64 images,
              i64 height, i64 width, i64 channels, i64 places_down, i64 places_across, i64 size, i64 stride,
              i64 offset, i64 spreads, i64 is_transposed) {
-  Reader<ACROSS> reader(rows, terms);
-  __shared__ Spot corners[Reader<ACROSS>::LINES];
-  int step = stride;
-  auto divided = [&](int y, int x) { return Spot{y / step, x / step, y % step * step + x % step}; };
-  if (threadIdx.x < reader.lines) {
-    i64 image = reader.first_line + threadIdx.x;
-    int across = peel(image, places_across), down = peel(image, places_down), shift = offset;
-    Spot corner = spreads ? divided(down + shift, across + shift) : Spot{down * step - shift, across * step - shift};
-    corner.image = image;
-    corners[threadIdx.x] = corner;
-  }
+  Brick<ACROSS> brick(rows, terms);
+  const unsigned high = height, wide = width, deep = channels, step = stride, shift = offset;
+  // Offsets have 32 bits: this thread's image or channel goes into `x`, and with ACROSS they count pixels.
+  x += brick.matrix * images * height * width * channels;
+  auto spot = [&](bool is_place, i64 index, i64 count) {
+    if (index >= count) return Spot{0, 0, 0, is_place ? -1 : -2};
+    unsigned channel = is_place ? 0 : peel(index, channels), across = peel(index, is_place ? places_across : size);
+    unsigned down = is_place ? peel(index, places_down) : index, image = is_place ? index : 0;
+    int phase = 0;
+    if (spreads) {
+      if (is_place) down += shift, across += shift;
+      if (step > 1) phase = down % step * step + across % step, down /= step, across /= step;
+      if (!is_place) down = -down, across = -across;
+    } else if (is_place) {
+      down = down * step - shift, across = across * step - shift;
+    }
+    x += ACROSS ? channel : image * height * width * channels;
+    unsigned pixels = down * wide + across;
+    return Spot{down, across, ACROSS ? image * high * wide + pixels : pixels * deep + channel, phase};
+  };
+  // The spots that a warp reads at one time are neighbours.
+  __shared__ Spot spots[CHUNKS][4][4];
+  if (int term = threadIdx.x; term < BLOCK) spots[term / 16][term % 4][term / 4 % 4] = spot(ACROSS, brick.first + term, terms);
+  const Spot mine = spot(!ACROSS, brick.row, rows);
   __syncthreads();
-  i64 tap_y = reader.position, channel = peel(tap_y, channels), tap_x = peel(tap_y, size);
-  Spot tap = spreads ? divided(tap_y, tap_x) : Spot{-int(tap_y), -int(tap_x)};
-  x += reader.matrix * images * height * width * channels + channel;
-  reader.encode(out, [&](int line) {
-    Spot corner = corners[line];
-    unsigned at_y = corner.y - tap.y, at_x = corner.x - tap.x;
-    bool meets = corner.phase == tap.phase && at_y < unsigned(height) && at_x < unsigned(width);
-    return meets ? x[((corner.image * height + at_y) * width + at_x) * channels] : 0.0f;
-  });
+  auto pixel = [&](int term, auto load) {
+    Spot other = spots[term / 16][term % 4][threadIdx.x % 4];
+    bool meets = (mine.phase == other.phase) & (mine.y + other.y < high) & (mine.x + other.x < wide);
+    return meets ? load(x + u64(mine.offset + other.offset) * (ACROSS ? deep : 1)) : decltype(load(x)){};
+  };
+  if (!ACROSS && deep % 4 == 0 && is_aligned(x))
+    brick.template read<4>([&](int term) { return pixel(term, [](const float* at) { return Quad::of(at); }); });
+  else brick.template read<1>([&](int term) { return pixel(term, [](const float* at) { return *at; }); });
+  brick.write(out);
 }
 
 }  // namespace twin

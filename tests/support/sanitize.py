@@ -98,6 +98,7 @@ def exact_mode(device, used):
         model = nn.Sequential(*images, nn.TransformerEncoderLayer(9, 3, 1030, batch_first=True)).to(device)
         y = model(torch.randn(3, 3, 21, 23, device=device))[[0, 2, 0]].flatten().repeat(9)
         y.log_softmax(0).cumsum(0).sum().backward()
+        torch.optim.AdamW(model.parameters()).step()
 
 
 def main(device="cuda"):

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from mesh.kernels.nn.activations import Curve, activate
 from mesh.kernels.nn.cross_entropy import cross_entropy
 from mesh.kernels.nn.layer_norm import normalize
 from mesh.torch import NotExact, exact
+from mesh.views.pytorch.exact import optimizers
 from mesh.views.pytorch.exact.dispatch import is_exact
 
 x = torch.linspace(0.1, 0.9, 12).view(3, 4)
@@ -210,6 +212,38 @@ def test_an_optimiser_has_the_same_bits_in_every_form_and_follows_float64(name, 
         ours = train("cpu")
         assert all(train(device, **form).equal(ours) for form in forms or [{}])
     torch.testing.assert_close(ours, train("cpu", torch.float64).float(), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize("options", [{"weight_decay": 0}, {"weight_decay": 0.3, "betas": (0.6, 0.7)}])
+def test_adam_in_one_launch_has_the_bits_of_pytorchs_formulas(kind, options, device, monkeypatch):
+    def train():
+        torch.manual_seed(0)
+        weights = [torch.randn(shape) for shape in ((), (1031,), (5, 4, 3, 2))]
+        weights.append(weights[2].contiguous(memory_format=torch.channels_last))
+        weights = [nn.Parameter(weight.to(device)) for weight in weights]
+        optimizer = kind(weights, 0.05, fused=True, **options)
+        for step, size in enumerate((1, 1e-22, 0, 1e18, 1)):
+            for number, weight in enumerate(weights):
+                weight.grad = None if step == number else torch.randn_like(weight) * size
+            optimizer.step()
+        assert all(weight._version for weight in weights)
+        tensors = *weights, *(value for state in optimizer.state.values() for value in state.values())
+        return [tensor.detach().cpu().numpy().tobytes() for tensor in tensors]
+
+    with exact(), mock.patch.object(optimizers, "launch", wraps=optimizers.launch) as launch:
+        ours = train()
+        monkeypatch.setattr(optimizers, "_is_usual", lambda _: False)
+        assert ours == train() and launch.call_count == 16
+
+
+def test_the_norms_of_a_list_are_those_of_its_tensors(device):
+    with exact(seed=0):
+        shapes = (), (0, 3), (700,), (8192,), (8193,), (1100, 8200), (9, 5, 3, 3)
+        tensors = [torch.randn(shape, device=device) for shape in shapes]
+        tensors += [tensors[-1].transpose(1, 3), tensors[2] / 0]
+        assert torch.stack(torch._foreach_norm(tensors)).equal(torch.stack([each.norm() for each in tensors]))
+        assert torch._foreach_norm(tensors[1:2])[0] == 0
 
 
 def test_operators_on_lists_are_those_on_tensors():

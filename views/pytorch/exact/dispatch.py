@@ -11,9 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from mesh.views.pytorch.exact import operators
 from mesh.views.pytorch.exact.errors import not_covered
 from mesh.views.pytorch.exact.formulas import apply, store
+from mesh.views.pytorch.exact.operators.reductions import lengths
 from mesh.views.pytorch.exact.table import RULES, Integers, Rule, Way
 
-__all__ = ["ExactMode", "is_exact", "operators", "override_composites"]
+__all__ = ["ExactMode", "is_exact", "operators", "override_composites", "require_subnormals"]
 
 #: Takes the mode, and the operator's arguments by place and by name.
 Handler = Callable[["ExactMode", Sequence[Any], dict[str, Any]], Any]
@@ -58,6 +59,11 @@ class ExactMode(TorchDispatchMode):  # type: ignore[misc]
 def is_exact() -> bool:
     """Whether this thread is in exact mode."""
     return any(isinstance(mode, ExactMode) for mode in _get_current_dispatch_mode_stack())
+
+
+def require_subnormals() -> None:
+    if not _least_normal / 2:
+        raise not_covered("a thread that flushes subnormals", "Call torch.set_flush_denormal(False)")
 
 
 def override_composites(library: Any) -> None:
@@ -142,8 +148,8 @@ def _takes_dtype(operator: Any) -> bool:
 
 def _is_ours(operator: Any, rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """False if PyTorch's own result is exact. Raises NotExact for types that the rule does not cover."""
-    if rule.floats is not None and not _least_normal / 2:
-        raise not_covered("a thread that flushes subnormals", "Call torch.set_flush_denormal(False)")
+    if rule.floats is not None:
+        require_subnormals()
     kinds = []
     for each in (*args, *kwargs.values()):
         if isinstance(each, torch.Tensor):
@@ -194,8 +200,8 @@ def _for_each(operator: Any, name: str, mode: ExactMode, args: Sequence[Any], kw
     )
     if function is None or "out" in kwargs:
         return _refuse(operator, mode, args, kwargs)
-    results = []
-    for place in range(count):
+    results = _at_once(operator, base, args, kwargs)
+    for place in range(len(results), count):
         own, options = [each[place] if isinstance(each, list) else each for each in args], dict(kwargs)
         if base in ("addcmul", "addcdiv") and len(own) > 3:
             value = own.pop()
@@ -208,3 +214,20 @@ def _for_each(operator: Any, name: str, mode: ExactMode, args: Sequence[Any], kw
     # PyTorch counts on its own kernel to tell autograd of these writes.
     torch.autograd.graph.increment_version([each for each in args[0] if not each.is_inference()])
     return None
+
+
+def _at_once(operator: Any, base: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The results, for what every step does with all its gradients; or else none."""
+    tensors, *others = args
+    operands = [] if base == "norm" else others[0] if others and isinstance(others[0], list) else others
+    if kwargs or not isinstance(tensors, list) or not all(map(_is_plain, (*tensors, *operands))):
+        return []
+    require_subnormals()
+    if base in ("add", "mul", "copy"):
+        return list(operator(*args) or tensors)
+    is_length = base == "norm" and others in ([], [2]) and len({each.device for each in tensors}) == 1
+    return lengths(tensors) if is_length else []
+
+
+def _is_plain(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and _kind_of(x)[:3] == (torch.float32, torch.strided, False)

@@ -1,12 +1,9 @@
 """Enter and leave exact mode, with the settings that keep PyTorch from choosing by device."""
 
-import importlib
 import math
-import pkgutil
 import threading
 from collections.abc import Iterator
 from contextlib import ContextDecorator, ExitStack, contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -16,6 +13,7 @@ from torch.optim import swa_utils
 from mesh.errors import BadValue
 from mesh.schema import choose
 from mesh.views.pytorch.exact.dispatch import ExactMode, is_exact, override_composites
+from mesh.views.pytorch.exact.optimizers import optimizer_forms
 from mesh.views.pytorch.exact.precision import current
 from mesh.views.pytorch.runtime import seed_host
 from mesh.views.spec.job import PRECISIONS
@@ -88,24 +86,11 @@ def _process_settings() -> Iterator[None]:
             (opt_einsum, "enabled", False),
             (torch.nn.init, "_no_grad_trunc_normal_", _truncated_normal),
             (swa_utils, "_get_foreach_kernels_supported_devices", list),
-            *_optimizer_forms(),
+            *optimizer_forms(),
         ):
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
         yield
-
-
-@cache
-def _optimizer_forms() -> list[tuple[Any, str, Any]]:
-    """An optimiser's `foreach` and `fused` forms round in their own ways, so the plain one stands in."""
-    names = (found.name for found in pkgutil.iter_modules(torch.optim.__path__) if not found.ispkg)
-    return [
-        (module, name, vars(module)["_single_tensor_" + name.removeprefix(form)])
-        for module in (importlib.import_module(f"torch.optim.{name}") for name in names)
-        for name, value in vars(module).items()
-        for form in ("_multi_tensor_", "_fused_")
-        if name.startswith(form) and getattr(value, "__module__", None) == module.__name__
-    ]
 
 
 def _truncated_normal(

@@ -22,7 +22,7 @@ from mesh.views.pytorch.exact.layouts import dense
 from mesh.views.pytorch.exact.operators.native import truncated
 from mesh.views.pytorch.exact.table import Integers, Way, covers, require
 
-__all__ = ["Terms", "around", "axes_of", "sums"]
+__all__ = ["Terms", "around", "axes_of", "lengths", "sums"]
 
 Dims = int | Sequence[int] | None
 
@@ -67,6 +67,14 @@ def sums(
         if chunks == 1:
             return out.as_strided(shape, strides)
         operands, length = (Terms.PLAIN, out, None, None), chunks
+
+
+def lengths(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Each one's 2-norm. The sums of their chunks are rows of one matrix, whose zeros change no bits."""
+    chunks = tensors[0].new_zeros(len(tensors), max(blocks(x.numel(), CHUNK) for x in tensors))
+    for x, row in zip(tensors, chunks.unbind(), strict=True):
+        launch(_plan_sums, Terms.SQUARES, dense(x), None, None, row, 1, x.numel(), 1)
+    return list(apply(functions.sqrt, sums(chunks, (1,))).view(-1).unbind())
 
 
 def _plan_sums(*arguments: Any) -> Launch:
