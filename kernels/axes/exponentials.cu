@@ -12,30 +12,27 @@ TWIN softmax(const float* x, float* y, i64 rows, i64 width, float scale, i64 per
   i64 row = Team::index(), at = row * width;
   if (row >= rows) return;
   i64 seen = min(width, first_seen + peel(row, period));
-  auto scaled = [&](i64 j) {
+  Held<CROWD> held;
+  auto scaled = held.become(seen, [&](i64 j, i64) {
     Quad a = load_quad(x + at + j, width - j);
     return make_quad([&](int i) { return a.at[i] * scale; });
-  };
-  int best = -0x7fffffff - 1;
-  Team::each(seen, [&](i64 j) {
-    Quad z = scaled(j);
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-      if (j + i < seen) best = max(best, ordered(__float_as_int(z.at[i])));
   });
-  float top = __int_as_float(ordered(Team::across(best, [](int a, int b) { return max(a, b); })));
+  float top = held.largest(seen, scaled);
   if (KIND == SAFE && top == -infinity()) top = 0.0f;
-  float total = Team::sum(seen, [&](i64 j, i64) {
-    Quad z = scaled(j);
-    return make_quad([&](int i) { return exact_exp(z.at[i] - top); });
+  // A logarithm needs the gaps again, and a softmax their powers.
+  auto kept = held.become(seen, [&](i64 j, i64 turn) {
+    Quad z = scaled(j, turn);
+    return make_quad([&](int i) { return KIND == LOG ? z.at[i] - top : exact_exp(z.at[i] - top); });
+  });
+  float total = Team::sum(seen, [&](i64 j, i64 turn) {
+    Quad e = kept(j, turn);
+    return make_quad([&](int i) { return KIND == LOG ? exact_exp(e.at[i]) : e.at[i]; });
   });
   float inverse = total != 0.0f ? 1.0f / total : 0.0f, shift = exact_log(total);
-  Team::each(width, [&](i64 j) {
-    if (j >= seen) return store_quad(y + at + j, width - j, Quad{});
-    Quad z = scaled(j);
-    store_quad(y + at + j, width - j, make_quad([&](int i) {
-      return j + i >= seen ? 0.0f : KIND == LOG ? (z.at[i] - top) - shift : exact_exp(z.at[i] - top) * inverse;
-    }));
+  held.each(width, [&](i64 j, int turn) {
+    Quad e = j < seen ? kept(j, turn) : Quad{};
+    store_quad(y + at + j, width - j,
+               make_quad([&](int i) { return j + i >= seen ? 0.0f : KIND == LOG ? e.at[i] - shift : e.at[i] * inverse; }));
   });
 }
 

@@ -26,24 +26,27 @@ TWIN rows(const float* __restrict__ x, const float* __restrict__ other, const fl
 }
 
 // A thread holds one column's group of slots, so the loads of a turn are all in flight at once.
-template <int TERMS>
+template <int TERMS, int HELD>
 TWIN columns(const float* __restrict__ x, const float* __restrict__ other, const float* centre, float* out, i64 outer,
              i64 length, i64 inner) {
-  i64 line = thread_index(), j = peel(line, inner), group = peel(line, (min(length, i64(SLOTS)) + GROUP - 1) / GROUP);
-  i64 start = peel(line, (length + CHUNK - 1) / CHUNK) * CHUNK, end = min(start + CHUNK, length);
+  i64 line = thread_index(), j = peel(line, inner), group = 0, start = 0;
+  if (HELD == GROUP)
+    group = peel(line, (min(length, i64(SLOTS)) + GROUP - 1) / GROUP), start = peel(line, (length + CHUNK - 1) / CHUNK) * CHUNK;
   if (line >= outer) return;
-  float middle = centre ? centre[line * inner + j] : 0.0f, sums[GROUP] = {};
-  for (i64 first = start + group * GROUP; first < end; first += SLOTS) {
-    float a[GROUP], b[GROUP];
+  float middle = centre ? centre[line * inner + j] : 0.0f, sums[HELD] = {};
+  i64 at = (line * length + start + group * GROUP) * inner + j;
+  for (int left = min(i64(CHUNK), length - start) - group * GROUP; left > 0; left -= SLOTS, at += SLOTS * inner) {
+    float a[HELD], b[HELD];
+    i64 place = at;
 #pragma unroll
-    for (int slot = 0; slot < GROUP; slot++) {
-      i64 at = (line * length + min(first + slot, end - 1)) * inner + j;
-      a[slot] = x[at], b[slot] = TERMS == PRODUCTS ? other[at] : 0.0f;
+    for (int slot = 0; slot < HELD; slot++) {
+      a[slot] = x[place], b[slot] = TERMS == PRODUCTS ? other[place] : 0.0f;
+      if (slot + 1 < left) place += inner;
     }
 #pragma unroll
-    for (int slot = 0; slot < GROUP; slot++) sums[slot] += first + slot < end ? term_of<TERMS>(a[slot], b[slot], middle) : 0.0f;
+    for (int slot = 0; slot < HELD; slot++) sums[slot] += slot < left ? term_of<TERMS>(a[slot], b[slot], middle) : 0.0f;
   }
-  out[thread_index()] = full_tree<GROUP>([&](int slot) { return sums[slot]; });
+  out[thread_index()] = full_tree<HELD>([&](int slot) { return sums[slot]; });
 }
 
 }  // namespace twin

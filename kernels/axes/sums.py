@@ -4,11 +4,12 @@ Both kernels keep that order, so a sum depends on neither the layout nor the oth
 """
 
 from enum import IntEnum
+from typing import Any, NamedTuple
 
 from mesh.kernels.common.rows import CENTRED_PRODUCTS, CHUNK, PLAIN, SLOTS, SQUARES, sum_terms, term_of
-from mesh.kernels.common.tilings import ROW_GROUPS
+from mesh.kernels.common.tilings import ROW_GROUPS, group_for_row
 from mesh.kernels.core.jit import F32, Const, F, Team, blocks, share
-from mesh.kernels.core.manifest import kernel
+from mesh.kernels.core.manifest import Launch, kernel
 
 #: The slots that `columns` adds at once.
 GROUP = 32
@@ -21,6 +22,20 @@ class Terms(IntEnum):
     PLAIN = PLAIN
     SQUARES = SQUARES
     PRODUCTS = CENTRED_PRODUCTS
+
+
+class _Held(NamedTuple):
+    """The slots that a thread holds. Those past a short column's end would only add zeros."""
+
+    slots: int
+
+
+def sum_parts(*arguments: Any) -> Launch:
+    """Takes those of `columns`."""
+    *_, length, inner = arguments
+    if inner == 1:
+        return rows(*arguments[:-1], tuning=group_for_row(length))
+    return columns(*arguments, tuning=_Held(4 if length <= 4 else GROUP))
 
 
 _CHUNKS, _GROUPS = f"blocks(length, {CHUNK})", f"blocks(length if length < {SLOTS} else {SLOTS}, {GROUP})"
@@ -52,6 +67,7 @@ def rows(
     writes={"out": f"outer * {_CHUNKS} * {_GROUPS} * inner"},
     optional=("other", "centre"),
     constants={"terms": list(Terms)},
+    tunings=(_Held(4), _Held(GROUP)),
 )
 def columns(
     team: Team, terms: Const, x: F32, other: F32, centre: F32, out: F32, outer: int, length: int, inner: int

@@ -8,6 +8,16 @@ namespace twin {
 template <int CROWD>
 TWIN tree_reduce(const float* __restrict__ parts, float* out, i64 groups, i64 outer, i64 inner, i64 width) {
   constexpr int COLUMNS = THREADS / CROWD;
+  // One list of up to eight large parts, as a weight's shards are, takes a quarter of the grid.
+  if (CROWD == 1 && groups == 1 && min(outer, inner) == 1 && outer * inner <= 8 && width >= 1 << 18 && width % 4 == 0 &&
+      is_aligned(parts) && is_aligned(out)) {
+    i64 at = 4 * thread_index();
+    if (at >= width) return;
+    Quad quads[8];
+#pragma unroll
+    for (int i = 0; i < 8; i++) quads[i] = i < outer * inner ? Quad::of(parts + i * width + at) : Quad{{-0.0f, -0.0f, -0.0f, -0.0f}};
+    return make_quad([&](int j) { return full_tree<8>([&](int i) { return quads[i].at[j]; }); }).to(out + at);
+  }
   i64 group = blockIdx.x, column = peel(group, (width + COLUMNS - 1) / COLUMNS) * COLUMNS + threadIdx.x % COLUMNS;
   int inner_bits = bits_for(inner), each = max(8, (1 << inner_bits + bits_for(outer)) / CROWD);
   int member = threadIdx.x / COLUMNS;

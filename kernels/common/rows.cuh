@@ -74,3 +74,42 @@ struct Row {
     for (i64 j = 4 * member(); j < length; j += 4 * CROWD) visit(j);
   }
 };
+
+// A member's runs of a row, which a warp keeps in registers, and a block makes again for each pass.
+template <int CROWD>
+struct Held {
+  static constexpr int TURNS = SLOTS / 128;
+  Quad runs[TURNS];
+
+  // Calls visit(j, turn) for each run.
+  template <typename Visit>
+  __device__ static void each(i64 length, Visit visit) {
+    if constexpr (CROWD == 32) {
+#pragma unroll
+      for (int turn = 0; turn < TURNS; turn++)
+        if (int j = 128 * turn + 4 * Row<CROWD>::member(); j < int(length)) visit(j, turn);
+    } else {
+#pragma unroll 2
+      for (i64 j = 4 * Row<CROWD>::member(); j < length; j += 4 * CROWD) visit(j, 0);
+    }
+  }
+
+  // The runs become those of `make(j, turn)`. Returns a function of the same arguments, which gives them.
+  template <typename Make>
+  __device__ auto become(i64 length, Make make) {
+    if constexpr (CROWD == 32) each(length, [&](int j, int turn) { runs[turn] = make(j, turn); });
+    return [this, make](i64 j, i64 turn) { return CROWD == 32 ? runs[turn] : make(j, turn); };
+  }
+
+  template <typename Runs>
+  __device__ static float largest(i64 length, Runs given) {
+    int best = -0x7fffffff - 1;
+    each(length, [&](i64 j, int turn) {
+      Quad quad = given(j, turn);
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        if (j + i < length) best = max(best, ordered(__float_as_int(quad.at[i])));
+    });
+    return __int_as_float(ordered(Row<CROWD>::across(best, [](int a, int b) { return max(a, b); })));
+  }
+};

@@ -44,6 +44,10 @@ class Backend(Protocol):
     capacity: int
     #: Shards share one pass while its buffers take less than this.
     pass_bytes: int
+    #: Products are quicker for rows that have a multiple of this many floats.
+    row_floats: int
+    #: How many later launches may run beside an earlier one, if they share no buffer with it.
+    overlap: int
     #: The most steps that are worth queueing before a wait.
     queue_depth: int
 

@@ -60,6 +60,8 @@ class Kernel:
     tensor_cores: bool = False
     #: The bytes of dynamic shared memory that its path for Hopper takes.
     hopper_shared: str = "0"
+    #: The threads that it has there beyond `block`.
+    hopper_helpers: int = 0
     #: Whether its blocks go through the grid in a loop, so that only those that fit at once are launched.
     persistent: bool = False
     #: Gives the CUDA source that comes before the twin's file, for a tuning.

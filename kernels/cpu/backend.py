@@ -45,6 +45,8 @@ class CpuBackend:
     name = "cpu"
     # A pass whose buffers stay in the last cache is quicker than one that shares more work.
     pass_bytes = 12 << 20
+    row_floats = 1
+    overlap = 0
     queue_depth = 1
 
     def __init__(self, threads: int = 1) -> None:

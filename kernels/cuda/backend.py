@@ -40,13 +40,13 @@ def identify(device: object) -> tuple[str, str]:
 
 class Loaded(NamedTuple):
     function: object
+    threads: int
     shared_bytes: int
     most_blocks: float
 
     def sizes(self, launch: Launch) -> tuple[int, int, int]:
         """The grid, the block and the dynamic shared memory."""
-        grid = int(min(launch.grid, self.most_blocks))
-        return grid, launch.variant.evaluate(launch.kernel.block), self.shared_bytes
+        return int(min(launch.grid, self.most_blocks)), self.threads, self.shared_bytes
 
 
 def load(variant: Variant, image: nvrtc.Image, device: object, arch: str) -> Loaded:
@@ -56,14 +56,12 @@ def load(variant: Variant, image: nvrtc.Image, device: object, arch: str) -> Loa
     if shared_bytes := nvrtc.dynamic_shared_bytes(variant, arch):
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         call(driver.cuFuncSetAttribute, function, limit, shared_bytes)
+    block = nvrtc.block_threads(variant, arch)
     if not variant.kernel.persistent:
-        return Loaded(function, shared_bytes, math.inf)
-    block, count = (
-        variant.evaluate(variant.kernel.block),
-        driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
-    )
+        return Loaded(function, block, shared_bytes, math.inf)
+    count = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
     each = call(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, block, shared_bytes)
-    return Loaded(function, shared_bytes, each * call(driver.cuDeviceGetAttribute, count, device))
+    return Loaded(function, block, shared_bytes, each * call(driver.cuDeviceGetAttribute, count, device))
 
 
 class _Graph:
@@ -98,6 +96,8 @@ class CudaBackend:
 
     name = "cuda"
     queue_depth = 128
+    row_floats = 32
+    overlap = 16
 
     def __init__(self) -> None:
         try:
@@ -109,7 +109,7 @@ class CudaBackend:
         self._context = call(driver.cuDevicePrimaryCtxRetain, device)
         call(driver.cuCtxSetCurrent, self._context)
         self.capacity = int(call(driver.cuDeviceTotalMem, device))
-        self.pass_bytes = self.capacity // 8
+        self.pass_bytes = self.capacity // 6
         self.stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self._functions: dict[Variant, Loaded] = {}
         self._pinned: dict[int, Array] = {}

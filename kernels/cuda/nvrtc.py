@@ -38,11 +38,11 @@ def entry_name(variant: Variant) -> str:
     return re.sub(r"\W+", "_", variant.name).rstrip("_")
 
 
-def source(variant: Variant) -> str:
+def source(variant: Variant, arch: str) -> str:
     """The twin's file and an entry point made from the manifest, so that the compiler compares the two."""
     kernel, layout = variant.kernel, variant.kernel.layout
     call = kernel.twin_name + variant.template_arguments
-    bounds = f"{variant.evaluate(kernel.block)}, {variant.evaluate(kernel.resident)}"
+    bounds = f"{block_threads(variant, arch)}, {variant.evaluate(kernel.resident)}"
     parameters = ", ".join(f"{kind} {name}_" for name, kind in layout.items())
     twin = kernel.preamble(variant.tuning) + kernel.twin_file.read_text()
     return twin + (
@@ -59,6 +59,12 @@ def generation(arch: str) -> int:
 
 def dynamic_shared_bytes(variant: Variant, arch: str) -> int:
     return variant.evaluate(variant.kernel.hopper_shared) if generation(arch) == _HOPPER else 0
+
+
+def block_threads(variant: Variant, arch: str) -> int:
+    return variant.evaluate(variant.kernel.block) + variant.kernel.hopper_helpers * (
+        generation(arch) == _HOPPER
+    )
 
 
 def images(variants: Iterable[Variant], arch: str) -> list[Image]:
@@ -85,7 +91,7 @@ def require_support(arch: str, gpu: str) -> None:
 
 def _image(variant: Variant, arch: str) -> Image:
     """Cached by its source, the options, the compiler's version and `arch`."""
-    text = source(variant).encode()
+    text = source(variant, arch).encode()
     headers = _headers()
     target = f"--gpu-architecture={'sm_90a' if dynamic_shared_bytes(variant, arch) else arch}"
     paths = [f"-DGENERATION={generation(arch)}"] * variant.kernel.tensor_cores

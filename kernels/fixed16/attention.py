@@ -65,6 +65,7 @@ class Attending(NamedTuple):
 class _Form(NamedTuple):
     form: int
     padded: int
+    is_bare: bool
 
 
 def statistics_size(examples: int, heads: int, queries: int) -> int:
@@ -87,7 +88,7 @@ def attend(
         *(sweep, examples, heads, how.queries, how.keys, depth, how.pitch, how.scale, how.is_causal),
         *(0, math.ceil(how.rate * 2**24), 1 / (1 - how.rate) if how.rate < 1 else 0.0),
         *(*out.strides[:3], *(mask.strides if mask else (0,) * 4)),
-        tuning=_Form(sweep, how.pitch),
+        tuning=_Form(sweep, how.pitch, not (mask or how.rate)),
     )
 
 
@@ -128,8 +129,11 @@ _OWN_TOKENS = f"(queries if sweep <= {Sweep.QUERIES} else keys)"
     writes={"found": _STATISTICS, "out": heads_extent("out", _OWN_TOKENS, "depth")},
     optional=("g", "mask", "place", "known", "found"),
     strided=("mask", "out"),
-    tunings=[_Form(sweep, pitch) for sweep in Sweep for pitch in PITCHES],
+    tunings=[
+        _Form(sweep, pitch, is_bare) for sweep in Sweep for pitch in PITCHES for is_bare in (False, True)
+    ],
     tensor_cores=True,
+    hopper_shared=f"{4 * TILE} * ((3 if {Sweep.QUERIES} <= form <= {Sweep.KEYS} else 2) * padded + 12)",
 )
 def _sweep(
     team: Team, q: I32, k: I32, v: I32, g: I32, mask: F32, place: I64, known: F32, found: F32, out: F32,

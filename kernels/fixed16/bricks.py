@@ -44,6 +44,22 @@ def quantize(x: Tensor, out: Tensor) -> Launch:
     return _matrices(x, out, *x.shape, *x.strides, tuning=_Reading(x.strides[2] == 1 != x.strides[3]))
 
 
+def is_quantizing(launch: Launch) -> bool:
+    return launch.kernel is _matrices
+
+
+def joined(first: Launch, second: Launch) -> Launch | None:
+    """One launch for two of `quantize`, if they take a dense matrix and then the transposes of its shards."""
+    x, turned = first.arguments["x"], second.arguments["x"]
+    assert isinstance(x, Tensor) and isinstance(turned, Tensor)
+    outer, shards, terms, rows = turned.shape
+    is_same = (x.memory, x.offset, x.shape) == (turned.memory, turned.offset, (1, 1, shards * rows, terms))
+    is_dense = outer == 1 and x.is_dense and turned.transpose().is_dense
+    if is_same and is_dense and (shards == 1 or rows % BRICK_ROWS == 0):
+        return _both_ways(x, first.arguments["out"], second.arguments["out"], shards, rows, terms)
+    return None
+
+
 def window_shape(window: Window, images: Shape, places: Shape, shards: int = 0) -> Shape:
     """Of the matrix that `quantize_windows` stands for."""
     count, slots = images[0] * places[0] * places[1], window.size**2 * images[3]
@@ -124,12 +140,15 @@ def _encode_across(x: F32, pitch: int, rows: int, terms: int, brick: I32, tile: 
 
 
 @inline
-def _gather(x: F32, x_row: int, x_term: int, rows: int, terms: int, tile: F32) -> None:
-    for row in range(rows):
+def _encode_along(x: F32, x_row: int, x_term: int, rows: int, terms: int, brick: I32, tile: F32) -> None:
+    """The same, for any strides."""
+    is_whole = x_term == 1 and terms == BLOCK
+    for row in range(0 if is_whole else rows):
         for term in range(terms):
             tile[row * BLOCK + term] = x[row * x_row + term * x_term]
         for term in range(terms, BLOCK):
             tile[row * BLOCK + term] = F(0)
+    _encode(x if is_whole else tile, x_row if is_whole else BLOCK, rows, brick, tile + _TILE)
 
 
 _COUNT = f"blocks(rows, {BRICK_ROWS}) * blocks(terms, {BLOCK})"
@@ -153,14 +172,37 @@ def _matrices(
     for item in share(team, outer * inner * down * along):
         matrix, top, first = item // (down * along), item // along % down * BRICK_ROWS, item % along * BLOCK
         tile = x + matrix // inner * x_outer + matrix % inner * x_inner + top * x_row + first * x_term
-        height, width, pitch = min(BRICK_ROWS, rows - top), min(BLOCK, terms - first), x_row
+        height, width = min(BRICK_ROWS, rows - top), min(BLOCK, terms - first)
         if x_row == 1 != x_term:
             _encode_across(tile, x_term, height, width, out + item * BRICK, team.scratch)
-            continue
-        if x_term != 1 or width < BLOCK:
-            _gather(tile, x_row, x_term, height, width, team.scratch)
-            tile, pitch = team.scratch, BLOCK
-        _encode(tile, pitch, height, out + item * BRICK, team.scratch + _TILE)
+        else:
+            _encode_along(tile, x_row, x_term, height, width, out + item * BRICK, team.scratch)
+
+
+@kernel(
+    f"shards * blocks(rows, {BLOCK}) * blocks(terms, {BLOCK})",
+    block="512",
+    resident="2",
+    reads={"x": "shards * rows * terms"},
+    writes={
+        "out": f"shards * {_COUNT} * {BRICK}",
+        "turned": f"shards * blocks(terms, {BRICK_ROWS}) * blocks(rows, {BLOCK}) * {BRICK}",
+    },
+)
+def _both_ways(team: Team, x: F32, out: I32, turned: I32, shards: int, rows: int, terms: int) -> None:
+    down, along = blocks(rows, BLOCK), blocks(terms, BLOCK)
+    for item in share(team, shards * down * along):
+        shard, top, first = item // (down * along), item // along % down * BLOCK, item % along * BLOCK
+        square = x + (shard * rows + top) * terms + first
+        height, width = min(BLOCK, rows - top), min(BLOCK, terms - first)
+        for row in range(0, height, BRICK_ROWS):
+            brick = (shard * blocks(rows, BRICK_ROWS) + (top + row) // BRICK_ROWS) * along + first // BLOCK
+            real = min(BRICK_ROWS, height - row)
+            _encode_along(square + row * terms, terms, 1, real, width, out + brick * BRICK, team.scratch)
+        for row in range(0, width, BRICK_ROWS):
+            brick = (shard * blocks(terms, BRICK_ROWS) + (first + row) // BRICK_ROWS) * down + top // BLOCK
+            real = min(BRICK_ROWS, width - row)
+            _encode_across(square + row, terms, real, height, turned + brick * BRICK, team.scratch)
 
 
 @kernel(

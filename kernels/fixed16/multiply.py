@@ -70,7 +70,8 @@ def _launch(a: Tensor, b: Tensor, terms: int, c: Tensor, bias: Tensor | None, re
     strided=("c", "gate"),
     tunings=(_Tile(64), _Tile(128)),
     tensor_cores=True,
-    hopper_shared=f"3 * (128 + tile_n) // {BRICK_ROWS} * {4 * BRICK}",
+    hopper_shared=f"12 * {4 * BRICK}",
+    hopper_helpers=128,
     persistent=True,
 )
 def _product(

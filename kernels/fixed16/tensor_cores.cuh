@@ -27,14 +27,16 @@ __device__ inline int* dynamic_shared() {
 
 __device__ inline unsigned shared_address(const void* place) { return __cvta_generic_to_shared(place); }
 
-// Counts the bytes that the copy engine brings. Each `expect` starts a phase, which ends when they are in.
+// A phase ends once so many threads have called `arrive` or `expect`, and the expected bytes are in.
 struct Arrival {
   u64 state;
 
-  __device__ void set_up() {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(this)) : "memory");
+  __device__ void set_up(unsigned threads) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(threads) : "memory");
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
+
+  __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
 
   __device__ void expect(unsigned bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
@@ -50,9 +52,19 @@ struct Arrival {
     for (unsigned is_over = 0; !is_over;)
       asm volatile("{ .reg .pred over; mbarrier.try_wait.parity.shared::cta.b64 over, [%1], %2; selp.u32 %0, 1, 0, over; }"
                    : "=r"(is_over) : "r"(shared_address(this)), "r"(parity) : "memory");
-    __syncwarp();
   }
 };
+
+// Four warps give up registers, or wait until they can have so many.
+template <int COUNT, bool IS_MORE>
+__device__ inline void keep_registers() {
+  if constexpr (IS_MORE) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+  else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// Two groups of four warps take turns.
+__device__ inline void await_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
+__device__ inline void give_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + group) : "memory"); }
 
 // A factor in shared memory, without swizzling. The strides count words: to the next 16 terms, and 8 rows.
 __device__ inline u64 describe(const int* codes, int chunk_stride, int group_stride) {
@@ -91,9 +103,7 @@ __device__ inline void pin(int (&sums)[TILES][4]) {
 
 __device__ inline void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-__device__ inline void await_products() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-}
+__device__ inline void close_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ inline void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 #endif

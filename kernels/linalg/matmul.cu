@@ -1,5 +1,11 @@
 // Twin: matmul.py, which states the order.
 #include "share.cuh"
+#ifndef PLACE
+#define PLACE 0
+#define UNROLL 1
+#define FAST_END 2
+#define SWAPS 1
+#endif
 
 // One operand's SIDE x DEPTH tile, on its way from global to shared memory. Threads run along the axis
 // that is contiguous in global memory.
@@ -24,29 +30,32 @@ struct Stage {
       starts[i] = matrix + min(first + side(i), end - (ALONG_K ? 1 : WIDTH)) * stride + (first_term + term(i)) * step;
   }
 
-  template <bool WHOLE>
-  __device__ void fetch(int remaining, float pad) {
+  __device__ void fetch_first(int lacking, float pad) {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
-      if (is_used(i) && (WHOLE || term(i) < remaining)) {
-        held[i] = Run<WIDTH>::of(starts[i]);
-      } else {
 #pragma unroll
-        for (int j = 0; j < WIDTH; j++) held[i].at[j] = pad;
-      }
-      starts[i] += DEPTH * step;
+      for (int j = 0; j < WIDTH; j++) held[i].at[j] = pad;
+      if (is_used(i) && term(i) >= lacking) held[i] = Run<WIDTH>::of(starts[i]);
     }
   }
 
+  __device__ void fetch() {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+      if (is_used(i)) held[i] = Run<WIDTH>::of(starts[i] += DEPTH * step);
+  }
+
+  // With SWAP = 1, each pair of neighbours changes places.
+  template <int SWAP>
   __device__ void store(float (*tile)[SIDE + 4]) const {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
       if (!is_used(i)) continue;
-      if (ALONG_K) {
+      if constexpr (ALONG_K || !QUADS) {
 #pragma unroll
-        for (int j = 0; j < WIDTH; j++) tile[term(i) + j][side(i)] = held[i].at[j];
+        for (int j = 0; j < WIDTH; j++) tile[term(i) + j][side(i) ^ SWAP] = held[i].at[j];
       } else {
-        held[i].to(&tile[term(i)][side(i)]);
+        make_quad([&](int j) { return held[i].at[j ^ SWAP]; }).to(&tile[term(i)][side(i)]);
       }
     }
   }
@@ -69,7 +78,9 @@ TWIN product(const float* __restrict__ a, const float* __restrict__ b, float* __
     return i64(rest);
   };
   i64 j0 = take((n + TILE_N - 1) / TILE_N) * TILE_N, i0 = take((m + TILE_M - 1) / TILE_M) * TILE_M;
-  i64 piece = take(pieces), second = take(inner), first = index, k0 = piece * length;
+  i64 piece = take(pieces), second = take(inner), first = index;
+  int terms = min(length, k - piece * length), turns = max(1, (terms + DEPTH - 1) / DEPTH), lacking = turns * DEPTH - terms;
+  i64 k0 = piece * length - lacking;
   Stage<TILE_M, DEPTH, TEAM, A_ALONG_K, QUADS> next_a(a + first * a_outer + second * a_inner, a_row, i0, m, a_step, k0);
   Stage<TILE_N, DEPTH, TEAM, B_ALONG_K, QUADS> next_b(b + first * b_outer + second * b_inner, b_column, j0, n, b_step, k0);
   // A warp covers a patch of 4 x 8 threads, which shared memory serves in few turns.
@@ -78,14 +89,6 @@ TWIN product(const float* __restrict__ a, const float* __restrict__ b, float* __
   int tx = warp % PATCHES * PATCH + lane / 2 % PATCH;
   int ty = warp / PATCHES * (32 / PATCH) + lane / (2 * PATCH) * 2 + lane % 2;
 
-  // Terms past k are -0 times +0. Adding -0 changes no sum, not even -0.
-  auto fetch = [&](int remaining) {
-    if (remaining >= DEPTH) {
-      next_a.template fetch<true>(remaining, -0.0f), next_b.template fetch<true>(remaining, 0.0f);
-    } else {
-      next_a.template fetch<false>(remaining, -0.0f), next_b.template fetch<false>(remaining, 0.0f);
-    }
-  };
   using Rows = Share<TILE_M, EACH_M>;
   using Columns = Share<TILE_N, EACH_N>;
   Rows x[2];
@@ -100,34 +103,71 @@ TWIN product(const float* __restrict__ a, const float* __restrict__ b, float* __
         if (i64 row = i0 + Rows::place(ty, i), column = j0 + Columns::place(tx, j); row < m && column < n)
           sums[i][j] = earlier[row * c_row + column];
   }
-  int remaining = min(length, k - k0);
-  fetch(remaining);
-  next_a.store(left[0]), next_b.store(right[0]);
+  // Whole runs are loaded and stored, so an even column's sum and factor would both lie in the bank of even
+  // registers. Swapping the factors lets an fma read both at once.
+  auto store = [&](int turn) { next_a.template store<0>(left[turn]), next_b.template store<SWAPS>(right[turn]); };
+  // The first turn takes the odd terms, after others that are -0 times +0. Adding -0 changes no sum.
+  next_a.fetch_first(lacking, -0.0f), next_b.fetch_first(lacking, 0.0f);
+  store(0);
+  if (turns > 1) next_a.fetch(), next_b.fetch();
   __syncthreads();
   x[0].load(left[0][0], ty), y[0].load(right[0][0], tx);
-  for (int turn = 0; remaining > 0; turn ^= 1) {
-    remaining -= DEPTH;
-    fetch(remaining);
+  constexpr int U = UNROLL;
+#pragma unroll U
+  for (int turn = 0; turns--; turn ^= 1) {
 #pragma unroll
     for (int term = 0; term < DEPTH; term++) {
+#if PLACE >= 3
+      if (term == (PLACE == 3 ? DEPTH / 2 : 0)) {
+        store(turn ^ 1);
+        if (turns > 1) next_a.fetch(), next_b.fetch();
+      }
+#endif
       int from = turn;
       if (term == DEPTH - 1) {
         from ^= 1;
-        next_a.store(left[from]), next_b.store(right[from]);
+#if PLACE < 3
+        store(from);
+#endif
+        // At a turn's start, the compiler would put these loads off until they are needed.
+#if PLACE == 0
+        if (turns > 1) next_a.fetch(), next_b.fetch();
+#endif
         __syncthreads();
+#if PLACE == 1
+        if (turns > 1) next_a.fetch(), next_b.fetch();
+#endif
       }
       x[(term + 1) % 2].load(left[from][(term + 1) % DEPTH], ty);
       y[(term + 1) % 2].load(right[from][(term + 1) % DEPTH], tx);
-#pragma unroll
-      for (int i = 0; i < EACH_M; i++)
-#pragma unroll
-        for (int j = 0; j < EACH_N; j++) sums[i][j] = fmaf(x[term % 2][i], y[term % 2][j], sums[i][j]);
+      add_products(sums, [&](int i) { return x[term % 2][i]; }, [&](int j) { return y[term % 2][j ^ SWAPS]; });
     }
+#if PLACE == 2
+    if (turns > 1) next_a.fetch(), next_b.fetch();
+#endif
   }
 
   // A thread's runs are read and written whole where they can be. That has no branches, so loads overlap.
   constexpr int RUN = Columns::RUN, ROWS = Rows::RUN;
   i64 origin = first * c_outer + second * c_inner + piece * c_piece;
+  if (FAST_END && !gate && (FAST_END == 1 || !rectify) && i0 + TILE_M <= m && j0 + TILE_N <= n && (origin | c_row | u64(c) / 4 | u64(bias) / 4) % RUN == 0) {
+    c += origin + (i0 + Rows::place(ty, 0)) * c_row + j0 + Columns::place(tx, 0);
+    Columns shifts;
+    if (bias) shifts.load(bias + j0, tx);
+#pragma unroll
+    for (int i = 0; i < EACH_M; i++)
+#pragma unroll
+      for (int run = 0; run < EACH_N; run += RUN) {
+        Run<RUN> out;
+#pragma unroll
+        for (int j = 0; j < RUN; j++) {
+          float value = sums[i][run + j] + (bias ? shifts[run + j] : -0.0f);
+          out.at[j] = FAST_END == 1 && rectify && value <= 0.0f ? 0.0f : value;
+        }
+        out.to(c + Rows::place(0, i) * c_row + Columns::place(0, run));
+      }
+    return;
+  }
 #pragma unroll
   for (int top = 0; top < EACH_M; top += ROWS) {
     i64 row = i0 + Rows::place(ty, top), starts[ROWS], misfit = n | u64(c) / 4 | u64(gate) / 4 | u64(bias) / 4;

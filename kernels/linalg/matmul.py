@@ -20,9 +20,9 @@ _SHORTEST_PIECE = 256
 _ENOUGH_RESULTS = 1 << 17
 
 
-def pieces_for(terms: int, results: int) -> int:
+def pieces_for(terms: int, results: int, enough: int = _ENOUGH_RESULTS) -> int:
     """Into how many pieces a sum is cut. This is part of the numerics."""
-    wanted = max(1, min(terms // _SHORTEST_PIECE, _ENOUGH_RESULTS // results, MAX_PIECES))
+    wanted = max(1, min(terms // _SHORTEST_PIECE, enough // results, MAX_PIECES))
     return blocks(terms, piece_length(terms, wanted))
 
 

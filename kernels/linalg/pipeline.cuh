@@ -83,10 +83,7 @@ struct Pipeline {
       Columns y;
       if constexpr (!ALONG_K) x.load(stage.left[first + term], ty);
       y.load(stage.right[first + term], tx);
-#pragma unroll
-      for (int i = 0; i < EACH_M; i++)
-#pragma unroll
-        for (int j = 0; j < EACH_N; j++) sums[i][j] = fmaf(ALONG_K ? along[i].at[term] : x[i], y[j], sums[i][j]);
+      add_products(sums, [&](int i) { return ALONG_K ? along[i].at[term] : x[i]; }, [&](int j) { return y[j]; });
     }
   }
 

@@ -10,15 +10,16 @@ TWIN causal_block(const float* __restrict__ x, const i64* place, float* p, i64 r
   i64 row = Team::index(), at = row * width;
   if (row >= rows) return;
   i64 seen = place ? min(*place + 1, width) : width - queries + peel(row, queries) + 1;
-  float top = Team::template extreme<true>(x + at, seen);
-  auto raised = [&](i64 j) {
-    Quad a = load_quad(x + at + j, width - j);
+  Held<CROWD> held;
+  auto scores = held.become(seen, [&](i64 j, i64) { return load_quad(x + at + j, width - j); });
+  float top = held.largest(seen, scores);
+  auto raised = held.become(seen, [&](i64 j, i64 turn) {
+    Quad a = scores(j, turn);
     return make_quad([&](int i) { return exact_exp((a.at[i] - top) * scale); });
-  };
-  Quad first = raised(4 * Team::member());
-  float inverse = 1.0f / Team::sum(seen, [&](i64 j, i64 turn) { return turn ? raised(j) : first; });
-  Team::each(width, [&](i64 j) {
-    Quad e = j < 4 * CROWD || j >= seen ? first : raised(j);
+  });
+  float inverse = 1.0f / Team::sum(seen, raised);
+  held.each(width, [&](i64 j, int turn) {
+    Quad e = j < seen ? raised(j, turn) : Quad{};
     store_quad(p + at + j, width - j, make_quad([&](int i) { return j + i < seen ? e.at[i] * inverse : 0.0f; }));
   });
 }

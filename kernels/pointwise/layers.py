@@ -1,5 +1,7 @@
 """The formulas of activations and norms. Those that a job's layers have too give those layers' bits."""
 
+import numpy as np
+
 from mesh.kernels.common.elementary import exp, logistic, tanh
 from mesh.kernels.core.jit import F, inline
 from mesh.kernels.pointwise.language import Single, density, distribution, formula
@@ -91,3 +93,13 @@ def normalize_backward(
     g: Single, x: Single, mean: Single, drift: Single, stretch: Single, factor: Single
 ) -> Single:
     return ((g - drift) - (x - mean) * stretch) * factor
+
+
+@formula
+def inverse_deviation(spread: Single, part: Single, eps: Single) -> Single:
+    return F(1.0) / np.sqrt(spread * part + eps)
+
+
+@formula
+def running_mean(old: Single, keep: Single, total: Single, count: Single, take: Single) -> Single:
+    return old * keep + (total / count) * take

@@ -11,7 +11,7 @@ from mesh.kernels.common.counter import U, _draw
 from mesh.kernels.core.backend import download
 from mesh.kernels.devices import open_backend
 from mesh.kernels.fixed16.attention import Attending, Sweep, attend, statistics_size
-from mesh.kernels.fixed16.bricks import brick_words, quantize, quantize_windows, window_shape
+from mesh.kernels.fixed16.bricks import brick_words, joined, quantize, quantize_windows, window_shape
 from mesh.kernels.fixed16.multiply import multiply, multiply_in_pieces
 from mesh.kernels.fixed16.tokens import pitch_for, quantize_tokens, token_words
 from mesh.kernels.linalg.convolution import Window
@@ -105,6 +105,20 @@ def test_a_product_rectifies_gates_resumes_and_is_cut_into_pieces(backend):
     backend.bind([multiply_in_pieces(*(bricks(backend, x) for x in factors), 900, pieces)])()
     each = [fixed16.product(a[:, first : first + 384], b[:, first : first + 384]) for first in (0, 384, 768)]
     assert_same(download(backend, pieces)[0], np.stack(each))
+
+
+@pytest.mark.parametrize(("shards", "rows", "terms"), [(1, 130, 67), (3, 192, 260), (1, 1, 1), (2, 65, 9)])
+def test_a_matrix_and_its_shards_transposes_are_quantised_at_once(backend, shards, rows, terms):
+    x = backend.upload(noise(1, shards * rows, terms))
+    views = x, x.reshape(shards, rows, terms).transpose()
+    apart, together = (
+        [quantize(view, backend.zeros((brick_words(*view.shape),), np.int32)) for view in views] for _ in "12"
+    )
+    both = joined(*together)
+    assert bool(both) == (rows != 65)
+    backend.bind([*apart, *([both] if both else together)])()
+    for one, other in zip(apart, together, strict=True):
+        assert np.array_equal(*(download(backend, launch.arguments["out"]) for launch in (one, other)))
 
 
 def test_rows_of_zeros_outliers_subnormals_and_nan(backend):

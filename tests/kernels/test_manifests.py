@@ -93,7 +93,7 @@ def test_images_are_cached_by_source_options_compiler_and_architecture(tmp_path,
     assert nvrtc.images(variants, "sm_90")[0].cubin.startswith(b"\x7fELF") and len(compiled) == 2
     nvrtc.images(variants, "sm_80")
     for name, changed in (
-        ("source", lambda v: source(v) + " "),
+        ("source", lambda *given: source(*given) + " "),
         ("_OPTIONS", nvrtc._OPTIONS[1:]),
         ("version", tuple),
     ):

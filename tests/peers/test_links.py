@@ -20,9 +20,13 @@ GPU_PAIRS = [pytest.param(devices, 2, marks=pytest.mark.gpu) for devices in ("cu
     ("devices", "shards"), [("cpu,cpu", 2), ("cpu,cpu,cpu", 7), ("cpu,cpu,cpu", 2), *GPU_PAIRS]
 )
 def test_the_cubic_over_shared_memory(devices, shards):
-    before = sorted(os.listdir("/dev/shm"))
+    def files():
+        """Other programs' semaphores come and go."""
+        return {name for name in os.listdir("/dev/shm") if not name.startswith("sem.")}
+
+    before = files()
     result = run(None, "--link", "shm", "--device", devices, "--shards", shards, "--steps", 5000)
-    assert result["digest"] == undisturbed(None, 5000, shards) and sorted(os.listdir("/dev/shm")) == before
+    assert result["digest"] == undisturbed(None, 5000, shards) and files() == before
 
 
 @pytest.mark.parametrize("link", ["zmq", "shm"])

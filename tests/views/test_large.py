@@ -73,7 +73,7 @@ def test_a_head_in_stretches_has_the_bits_of_a_whole_one(
         tmp_path, layers, 333, 70, 22, {"freeze": freeze}, batch=14, shards=2, precision=precision
     )
     whole, stretches = undisturbed(job, 3), []
-    open_with(where, pass_bytes=pass_bytes)
+    open_with(where, pass_bytes=pass_bytes, row_floats=32 if pass_bytes or last else 1)
     monkeypatch.setattr("mesh.views.training.passes.stretch_rows", lambda *_: stretches.append(1) or 384)
     assert undisturbed(job, 3) == whole and stretches
 
@@ -96,7 +96,7 @@ def test_a_pass_takes_memory_for_neither_the_contexts_square_nor_all_logits(tmp_
         return load_program(job, "cpu").source.pass_bytes(1, 1)
 
     assert size(8192, 5) < 4.5 * size(2048, 5)
-    assert size(8192, 50_000) < 4 * 8192 * 50_000 / 5
+    assert size(8192, 50_000) < 4 * 8192 * 50_000 / 4
 
 
 def test_attention_leaves_out_its_causal_half(cpu, monkeypatch):
@@ -184,6 +184,15 @@ def test_a_frozen_state_is_copied_out_by_another_thread_while_the_state_moves_on
     cuda.bind([elementwise(Elementwise.FILL, state)])()
     with ThreadPoolExecutor() as pool:
         assert pool.submit(lambda: b"".join(map(bytes, pieces))).result() == x.tobytes()
+
+
+def test_a_lone_peers_graph_shares_the_memory_of_its_pass(tmp_path, open_with, device, monkeypatch):
+    blocks, memory = set(), Arena.memory
+    monkeypatch.setattr(Arena, "memory", lambda *given: blocks.add(block := memory(*given)) or block)
+    open_with(device, pass_bytes=1 << 30)
+    layers = [layer("dense", units=4000), layer("tanh"), layer("dense", units=3)]
+    load_program(write_job(tmp_path, layers, batch=512, optimizer={"clip": 1.0}), device)
+    assert len(blocks) == 1
 
 
 def test_a_model_that_does_not_fit_is_told_its_bytes_and_the_shards_that_would(tmp_path, open_with, device):

@@ -8,6 +8,7 @@ from typing import Any
 from mesh.kernels.basic.tree_reduce import is_copy
 from mesh.kernels.core.manifest import Launch
 from mesh.kernels.core.tensor import Memory, Tensor
+from mesh.kernels.fixed16.bricks import is_quantizing, joined
 from mesh.kernels.nn.activations import Curve, activate, derivative
 
 
@@ -41,7 +42,26 @@ def fuse(launches: Sequence[Launch], kept: Collection[Memory]) -> list[Launch]:
         for access in launch.accesses:
             if access.is_write:
                 writers[access.tensor.memory].append((index, access.name))
-    return list(result.values())
+    return _quantizing_once(list(result.values()))
+
+
+def _quantizing_once(launches: Sequence[Launch]) -> list[Launch]:
+    """The bricks of a matrix's transpose, which a weight's gradient needs, are made along with its own."""
+    result: list[Launch] = []
+    # Where each memory was first quantised since it was last written.
+    places: dict[Memory, int] = {}
+    for launch in launches:
+        if is_quantizing(launch):
+            place = places.setdefault(launch.accesses[0].tensor.memory, len(result))
+            is_second = place < len(result) and is_quantizing(result[place])
+            if is_second and (both := joined(result[place], launch)):
+                result[place] = both
+                continue
+        for access in launch.accesses:
+            if access.is_write:
+                places.pop(access.tensor.memory, None)
+        result.append(launch)
+    return result
 
 
 def _as_finish(launch: Launch) -> tuple[Tensor | None, Any, dict[str, Any]]:

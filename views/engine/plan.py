@@ -31,7 +31,8 @@ class Arena:
 
     def memory(self, size: int) -> Memory:
         if size > self._memory.size:
-            self._memory = self.backend.zeros((size,), np.uint8).memory
+            # Bound plans keep the old block alive, so one that is barely larger must not need another.
+            self._memory = self.backend.zeros((size + size // 256,), np.uint8).memory
         return self._memory
 
     def constant(self, key: Hashable, make: Callable[[Backend], T]) -> T:
@@ -70,7 +71,7 @@ class Plan:
 
     @property
     def size(self) -> int:
-        return place(fuse(self._launches, self._kept), self._kept)[1]
+        return place(fuse(self._launches, self._kept), self._kept, self.arena.backend.overlap)[1]
 
     def finish(self) -> list[Launch]:
         return self._settle(fuse(self._launches, self._kept))
@@ -100,7 +101,7 @@ class Plan:
         return self.arena.backend.bind(early) if early else lambda: None, self.arena.backend.bind(late)
 
     def _settle(self, launches: list[Launch]) -> list[Launch]:
-        offsets, size = place(launches, self._kept)
+        offsets, size = place(launches, self._kept, self.arena.backend.overlap)
         arena = self.arena.memory(size)
         for memory, offset in offsets.items():
             memory.device, memory.address, memory.owner = arena.device, arena.address + offset, arena

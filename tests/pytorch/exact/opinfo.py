@@ -67,7 +67,8 @@ def evaluate(op, sample, change, device="cpu"):
         if not isinstance(value, torch.Tensor):
             return device if isinstance(value, str) and value == "cpu" else value
         is_changed = value.layout == torch.strided and (is_float(value) or change is not torch.Tensor.double)
-        copy = value.detach().to(device, copy=True)
+        is_for_the_host = op.name == "tensor_split" and value is not sample.input
+        copy = value.detach().to("cpu" if is_for_the_host else device, copy=True)
         return (change(copy) if is_changed else copy).requires_grad_(value.requires_grad)
 
     args, kwargs = tree_map(convert, ((sample.input, *sample.args), sample.kwargs))

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -16,6 +17,9 @@ pytest.importorskip("transformers")
 from tests.pytorch.exact.families import FAMILIES, FIXED16, batch_of, build, digests, train
 
 DIGESTS = json.loads((ROOT / "tests/pytorch/exact/digests.json").read_text())
+# In this release, the library's own code for four families is another.
+OLDER = DIGESTS.pop("Transformers 5.17.0")
+DIGESTS |= OLDER if version("transformers") == "5.17.0" else {}
 OLDEST = {"ATEN_CPU_CAPABILITY": "default", "NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
 
 

@@ -27,6 +27,16 @@ def custom(x: torch.Tensor) -> torch.Tensor:
     return x * 2
 
 
+@torch.library.custom_op("tests::version", mutates_args=(), device_types=None)
+def version() -> int:
+    return 7
+
+
+def test_a_library_may_ask_for_its_version_as_torchvision_does_on_import():
+    with exact():
+        assert torch.ops.tests.version() == 7
+
+
 REFUSED = {
     "the operator aten.lgamma": lambda: x.lgamma(),
     "the operator aten._fft_r2c": lambda: torch.fft.rfft(x),
@@ -205,7 +215,8 @@ def test_an_optimiser_has_the_same_bits_in_every_form_and_follows_float64(name, 
     forms = [
         {key: on}
         for key in ("foreach", "fused")
-        if key in inspect.signature(kind).parameters
+        # PyTorch refuses to fuse this one on a GPU.
+        if key in inspect.signature(kind).parameters and (name, key, device) != ("Adagrad", "fused", "cuda")
         for on in (False, True)
     ]
     with exact():

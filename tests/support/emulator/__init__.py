@@ -32,9 +32,10 @@ def _compiled(variant, generation):
     from mesh.kernels.cuda import nvrtc
 
     kernel, library = variant.kernel, Path(_FOLDER.name, f"{nvrtc.entry_name(variant)}-{generation}.so")
+    arch = f"sm_{generation}"
     places = {name: place for place, name in enumerate(kernel.parameters)}
     arguments = ", ".join(f"*({kind}*)(words + {8 * places[name]})" for name, kind in kernel.layout.items())
-    source = f"""{nvrtc.source(variant)}
+    source = f"""{nvrtc.source(variant, arch)}
 static char* words;
 extern "C" void emulate(char* given, unsigned grid, unsigned size) {{
   words = given;
@@ -45,14 +46,14 @@ extern "C" void emulate(char* given, unsigned grid, unsigned size) {{
     headers = *(f"-I{folder}" for folder in folders), "-include", "cuda.h"
     command = "g++", *_OPTIONS, *macros, *headers, "-xc++", "-", "-o", library
     subprocess.run(command, input=source, text=True, check=True)
-    return ctypes.CDLL(library).emulate
+    return ctypes.CDLL(library).emulate, nvrtc.block_threads(variant, arch)
 
 
 def _emulate(launch, values, generation=90):
     kernel = launch.kernel
     grid = min(launch.grid, _MULTIPROCESSORS) if kernel.persistent else launch.grid
-    run = _compiled(launch.variant, generation * kernel.tensor_cores)
-    run(struct.pack(kernel.word_format, *values), grid, launch.variant.evaluate(kernel.block))
+    run, threads = _compiled(launch.variant, generation * kernel.tensor_cores)
+    run(struct.pack(kernel.word_format, *values), grid, threads)
 
 
 class EmulatedBackend(CpuBackend):

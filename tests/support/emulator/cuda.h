@@ -116,6 +116,9 @@ static void __syncwarp() { emulator::wait_at(emulator::warps[threadIdx.x / 32]);
 template <typename T>
 static T __shfl_xor_sync(unsigned, T value, int gap) { return emulator::from_warp(value)[threadIdx.x % 32 ^ gap]; }
 
+template <typename T>
+static T __shfl_sync(unsigned, T value, int lane) { return emulator::from_warp(value)[lane]; }
+
 static unsigned __ballot_sync(unsigned, bool vote) {
   unsigned bits = 0;
   const bool* votes = emulator::from_warp(vote);

@@ -24,22 +24,44 @@ static int* dynamic_shared() { return shared_words; }
 
 // Copies land at once, which is the worst time for a stage that somebody still reads.
 struct Arrival {
-  unsigned phase, awaited;
+  unsigned phase, awaited, threads, arrived;
 
-  void set_up() { phase = awaited = 0; }
-  void expect(unsigned bytes) { awaited ? __builtin_trap() : void(awaited = bytes); }
+  void set_up(unsigned count) { phase = awaited = arrived = 0, threads = count; }
+  void arrive() { expect(0); }
+
+  void expect(unsigned bytes) {
+    if (arrived++ == threads) __builtin_trap();
+    awaited += bytes, settle();
+  }
+
+  void settle() {
+    if (arrived == threads && !awaited) phase++, arrived = 0;
+  }
 
   void copy(int* target, const int* source, unsigned bytes) {
     if ((u64(target) | u64(source) | bytes) % 16 || 4 * (target - shared_words) + bytes > SHARED_BYTES) __builtin_trap();
     memcpy(target, source, bytes);
-    phase += !(awaited -= bytes);
+    awaited -= bytes, settle();
   }
 
   void wait(unsigned parity) {
     while (phase % 2 == parity) emulator::yield();
-    __syncwarp();
   }
 };
+
+template <int COUNT, bool IS_MORE>
+static void keep_registers() {}
+
+static struct { unsigned arrived, phase; } turns[2];
+
+static void give_turn(int group) {
+  if (++turns[group].arrived == 256) turns[group].arrived = 0, turns[group].phase++;
+}
+
+static void await_turn(int group) {
+  unsigned phase = turns[group].phase;
+  for (give_turn(group); turns[group].phase == phase;) emulator::yield();
+}
 
 static u64 describe(const int* codes, int chunk_stride, int group_stride) {
   return (codes - shared_words) / 4 | u64(chunk_stride / 4) << 16 | u64(group_stride / 4) << 32;
@@ -62,6 +84,7 @@ static void start_product(int (&sums)[TILES][4], u64 rows, u64 columns, int adds
 template <int TILES>
 static void pin(int (&)[TILES][4]) {}
 static void open_products() {}
+static void close_products() {}
 static void await_products() {}
 
 #endif

@@ -82,7 +82,7 @@ def override_composites(library: Any) -> None:
 
 @cache
 def _handler_of(operator: Any) -> Handler:
-    name = operator.overloadpacket.__name__
+    name, schema = operator.overloadpacket.__name__, operator._schema
     if operator.namespace == "aten":
         base = next((each for each in (name, name.removesuffix("_"), name + "_") if each in RULES), "")
         # These arrive unexpanded where autograd is skipped, and may be other overloads than a rule knows.
@@ -96,7 +96,9 @@ def _handler_of(operator: Any) -> Handler:
         if is_composite:
             return lambda mode, args, kwargs: mode.inside(operator._op_dk, _COMPOSITE, *args, **kwargs)
     is_view = operator.is_view or {torch.Tag.inplace_view, torch.Tag.view_copy} & set(operator.tags)
-    if operator.namespace in _HARMLESS_NAMESPACES or (operator.namespace == "aten" and is_view):
+    # As when a library that is being imported asks for its own version.
+    is_query = not schema.arguments and not any("Tensor" in str(each.type) for each in schema.returns)
+    if operator.namespace in _HARMLESS_NAMESPACES or is_query or (operator.namespace == "aten" and is_view):
         return lambda _mode, args, kwargs: operator(*args, **kwargs)
     return partial(_refuse, operator)
 

@@ -1,30 +1,71 @@
 """Run fixed16's kernels on PyTorch's tensors."""
 
+from collections.abc import Iterator
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from mesh.kernels.axes.sums import Terms
+from mesh.kernels.core.jit import blocks
+from mesh.kernels.core.manifest import Launch
 from mesh.kernels.core.tensor import Shape
+from mesh.kernels.core.tensor import Tensor as Ours
 from mesh.kernels.fixed16.attention import Attending, Sweep, attend, statistics_size
 from mesh.kernels.fixed16.bricks import brick_words, quantize, quantize_windows, window_shape
+from mesh.kernels.fixed16.multiply import multiply, multiply_in_pieces, pieces_for
 from mesh.kernels.fixed16.tokens import quantize_tokens, token_words
 from mesh.kernels.linalg.convolution import Window
-from mesh.views.pytorch.exact.launch import launch
-from mesh.views.pytorch.exact.layouts import channels_last
+from mesh.kernels.pointwise import functions
+from mesh.views.pytorch.exact.formulas import plan_formula
+from mesh.views.pytorch.exact.launch import launch, scratch
+from mesh.views.pytorch.exact.plans import plan_sums
+
+#: A longer sum is cut into pieces, which are as even as whole blocks allow.
+_PIECE = 1 << 12
 
 
-def bricks(x: Tensor) -> Tensor:
-    """Its terms lie along the last axis."""
-    launch(quantize, x, out := x.new_empty(brick_words(*x.shape), dtype=torch.int32))
-    return out
+def plan_product(a: Ours, b: Ours, out: Ours, bias: Ours | None) -> Iterator[Launch]:
+    yield quantize(a, left := _bricks_for(a, a.shape))
+    yield from _times(left, b.transpose(), out, bias)
 
 
-def window_bricks(window: Window, images: Tensor, places: Shape, spreads: bool, shards: int = 0) -> Tensor:
-    pixels = channels_last(images)
-    out = images.new_empty(
-        brick_words(*window_shape(window, pixels.shape, places, shards)), dtype=torch.int32
-    )
-    launch(quantize_windows, window, pixels, places, spreads, shards, out)
-    return out
+def plan_slide(
+    window: Window, images: Ours, spreads: bool, rows: Ours, out: Ours, bias: Ours | None
+) -> Iterator[Launch]:
+    """All are channels-last. The weight has a row for each of the output's channels."""
+    left = _bricks_for(images, window_shape(window, images.shape, out.shape[1:3]))
+    yield quantize_windows(window, images, out.shape[1:3], spreads, 0, left)
+    yield from _times(left, rows.reshape(out.shape[3], -1), out.reshape(-1, out.shape[3]), bias)
+
+
+def plan_correlation(window: Window, large: Ours, small: Ours, out: Ours) -> Iterator[Launch]:
+    """A weight's gradient."""
+    _, slots, places = shape = window_shape(window, large.shape, small.shape[1:3], 1)
+    rows, pieces = small.reshape(places, -1).transpose(), pieces_for(places, out.size)
+    parts = scratch(out, pieces * out.size) if pieces > 1 else out
+    yield quantize_windows(window, large, small.shape[1:3], False, 1, left := _bricks_for(large, shape))
+    yield quantize(rows, right := _bricks_for(rows, rows.shape))
+    yield multiply_in_pieces(left, right, places, parts.reshape(1, pieces, slots, -1))
+    if pieces > 1:
+        yield from plan_sums(Terms.PLAIN, parts, None, None, out, (1, pieces, out.size))
+
+
+def _bricks_for(like: Ours, shape: Shape) -> Ours:
+    return scratch(like, brick_words(*shape), np.int32)
+
+
+def _times(left: Ours, rows: Ours, out: Ours, bias: Ours | None) -> Iterator[Launch]:
+    yield quantize(rows, right := _bricks_for(rows, rows.shape))
+    if (pieces := blocks(terms := rows.shape[-1], _PIECE)) == 1:
+        yield multiply(left, right, terms, out, bias)
+        return
+    parts = scratch(out, pieces * out.size).reshape(-1, pieces, *out.shape[-2:])
+    total = out if out.is_dense else scratch(out, out.size).reshape(*out.shape)
+    yield multiply_in_pieces(left, right, terms, parts)
+    yield from plan_sums(Terms.PLAIN, parts, None, None, total, (parts.shape[0], pieces, parts.strides[1]))
+    if bias or total is not out:
+        yield plan_formula(functions.add_product, out, total, bias or -0.0, 1.0, 1.0)
 
 
 class Sweeps:

@@ -46,7 +46,7 @@ def apply(formula: Any, *operands: Any, out: torch.Tensor | None = None) -> torc
             each.expand(shape).contiguous() if isinstance(each, torch.Tensor) else each for each in given
         ]
         result = torch.empty(shape, dtype=torch.float32, device=device)
-    launch(_plan_pointwise, formula, result, *given, **values)
+    launch(plan_formula, formula, result, *given, **values)
     return result if out is None or out is result else store(out, result)
 
 
@@ -78,7 +78,7 @@ def _has_too_many_axes(out: torch.Tensor, operands: list[Any]) -> bool:
     return len(merged_axes(out.shape, [each.stride() for each in tensors])) > AXES
 
 
-def _plan_pointwise(formula: Any, out: Tensor, *operands: Tensor | float) -> Launch:
+def plan_formula(formula: Any, out: Tensor, *operands: Tensor | float) -> Launch:
     def expanded(tensor: Tensor) -> Tensor:
         wide = tensor.widen(len(out.shape))
         strides = tuple(stride * (n > 1) for n, stride in zip(wide.shape, wide.strides, strict=True))

@@ -1,23 +1,28 @@
 """Run our kernels in the memory of PyTorch's tensors, and on its stream or its number of threads."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 
 from mesh.kernels import DeviceError
 from mesh.kernels.core.backend import Relaunch
+from mesh.kernels.core.jit import blocks
 from mesh.kernels.core.manifest import Launch
 from mesh.kernels.core.tensor import Memory, Shape, Tensor
 from mesh.kernels.cpu import eager
 from mesh.views.pytorch.exact.errors import not_covered
 from mesh.views.pytorch.exact.table import require
 
-# Some kernels are chosen by whether their tensors are aligned to this many bytes.
-_ALIGNMENT = 16
+Plan = Callable[..., Launch | Iterable[Launch]]
+
+# Some kernels are chosen by whether their tensors are aligned to 16 bytes. Scratch starts at a cache line.
+_ALIGNMENT, _LINE = 16, 128
 # It finds whichever OpenMP library PyTorch was linked to.
 _OPENMP = ctypes.CDLL(torch._C.__file__)
 
@@ -26,44 +31,63 @@ class _Layout(tuple[Shape, Shape, torch.dtype, torch.device, int]):
     """A tensor's shape, strides, type and device, and its bytes past an aligned address."""
 
 
-class _Prepared(NamedTuple):
+class _Call(NamedTuple):
     relaunch: Relaunch
-    device: torch.device
     values: list[int | float]
-    #: For each tensor that the kernel takes: its place in `values`, the argument that holds it, and where.
+    #: For each tensor that the kernel takes: its place in `values`, which given one holds it, and where.
     tensors: list[tuple[int, int, int]]
     places: dict[str, int]
 
 
-def launch(plan: Callable[..., Launch], *arguments: Any, **fresh: int | float) -> None:
+class _Prepared(NamedTuple):
+    calls: list[_Call]
+    device: torch.device
+    scratch_bytes: int
+
+
+def launch(plan: Plan, *arguments: Any, **fresh: int | float) -> None:
     """Run `plan(*arguments)`, which sees each tensor as one of ours. With an empty one, nothing runs.
 
-    The launch is made and checked once for each layout. `fresh` overrides those of the kernel's arguments
-    that change from call to call, and on which its manifest does not depend.
+    Launches are made and checked once for each layout. `fresh` overrides those of the kernels' arguments
+    that change from call to call, and on which their manifests do not depend.
     """
-    signature = [
-        _Layout((each.shape, each.stride(), each.dtype, each.device, each.data_ptr() % _ALIGNMENT))
-        if isinstance(each, torch.Tensor)
-        else each
-        for each in arguments
-    ]
+    signature, addresses = list(arguments), []
+    for place, each in enumerate(arguments):
+        if isinstance(each, torch.Tensor):
+            addresses.append(address := each.data_ptr())
+            signature[place] = _Layout(
+                (each.shape, each.stride(), each.dtype, each.device, address % _ALIGNMENT)
+            )
     if (prepared := _prepare(plan, *signature)) is None:
         return
-    values, device = prepared.values.copy(), prepared.device
-    for place, argument, offset in prepared.tensors:
-        if not (address := arguments[argument].data_ptr()):
-            raise not_covered("a tensor that has no memory")
-        values[place] = address + offset
-    for name, value in fresh.items():
-        values[prepared.places[name]] = value
-    is_cpu = device.index is None
-    prepared.relaunch(
-        values, torch.get_num_threads() if is_cpu else torch._C._cuda_getCurrentRawStream(device.index)
-    )
+    if not all(addresses):
+        raise not_covered("a tensor that has no memory")
+    calls, device, scratch_bytes = prepared
+    if scratch_bytes:
+        addresses.append((_held := torch.empty(scratch_bytes, dtype=torch.uint8, device=device)).data_ptr())
+    index = device.index
+    where = torch.get_num_threads() if index is None else torch._C._cuda_getCurrentRawStream(index)
+    for relaunch, values, tensors, places in calls:
+        values = values.copy()
+        for place, source, offset in tensors:
+            values[place] = addresses[source] + offset
+        for name, value in fresh.items():
+            values[places[name]] = value
+        relaunch(values, where)
+
+
+def scratch(like: Tensor, size: int, dtype: DTypeLike = np.float32) -> Tensor:
+    """For a plan: a vector on the same device, which lasts for one run of its launches."""
+    return Memory(like.memory.device, 0, size * np.dtype(dtype).itemsize).tensor((size,), dtype)
+
+
+def as_stored(x: Tensor) -> Tensor:
+    """For a plan: the elements of a tensor that fills its memory, in that memory's order."""
+    return replace(x, shape=(x.size,), strides=(1,))
 
 
 @lru_cache(maxsize=1 << 14)
-def _prepare(plan: Callable[..., Launch], *signature: Any) -> _Prepared | None:
+def _prepare(plan: Plan, *signature: Any) -> _Prepared | None:
     layouts = {place: each for place, each in enumerate(signature) if isinstance(each, _Layout)}
     device, *others = dict.fromkeys(layout[3] for layout in layouts.values())
     require(not others, f"expected all tensors to be on {device}, but one is on {others and others[0]}")
@@ -71,14 +95,20 @@ def _prepare(plan: Callable[..., Launch], *signature: Any) -> _Prepared | None:
         return None
     ours = {place: _tensor(layout) for place, layout in layouts.items()}
     made = plan(*(ours.get(place, each) for place, each in enumerate(signature)))
-    sources = {tensor.memory: place for place, tensor in ours.items()}
-    tensors = [
-        (place, sources[each.memory], each.address - ours[sources[each.memory]].address)
-        for place, each in enumerate(made.arguments.values())
-        if isinstance(each, Tensor)
-    ]
-    places = {name: place for place, name in enumerate(made.arguments)}
-    return _Prepared(_relaunch(made, device), device, list(made.values().values()), tensors, places)
+    homes = {tensor.memory: (source, -tensor.address) for source, tensor in enumerate(ours.values())}
+    calls, scratch_bytes = [], 0
+    for each in [made] if isinstance(made, Launch) else made:
+        tensors = []
+        for place, argument in enumerate(each.arguments.values()):
+            if isinstance(argument, Tensor):
+                if argument.memory not in homes:
+                    homes[argument.memory] = len(ours), scratch_bytes
+                    scratch_bytes += blocks(argument.memory.size, _LINE) * _LINE
+                source, start = homes[argument.memory]
+                tensors.append((place, source, start + argument.address))
+        places = {name: place for place, name in enumerate(each.arguments)}
+        calls.append(_Call(_relaunch(each, device), list(each.values().values()), tensors, places))
+    return _Prepared(calls, device, scratch_bytes)
 
 
 def _tensor(layout: _Layout) -> Tensor:

@@ -41,6 +41,8 @@ def layout_of(*tensors: torch.Tensor) -> torch.memory_format:
 
 
 def laid_out(x: torch.Tensor, layout: torch.memory_format) -> torch.Tensor:
+    if x.is_contiguous(memory_format=layout):
+        return x
     return channels_last(x).permute(0, 3, 1, 2) if layout is torch.channels_last else dense(x)
 
 

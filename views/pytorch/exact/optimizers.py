@@ -13,7 +13,7 @@ from mesh.kernels.core.manifest import Launch
 from mesh.kernels.core.tensor import Tensor as Ours
 from mesh.kernels.pointwise.adam import update
 from mesh.views.pytorch.exact.dispatch import is_exact, require_subnormals
-from mesh.views.pytorch.exact.launch import launch, unchecked
+from mesh.views.pytorch.exact.launch import as_stored, launch, unchecked
 
 _FORMS = "_single_tensor_", "_multi_tensor_", "_fused_"
 _LAYOUTS = torch.contiguous_format, torch.channels_last
@@ -77,5 +77,4 @@ def _is_alike(group: tuple[Tensor, ...]) -> bool:
 
 
 def _plan_adam(*tensors: Ours) -> Launch:
-    flat = (Ours(x.memory, x.dtype, (x.size,), (1,), x.offset) for x in tensors)
-    return update(*flat, tensors[0].size, *[0.0] * 8)
+    return update(*map(as_stored, tensors), tensors[0].size, *[0.0] * 8)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -10,16 +10,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from mesh.kernels.core.tensor import Shape
-from mesh.kernels.fixed16 import multiply
 from mesh.kernels.linalg.convolution import Window, convolve, convolve_transposed, weight_gradient
 from mesh.kernels.linalg.matmul import pieces_for
-from mesh.views.pytorch.exact.fixed16 import bricks, window_bricks
+from mesh.views.pytorch.exact.fixed16 import plan_correlation, plan_slide
 from mesh.views.pytorch.exact.launch import launch
 from mesh.views.pytorch.exact.layouts import channels_last, dense, laid_out, layout_of
-from mesh.views.pytorch.exact.operators.products import brick_product, product
+from mesh.views.pytorch.exact.operators.products import product
 from mesh.views.pytorch.exact.operators.reductions import sums
 from mesh.views.pytorch.exact.precision import is_fixed16
 from mesh.views.pytorch.exact.table import Way, covers, require
+
+#: A weight's gradient is cut into more pieces than a layer's, which has its shards to fill a GPU too.
+_ENOUGH_RESULTS = 1 << 22
 
 
 class _Geometry(NamedTuple):
@@ -68,20 +70,12 @@ def _filters_last(weight: Tensor) -> Tensor:
     return dense(by_channel.permute(2, 3, 1, 0))
 
 
-def _slide_fixed16(
-    window: Window, images: Tensor, spreads: bool, weight: Tensor, out: Tensor, bias: Tensor | None
-) -> None:
-    """The weight's first axis is that of the output's channels."""
-    rows, left = channels_last(weight).flatten(1), window_bricks(window, images, out.shape[1:3], spreads)
-    brick_product(left, bricks(rows), rows.shape[1], out.flatten(0, 2), bias)
-
-
 def _gather(geometry: _Geometry, large: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     examples, filters = len(large), len(weight)
     if window := geometry.window:
         out = large.new_empty(examples, *geometry.small, filters)
         if is_fixed16() and out.numel():
-            _slide_fixed16(window, large, False, weight, out, bias)
+            launch(plan_slide, window, channels_last(large), False, channels_last(weight), out, bias)
         else:
             launch(convolve, window, channels_last(large), _filters_last(weight), out, bias)
         return out.permute(0, 3, 1, 2)
@@ -97,7 +91,8 @@ def _spread(geometry: _Geometry, small: Tensor, weight: Tensor, bias: Tensor | N
     if window := geometry.window:
         out = small.new_empty(examples, *geometry.large, channels)
         if is_fixed16() and out.numel():
-            _slide_fixed16(window, small, True, weight.transpose(0, 1), out, bias)
+            rows = channels_last(weight.transpose(0, 1))
+            launch(plan_slide, window, channels_last(small), True, rows, out, bias)
         else:
             launch(convolve_transposed, window, channels_last(small), _filters_last(weight), out, bias)
         return out.permute(0, 3, 1, 2)
@@ -122,17 +117,13 @@ def _correlate(geometry: _Geometry, large: Tensor, small: Tensor) -> Tensor:
     filters, channels, groups = small.shape[1], large.shape[1] // geometry.groups, geometry.groups
     terms, places = math.prod(geometry.size) * channels, small.numel() // filters
     if window := geometry.window:
+        large, small = channels_last(large), channels_last(small)
         if is_fixed16() and places:
-            parts = large.new_empty(1, multiply.pieces_for(places, terms * filters), terms, filters)
-            left, rows = (
-                window_bricks(window, large, geometry.small, False, 1),
-                channels_last(small).flatten(0, 2),
-            )
-            launch(multiply.multiply_in_pieces, left, bricks(rows.T), places, parts)
+            launch(plan_correlation, window, large, small, total := large.new_empty(terms, filters))
         else:
-            parts = large.new_empty(1, pieces_for(places, terms * filters), terms, filters)
-            launch(weight_gradient, window, channels_last(large), channels_last(small), parts)
-        total = sums(parts, (1,)) if parts.shape[1] > 1 else parts
+            parts = large.new_empty(1, pieces_for(places, terms * filters, _ENOUGH_RESULTS), terms, filters)
+            launch(weight_gradient, window, large, small, parts)
+            total = sums(parts, (1,)) if parts.shape[1] > 1 else parts
         return total.view(*geometry.size, channels, filters).permute(3, 2, 0, 1)
     columns = (
         geometry.windows(geometry.framed(large)).movedim(0, len(geometry.size) + 2).reshape(groups, terms, -1)
@@ -145,19 +136,21 @@ def _with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x.add_(bias.view(-1, *[1] * (x.dim() - 2)))
 
 
-def _geometry(
-    x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int],
-    is_transposed: bool, extra: Sequence[int], groups: int,
+def _geometry(x: Tensor, weight: Tensor, *settings: Any) -> _Geometry:
+    if x.dtype != weight.dtype:
+        raise RuntimeError(f"a weight of {weight.dtype} does not fit an input of {x.dtype}")
+    return _geometry_of(x.shape, weight.shape, *[tuple(s) if isinstance(s, list) else s for s in settings])
+
+
+@lru_cache(maxsize=1 << 12)
+def _geometry_of(
+    x: Shape, weight: Shape, stride: Shape, padding: Shape, dilation: Shape,
+    is_transposed: bool, extra: Shape, groups: int,
 ) -> _Geometry:  # fmt: skip
-    rank, size, given = weight.dim() - 2, tuple(weight.shape[2:]), tuple(x.shape[2:])
-    cause = (
-        f"a weight of shape {list(weight.shape)} in {groups} groups does not fit an input of {list(x.shape)}"
-    )
-    require(rank > 0 and x.dim() == weight.dim() and groups > 0 and len(weight) % groups == 0, cause)
-    require(
-        x.shape[1] == (len(weight) if is_transposed else weight.shape[1] * groups) and weight.numel(), cause
-    )
-    require(x.dtype == weight.dtype, f"a weight of {weight.dtype} does not fit an input of {x.dtype}")
+    rank, size, given = len(weight) - 2, tuple(weight[2:]), tuple(x[2:])
+    cause = f"a weight of shape {list(weight)} in {groups} groups does not fit an input of {list(x)}"
+    require(rank > 0 and len(x) == len(weight) and groups > 0 and weight[0] % groups == 0, cause)
+    require(x[1] == (weight[0] if is_transposed else weight[1] * groups) and all(weight), cause)
     lists = [tuple(each) * (rank if len(each) == 1 else 1) for each in (stride, padding, dilation, extra)]
     require(
         all(len(each) == rank for each in lists), f"stride, padding and dilation need {rank} numbers each"

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from mesh.views.pytorch.exact.errors import not_covered
+from mesh.views.pytorch.exact.layouts import laid_out, layout_of
 from mesh.views.pytorch.exact.table import IEEE, Integers, Way, covers, require
 
 _MOVES = """
@@ -14,7 +15,7 @@ _MOVES = """
     is_pinned record_stream _local_scalar_dense is_same_size is_set_to _has_same_storage_numel _assert_async
     _assert_tensor_metadata cat stack block_diag repeat flip roll rot90 tril triu diag_embed unsafe_split
     unsafe_split_with_sizes constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d
-    replication_pad1d replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle channel_shuffle
+    replication_pad1d replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle
     im2col where masked_fill masked_select masked_scatter masked_scatter_backward index index_select
     index_fill gather take embedding nonzero select_backward slice_backward diagonal_backward select_scatter
     slice_scatter diagonal_scatter _pack_padded_sequence isnan isinf isposinf isneginf signbit all any
@@ -61,6 +62,12 @@ def _to_copy(x: torch.Tensor, **options: Any) -> Any:
 @covers("copy_", Way.KERNEL, Integers.NATIVE, None)
 def _copy(out: torch.Tensor, x: Any, non_blocking: bool = False) -> Any:
     return out.copy_(truncated(x), non_blocking) if _truncates(x, out.dtype) else NotImplemented
+
+
+@covers("channel_shuffle", Way.KERNEL, Integers.NATIVE, None)
+def _channel_shuffle(x: torch.Tensor, groups: int) -> torch.Tensor:
+    """On a GPU, PyTorch's own fails for some strides."""
+    return laid_out(torch.channel_shuffle(x.contiguous(), groups), layout_of(x))
 
 
 def _ramp(count: int, start: float, step: float, options: dict[str, Any]) -> torch.Tensor:

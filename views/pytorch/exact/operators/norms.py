@@ -11,8 +11,10 @@ from torch import Tensor
 from mesh.kernels.core.tensor import Shape
 from mesh.kernels.pointwise import functions, layers
 from mesh.views.pytorch.exact.formulas import apply
+from mesh.views.pytorch.exact.launch import launch
 from mesh.views.pytorch.exact.layouts import laid_out, layout_of
 from mesh.views.pytorch.exact.operators.reductions import Terms, sums
+from mesh.views.pytorch.exact.plans import plan_batch_norm, plan_batch_norm_backward
 from mesh.views.pytorch.exact.table import Way, covers, require
 
 #: PyTorch gives None for a gain, a bias or a statistic that a norm does not have.
@@ -21,7 +23,7 @@ Gradients: TypeAlias = tuple[Optional, Optional, Optional]
 
 
 class _Over(NamedTuple):
-    """The axes of a sum, and then those of a second one. Neither so needs a copy in either layout."""
+    """The axes of a sum, and then any one of a second sum. Neither so needs a copy in either layout."""
 
     first: Shape
     second: Shape = ()
@@ -29,8 +31,7 @@ class _Over(NamedTuple):
     def sums(
         self, x: Tensor, terms: Terms = Terms.PLAIN, other: Optional = None, centre: Optional = None
     ) -> Tensor:
-        total = sums(x, self.first, terms, other, centre)
-        return sums(total, self.second) if self.second else total
+        return sums(x, self.first, terms, other, centre, *self.second)
 
     def size(self, x: Tensor) -> int:
         return math.prod(x.shape[axis] for axis in self.first + self.second)
@@ -174,21 +175,21 @@ def _batch_norm(
     trains: bool, momentum: float, eps: float,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     (over, shape), x = _by_channel(x), laid_out(x, layout_of(x))
-    gain, bias, mean, variance = _shaped(shape, gain, bias, running_mean, running_var)
     if not trains:
+        gain, bias, mean, variance = _shaped(shape, gain, bias, running_mean, running_var)
         require(
             mean is not None and variance is not None, "outside training, batch norm needs running statistics"
         )
         return _normalize(x, mean, _inverse(variance, eps), gain, bias), x.new_empty(0), x.new_empty(0)
-    mean, spread = over.moments(x)
-    for running, now in (
-        (running_mean, mean),
-        (running_var, apply(functions.divide, spread, over.size(x) - 1)),
+    gain, bias, *running = _vectors(x, gain, bias, running_mean, running_var)
+    y, (mean, spread, inverse) = torch.empty_like(x), (x.new_empty(x.shape[1]) for _ in range(3))
+    launch(plan_batch_norm, x, gain, bias, eps, y, mean, spread, inverse)
+    for old, given, total, count in zip(
+        running, (running_mean, running_var), (mean, spread), (1, over.size(x) - 1), strict=True
     ):
-        if running is not None:
-            running.mul_(1 - momentum).add_(now.flatten() * momentum)
-    inverse = _inverse(spread.mul_(over.part(x)), eps)
-    return _normalize(x, mean, inverse, gain, bias), mean.flatten(), inverse.flatten()
+        if given is not None:
+            apply(layers.running_mean, old, 1 - momentum, total, count, momentum, out=given)
+    return y, mean, inverse
 
 
 @covers("native_batch_norm_backward", Way.KERNEL)
@@ -196,18 +197,25 @@ def _batch_norm_backward(
     g: Tensor, x: Tensor, gain: Optional, running_mean: Optional, running_var: Optional,
     saved_mean: Optional, saved_inverse: Optional, trains: bool, eps: float, wanted: Sequence[bool],
 ) -> Gradients:  # fmt: skip
-    over, shape = _by_channel(x)
-    gain, mean, inverse = _shaped(
-        shape, gain, *((saved_mean, saved_inverse) if trains else (running_mean, running_var))
-    )
+    (_, shape), layout = _by_channel(x), layout_of(x)
+    require(g.shape == x.shape, "a gradient must have the shape of its value")
+    statistics = (saved_mean, saved_inverse) if trains else (running_mean, running_var)
+    g, x, (gain, mean, inverse) = laid_out(g, layout), laid_out(x, layout), _vectors(x, gain, *statistics)
     inverse = inverse if trains else _inverse(inverse, eps)
-    dbias, dgain = over.sums(g), over.sums(x, Terms.PRODUCTS, g, mean).mul_(inverse)
-    dx, factor, part = None, inverse if gain is None else inverse * gain, over.part(x)
-    if wanted[0] and trains:
-        dx = apply(layers.normalize_backward, g, x, mean, dbias * part, (dgain * part).mul_(inverse), factor)
-    elif wanted[0]:
-        dx = g * factor
-    return dx, dgain.flatten() if wanted[1] else None, dbias.flatten() if wanted[2] else None
+    dx = torch.empty_like(x) if wanted[0] and trains else None
+    dgain, dbias = x.new_empty(shape[1]), x.new_empty(shape[1])
+    launch(plan_batch_norm_backward, g, x, gain, mean, inverse, dx, dgain, dbias)
+    if wanted[0] and not trains:
+        dx = g * (inverse if gain is None else inverse * gain).view(shape)
+    return dx, dgain if wanted[1] else None, dbias if wanted[2] else None
+
+
+def _vectors(x: Tensor, *tensors: Optional) -> list[Any]:
+    """With an element for each channel."""
+    shape = x.shape[1:2]
+    fits = (each is None or (each.shape == shape and each.is_contiguous()) for each in tensors)
+    given = tensors if all(fits) else _shaped(shape, *tensors)
+    return [each if each is None else each.contiguous().float() for each in given]
 
 
 @covers("rms_norm", Way.COMPOSITE)

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from mesh.kernels.core.jit import blocks
-from mesh.kernels.fixed16.multiply import multiply, multiply_in_pieces
 from mesh.kernels.linalg.matmul import matmul
 from mesh.views.pytorch.exact.errors import not_covered
-from mesh.views.pytorch.exact.fixed16 import bricks
+from mesh.views.pytorch.exact.fixed16 import plan_product
 from mesh.views.pytorch.exact.launch import launch
 from mesh.views.pytorch.exact.operators.reductions import Terms, sums
 from mesh.views.pytorch.exact.precision import is_fixed16
@@ -18,8 +17,6 @@ from mesh.views.pytorch.exact.table import Integers, Way, covers, require
 
 #: A longer sum is cut into chains of this many terms. That depends on no other size, as the batch's.
 CHAIN = 1 << 14
-#: The same for fixed16, whose pieces are as even as whole blocks allow.
-_FIXED16_PIECE = 1 << 12
 #: Tensor cores gain nothing on a sum this short, and a table of angles needs every bit.
 _MOST_FLOAT32_TERMS = 16
 
@@ -29,25 +26,15 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None
     shape, terms = _result_shape(a, b), a.shape[-1]
     if not is_fixed16() or terms <= _MOST_FLOAT32_TERMS or 0 in shape:
         return float32_product(a, b, bias, out)
-    out = a.new_empty(shape) if out is None else out
-    return brick_product(bricks(a), bricks(b.mT), terms, out, bias)
-
-
-def brick_product(a: Tensor, b: Tensor, terms: int, out: Tensor, bias: Tensor | None = None) -> Tensor:
-    if terms <= _FIXED16_PIECE:
-        launch(multiply, a, b, terms, out, bias)
-        return out
-    parts = out.new_empty(out.shape[:-2].numel(), blocks(terms, _FIXED16_PIECE), *out.shape[-2:])
-    launch(multiply_in_pieces, a, b, terms, parts)
-    total = sums(parts, (1,)).view(out.shape)
-    return out.copy_(total if bias is None else total.add_(bias))
+    launch(plan_product, a, b, out := a.new_empty(shape) if out is None else out, bias)
+    return out
 
 
 def _result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
-    fits = a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
-    require(fits, f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
-    require(a.dtype == b.dtype, f"{a.dtype} and {b.dtype} cannot be multiplied")
-    return *a.shape[:-1], b.shape[-1]
+    left, right = a.shape, b.shape
+    if left[:-2] != right[:-2] or left[-1] != right[-2] or a.dtype != b.dtype:
+        raise RuntimeError(f"{list(left)} of {a.dtype} and {list(right)} of {b.dtype} cannot be multiplied")
+    return *left[:-1], right[-1]
 
 
 def float32_product(a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:

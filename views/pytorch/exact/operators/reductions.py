@@ -3,23 +3,24 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mesh.kernels.axes.scans import scan
-from mesh.kernels.axes.sums import GROUP, Terms, columns, rows
-from mesh.kernels.common.rows import CHUNK, SLOTS
-from mesh.kernels.common.tilings import group_for_row
+from mesh.kernels.axes.sums import Terms, sum_parts
+from mesh.kernels.common.rows import CHUNK
 from mesh.kernels.core.jit import blocks
 from mesh.kernels.core.manifest import Launch
-from mesh.kernels.core.tensor import Shape
+from mesh.kernels.core.tensor import Shape, dense_strides
+from mesh.kernels.core.tensor import Tensor as Ours
 from mesh.kernels.pointwise import functions
 from mesh.views.pytorch.exact.formulas import apply
 from mesh.views.pytorch.exact.launch import launch
 from mesh.views.pytorch.exact.layouts import dense
 from mesh.views.pytorch.exact.operators.native import truncated
+from mesh.views.pytorch.exact.plans import plan_sums
 from mesh.views.pytorch.exact.table import Integers, Way, covers, require
 
 __all__ = ["Terms", "around", "axes_of", "lengths", "sums"]
@@ -42,59 +43,78 @@ def around(shape: Sequence[int], axis: int) -> tuple[int, int, int]:
     return math.prod(shape[:axis]), math.prod(shape[axis : axis + 1]), math.prod(shape[axis + 1 :])
 
 
+class _Arrangement(NamedTuple):
+    #: Of the axes, as (outer, length, inner).
+    order: Shape
+    #: Whether the terms already lie so.
+    is_ready: bool
+    sizes: Shape
+    #: Of the result.
+    shape: Shape
+    strides: Shape
+
+
 def sums(
     x: Tensor,
     axes: Shape,
     terms: Terms = Terms.PLAIN,
     other: Tensor | None = None,
     centre: Tensor | None = None,
+    then: int | None = None,
 ) -> Tensor:
-    """The axes are kept, with length 1. `other` broadcasts to x, and `centre` to the result."""
-    order, (outer, length, inner), shape, strides = _arrangement(x.shape, x.stride(), axes)
+    """The axes are kept, with length 1. `other` broadcasts to x, and `centre` to the result.
+
+    The results are `then` summed along one more axis.
+    """
+    layout = x.shape, x.stride()
+    stages = [first := _arrangement(*layout, axes)]
+    if then is not None:
+        stages.append(_arrangement(first.shape, first.strides, (then,)))
+    out = x.new_empty_strided(stages[-1].shape, stages[-1].strides)
     if not x.numel():
-        return x.new_zeros(shape)
-    other = None if other is None else dense(other.expand(x.shape).permute(order))
-    centre = None if centre is None else centre.expand(shape).permute(order).contiguous()
-    operands = terms, dense(x.permute(order)), other, centre
-    while True:
-        chunks, groups = blocks(length, CHUNK), blocks(min(length, SLOTS), GROUP) if inner > 1 else 1
-        launch(
-            _plan_sums, *operands, out := x.new_empty(outer * chunks * groups * inner), outer, length, inner
-        )
-        if groups > 1:
-            partial, out = out, x.new_empty(outer * chunks * inner)
-            launch(_plan_sums, Terms.PLAIN, partial, None, None, out, outer * chunks, groups, inner)
-        if chunks == 1:
-            return out.as_strided(shape, strides)
-        operands, length = (Terms.PLAIN, out, None, None), chunks
+        return out.zero_()
+    if other is not None and not (first.is_ready and (other.shape, other.stride()) == layout):
+        other = dense(other.expand(x.shape).permute(first.order))
+    if centre is not None:
+        centre = centre.expand(first.shape).permute(first.order).contiguous()
+    x = x if first.is_ready else dense(x.permute(first.order))
+    launch(plan_sums, terms, x, other, centre, out, *[stage.sizes for stage in stages])
+    return out
 
 
 def lengths(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Each one's 2-norm. The sums of their chunks are rows of one matrix, whose zeros change no bits."""
     chunks = tensors[0].new_zeros(len(tensors), max(blocks(x.numel(), CHUNK) for x in tensors))
     for x, row in zip(tensors, chunks.unbind(), strict=True):
-        launch(_plan_sums, Terms.SQUARES, dense(x), None, None, row, 1, x.numel(), 1)
+        launch(_plan_squares, dense(x), row)
     return list(apply(functions.sqrt, sums(chunks, (1,))).view(-1).unbind())
 
 
-def _plan_sums(*arguments: Any) -> Launch:
-    *_, length, inner = arguments
-    return columns(*arguments) if inner > 1 else rows(*arguments[:-1], tuning=group_for_row(length))
+def _plan_squares(x: Ours, out: Ours) -> Launch:
+    return sum_parts(Terms.SQUARES, x, None, None, out, 1, x.size, 1)
 
 
 @lru_cache(maxsize=1 << 12)
-def _arrangement(shape: Shape, strides: Shape, axes: Shape) -> tuple[Shape, Shape, Shape, Shape]:
-    """The axes' order as (outer, length, inner) that most likely needs no copy, and the result's layout."""
+def _arrangement(shape: Shape, strides: Shape, axes: Shape) -> _Arrangement:
+    """The one that most likely needs no copy."""
     step = min((strides[axis] for axis in axes if shape[axis] > 1), default=0)
     kept = sorted(set(range(len(shape))) - set(axes), key=lambda axis: (-strides[axis], axis))
     outer, inner = (
         [axis for axis in kept if strides[axis] >= step],
         [axis for axis in kept if strides[axis] < step],
     )
-    sizes = tuple(math.prod(shape[axis] for axis in part) for part in (outer, axes, inner))
-    steps = {axis: math.prod(shape[later] for later in kept[place + 1 :]) for place, axis in enumerate(kept)}
-    result = tuple(1 if axis in axes else length for axis, length in enumerate(shape))
-    return (*outer, *axes, *inner), sizes, result, tuple(steps.get(axis, 1) for axis in range(len(shape)))
+
+    def packed(order: Sequence[int]) -> dict[int, int]:
+        return dict(zip(order, dense_strides(tuple(shape[axis] for axis in order)), strict=True))
+
+    order, steps = (*outer, *axes, *inner), packed(kept)
+    return _Arrangement(
+        order,
+        all(strides[axis] == stride or shape[axis] == 1 for axis, stride in packed(order).items()),
+        tuple(math.prod(shape[axis] for axis in part) for part in (outer, axes, inner)),
+        tuple(1 if axis in axes else length for axis, length in enumerate(shape)),
+        tuple(steps.get(axis, 1) for axis in range(len(shape))),
+    )
 
 
 def _finished(total: Tensor, axes: Shape, keepdim: bool) -> Tensor:
