@@ -112,8 +112,8 @@ ROWS: dict[str, Row] = {
     "gpu cnn one peer": versus("cnn", 20_000, "--peers 1 --device cuda", 1, "cuda"),
     "gpu gpt one peer": versus("gpt", 5000, "--peers 1 --device cuda", 1, "cuda"),
     # Long enough to hold one checkpoint, of which this state has one in 150 s.
-    "gpu loop gpt2, 1 shard, tokens/s": partial(gpt2, 1, 3600),
-    "gpu loop gpt2, 4 shards, tokens/s": partial(gpt2, 4, 950),
+    "gpu loop gpt2, 1 shard, tokens/s": partial(gpt2, 1, 4400),
+    "gpu loop gpt2, 4 shards, tokens/s": partial(gpt2, 4, 1200),
     "gpu mlp pair / DDP": versus("mlp", 2000, "--device cuda", 2, "cuda"),
     "gpu mlp pair shm": lambda: (ours("mlp", 2000, "--device", "cuda", "--link", "shm"), {}),
     **{f"gpu product {size} GFLOP/s": kernel("product", "cuda", *size) for size in SIZES},

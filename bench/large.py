@@ -12,16 +12,19 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
 
 from bench.works import MESH, ROOT, SCRATCH, Row, Trial, network_job, ours, output_of
-from mesh.core import Replica
+from mesh.core import Replica, Settings
 from mesh.kernels.devices import open_backend
 from mesh.log import ControlLog, Entry
 from mesh.ops import Op
+from mesh.peers.node.peer import Peer, PeerOptions
 from mesh.peers.store.folder import StateFolder
+from mesh.state import audit
 from mesh.views.inference.sampler import Sampling
 from mesh.views.inference.saved import SavedNetwork
 from mesh.views.programs import load_program
@@ -60,10 +63,25 @@ def speed(precision: str, steps: int, *rivals: str) -> Trial:
     return mine, json.loads(output_of(sys.executable, "-m", "bench.large_rival", *rivals))
 
 
-def upkeep() -> Trial:
-    """This state has a checkpoint every 196 s, and the run is long enough to hold one."""
-    run = partial(ours, gpt2_job("fixed16"), 2200, "--peers", 1, "--device", "cuda")
-    return run(), {"none": run("--audit-every", 3600, "--checkpoint-every", 10**9)}
+def upkeep(device: str = "cuda", job: Path | None = None) -> Trial:
+    """Steps a second with ten times the usual audits and checkpoints: for this state, one in 20 s."""
+    program = load_program(job or gpt2_job("fixed16"), device)
+
+    def rate(settings: Settings, seconds: float, checkpoints: int) -> float:
+        with tempfile.TemporaryDirectory() as path:
+            state = Path(path, "state")
+            with Peer(PeerOptions(settings, [f"ipc://{path}/0"], state), lambda: program) as peer:
+                peer.init()
+                first = last = peer.poll(1)
+                while last.taken_s < first.taken_s + seconds:
+                    last = peer.poll(0.5)
+                assert first.training and last.training and len(list(state.rglob("*.ckpt"))) >= checkpoints
+                return (last.training.step - first.training.step) / (last.taken_s - first.taken_s)
+
+    with mock.patch.object(audit, "_AUDITED_BYTES_PER_S", 10 * audit._AUDITED_BYTES_PER_S):  # noqa: SLF001
+        return rate(Settings(0, 1), 48, 2), {
+            "none": rate(Settings(0, 1, checkpoint_s=1e9, audit_s=3600), 8, 0)
+        }
 
 
 def stall(device: str) -> Trial:
@@ -148,7 +166,7 @@ ROWS: dict[str, Row] = {
     "cpu large audit s": partial(stall, "cpu"),
     "cpu large generation tokens/s": generation,
     "gpu large audit s": partial(stall, "cuda"),
-    "gpu large audits and checkpoints": upkeep,
+    "gpu large tenfold audits and checkpoints": upkeep,
     "gpu large float32 tokens/s": partial(speed, "fp32", 30, "eager float32"),
     "gpu large float32 MB": card_memory,
     "gpu large fixed16 / TF32 tokens/s": partial(speed, "fixed16", 100, "compiled TF32"),

@@ -97,7 +97,7 @@ class CudaBackend:
     name = "cuda"
     queue_depth = 128
     row_floats = 32
-    overlap = 16
+    overlap = 6
 
     def __init__(self) -> None:
         try:

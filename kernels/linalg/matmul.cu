@@ -1,11 +1,5 @@
 // Twin: matmul.py, which states the order.
 #include "share.cuh"
-#ifndef PLACE
-#define PLACE 0
-#define UNROLL 1
-#define FAST_END 2
-#define SWAPS 1
-#endif
 
 // One operand's SIDE x DEPTH tile, on its way from global to shared memory. Threads run along the axis
 // that is contiguous in global memory.
@@ -105,52 +99,35 @@ TWIN product(const float* __restrict__ a, const float* __restrict__ b, float* __
   }
   // Whole runs are loaded and stored, so an even column's sum and factor would both lie in the bank of even
   // registers. Swapping the factors lets an fma read both at once.
-  auto store = [&](int turn) { next_a.template store<0>(left[turn]), next_b.template store<SWAPS>(right[turn]); };
+  auto store = [&](int turn) { next_a.template store<0>(left[turn]), next_b.template store<1>(right[turn]); };
   // The first turn takes the odd terms, after others that are -0 times +0. Adding -0 changes no sum.
   next_a.fetch_first(lacking, -0.0f), next_b.fetch_first(lacking, 0.0f);
   store(0);
   if (turns > 1) next_a.fetch(), next_b.fetch();
   __syncthreads();
   x[0].load(left[0][0], ty), y[0].load(right[0][0], tx);
-  constexpr int U = UNROLL;
-#pragma unroll U
+  // Loads start a whole turn ahead, since the compiler would put them off within one. A block that has its
+  // multiprocessor to itself also stores early, so that its barrier finds little to wait for.
+  constexpr bool IS_ALONE = RESIDENT == 1;
+#pragma unroll 1
   for (int turn = 0; turns--; turn ^= 1) {
 #pragma unroll
     for (int term = 0; term < DEPTH; term++) {
-#if PLACE >= 3
-      if (term == (PLACE == 3 ? DEPTH / 2 : 0)) {
-        store(turn ^ 1);
-        if (turns > 1) next_a.fetch(), next_b.fetch();
-      }
-#endif
-      int from = turn;
-      if (term == DEPTH - 1) {
-        from ^= 1;
-#if PLACE < 3
-        store(from);
-#endif
-        // At a turn's start, the compiler would put these loads off until they are needed.
-#if PLACE == 0
-        if (turns > 1) next_a.fetch(), next_b.fetch();
-#endif
-        __syncthreads();
-#if PLACE == 1
-        if (turns > 1) next_a.fetch(), next_b.fetch();
-#endif
-      }
+      if (term == (IS_ALONE ? DEPTH / 2 : DEPTH - 1)) store(turn ^ 1);
+      if (IS_ALONE && term == DEPTH / 2 && turns > 1) next_a.fetch(), next_b.fetch();
+      if (term == DEPTH - 1) __syncthreads();
+      int from = term == DEPTH - 1 ? turn ^ 1 : turn;
       x[(term + 1) % 2].load(left[from][(term + 1) % DEPTH], ty);
       y[(term + 1) % 2].load(right[from][(term + 1) % DEPTH], tx);
-      add_products(sums, [&](int i) { return x[term % 2][i]; }, [&](int j) { return y[term % 2][j ^ SWAPS]; });
+      add_products(sums, [&](int i) { return x[term % 2][i]; }, [&](int j) { return y[term % 2][j ^ 1]; });
     }
-#if PLACE == 2
-    if (turns > 1) next_a.fetch(), next_b.fetch();
-#endif
+    if (!IS_ALONE && turns > 1) next_a.fetch(), next_b.fetch();
   }
 
   // A thread's runs are read and written whole where they can be. That has no branches, so loads overlap.
   constexpr int RUN = Columns::RUN, ROWS = Rows::RUN;
   i64 origin = first * c_outer + second * c_inner + piece * c_piece;
-  if (FAST_END && !gate && (FAST_END == 1 || !rectify) && i0 + TILE_M <= m && j0 + TILE_N <= n && (origin | c_row | u64(c) / 4 | u64(bias) / 4) % RUN == 0) {
+  if (!gate && !rectify && i0 + TILE_M <= m && j0 + TILE_N <= n && (origin | c_row | u64(c) / 4 | u64(bias) / 4) % RUN == 0) {
     c += origin + (i0 + Rows::place(ty, 0)) * c_row + j0 + Columns::place(tx, 0);
     Columns shifts;
     if (bias) shifts.load(bias + j0, tx);
@@ -160,10 +137,7 @@ TWIN product(const float* __restrict__ a, const float* __restrict__ b, float* __
       for (int run = 0; run < EACH_N; run += RUN) {
         Run<RUN> out;
 #pragma unroll
-        for (int j = 0; j < RUN; j++) {
-          float value = sums[i][run + j] + (bias ? shifts[run + j] : -0.0f);
-          out.at[j] = FAST_END == 1 && rectify && value <= 0.0f ? 0.0f : value;
-        }
+        for (int j = 0; j < RUN; j++) out.at[j] = sums[i][run + j] + (bias ? shifts[run + j] : -0.0f);
         out.to(c + Rows::place(0, i) * c_row + Columns::place(0, run));
       }
     return;

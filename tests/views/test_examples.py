@@ -62,6 +62,17 @@ def test_a_kill_and_a_rejoin(folder, name, make_group, device):
     assert group.agree("finished")["digest"][:16] == DIGESTS[name]
 
 
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_a_short_run_of_the_resnet_on_a_folder_of_pictures(tmp_path, device):
+    job = shutil.copy(EXAMPLES / "fashion_resnet.toml", tmp_path)
+    command = sys.executable, EXAMPLES / "fashion_pictures.py", tmp_path / "fashion", "1000"
+    subprocess.run(command, check=True, env=environment())
+    result = run(job, "--steps", STEPS, "--device", device, "--peers", 1)
+    assert result["digest"][:16] == "b9774de1182c3e9d"
+
+
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
