@@ -28,6 +28,7 @@ from mesh.state import audit
 from mesh.views.inference.sampler import Sampling
 from mesh.views.inference.saved import SavedNetwork
 from mesh.views.programs import load_program
+from mesh.views.spec.workload import Workload
 from tests.support.daemons import free_port
 
 VOCABULARY, CONTEXT, BATCH = 50257, 1024, 16
@@ -57,31 +58,39 @@ def gpt2_job(precision: str, batch: int = BATCH, blocks: int = 12, context: int 
     return job
 
 
-def speed(precision: str, steps: int, *rivals: str) -> Trial:
+def steady_rate(program: Workload, settings: Settings, seconds: float, checkpoints: int = 0) -> float:
+    """A lone peer's steps a second after its first second, in a time that holds so many checkpoints."""
+    run_alone, ends = program.run_alone, list[tuple[int, float]]()
+
+    def timed(step: int, count: int) -> int:
+        ends.append((step + (done := run_alone(step, count)), time.perf_counter()))
+        return done
+
+    with tempfile.TemporaryDirectory() as path, mock.patch.object(program, "run_alone", timed):
+        state = Path(path, "state")
+        with Peer(PeerOptions(settings, [f"ipc://{path}/0"], state), lambda: program) as peer:
+            peer.init()
+            peer.poll(1)
+            first, began_s = ends[-1]
+            peer.poll(seconds)
+            assert len(list(state.rglob("*.ckpt"))) >= checkpoints
+    return (ends[-1][0] - first) / (ends[-1][1] - began_s)
+
+
+def speed(precision: str, *rivals: str) -> Trial:
     """The ratio is to the quickest rival."""
-    mine = ours(gpt2_job(precision), steps, "--peers", 1, "--device", "cuda") * BATCH * CONTEXT
+    mine = steady_rate(load_program(gpt2_job(precision), "cuda"), Settings(0, 1), 10) * BATCH * CONTEXT
     return mine, json.loads(output_of(sys.executable, "-m", "bench.large_rival", *rivals))
 
 
-def upkeep(device: str = "cuda", job: Path | None = None) -> Trial:
-    """Steps a second with ten times the usual audits and checkpoints: for this state, one in 20 s."""
-    program = load_program(job or gpt2_job("fixed16"), device)
-
-    def rate(settings: Settings, seconds: float, checkpoints: int) -> float:
-        with tempfile.TemporaryDirectory() as path:
-            state = Path(path, "state")
-            with Peer(PeerOptions(settings, [f"ipc://{path}/0"], state), lambda: program) as peer:
-                peer.init()
-                first = last = peer.poll(1)
-                while last.taken_s < first.taken_s + seconds:
-                    last = peer.poll(0.5)
-                assert first.training and last.training and len(list(state.rglob("*.ckpt"))) >= checkpoints
-                return (last.training.step - first.training.step) / (last.taken_s - first.taken_s)
-
+def upkeep() -> Trial:
+    """With ten times the usual audits and checkpoints, this state has one of each in 20 s."""
+    program, neither = (
+        load_program(gpt2_job("fixed16"), "cuda"),
+        Settings(0, 1, checkpoint_s=1e9, audit_s=3600),
+    )
     with mock.patch.object(audit, "_AUDITED_BYTES_PER_S", 10 * audit._AUDITED_BYTES_PER_S):  # noqa: SLF001
-        return rate(Settings(0, 1), 48, 2), {
-            "none": rate(Settings(0, 1, checkpoint_s=1e9, audit_s=3600), 8, 0)
-        }
+        return steady_rate(program, Settings(0, 1), 48, 2), {"none": steady_rate(program, neither, 10)}
 
 
 def stall(device: str) -> Trial:
@@ -167,8 +176,8 @@ ROWS: dict[str, Row] = {
     "cpu large generation tokens/s": generation,
     "gpu large audit s": partial(stall, "cuda"),
     "gpu large tenfold audits and checkpoints": upkeep,
-    "gpu large float32 tokens/s": partial(speed, "fp32", 30, "eager float32"),
+    "gpu large float32 tokens/s": partial(speed, "fp32", "eager float32"),
     "gpu large float32 MB": card_memory,
-    "gpu large fixed16 / TF32 tokens/s": partial(speed, "fixed16", 100, "compiled TF32"),
-    "gpu large fixed16 / bf16 tokens/s": partial(speed, "fixed16", 100, "compiled bf16"),
+    "gpu large fixed16 / TF32 tokens/s": partial(speed, "fixed16", "compiled TF32"),
+    "gpu large fixed16 / bf16 tokens/s": partial(speed, "fixed16", "compiled bf16"),
 }

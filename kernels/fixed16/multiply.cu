@@ -187,8 +187,7 @@ struct Multiplier {
 #pragma unroll
       for (int e = 0; e < 4; e++) cross[j][e] += high[j][e] * 256;
     }
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) ring().emptied[stage].arrive();
+    ring().emptied[stage].arrive();
     advance();
 #pragma unroll
     for (int j = 0; j < TILES; j++) {
@@ -199,7 +198,7 @@ struct Multiplier {
 
   template <typename Locate, typename Begin, typename Store>
   __device__ void run(const int* a, const int* b, const Sizes& sizes, Locate locate, Begin begin, Store store) {
-    if (threadIdx.x < STAGES) ring().filled[threadIdx.x].set_up(1), ring().emptied[threadIdx.x].set_up(THREADS / 32);
+    if (threadIdx.x < STAGES) ring().filled[threadIdx.x].set_up(1), ring().emptied[threadIdx.x].set_up(THREADS);
     __syncthreads();
     // The compiler so knows that a warp agrees on it.
     int group = __shfl_sync(WARP, threadIdx.x / 128, 0);
