@@ -90,7 +90,7 @@ def upkeep() -> Trial:
         Settings(0, 1, checkpoint_s=1e9, audit_s=3600),
     )
     with mock.patch.object(audit, "_AUDITED_BYTES_PER_S", 10 * audit._AUDITED_BYTES_PER_S):  # noqa: SLF001
-        return steady_rate(program, Settings(0, 1), 48, 2), {"none": steady_rate(program, neither, 10)}
+        return steady_rate(program, Settings(0, 1), 49, 1), {"none": steady_rate(program, neither, 10)}
 
 
 def stall(device: str) -> Trial:
