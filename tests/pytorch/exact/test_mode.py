@@ -18,6 +18,7 @@ from mesh.kernels.nn.layer_norm import normalize
 from mesh.torch import NotExact, exact
 from mesh.views.pytorch.exact import optimizers
 from mesh.views.pytorch.exact.dispatch import is_exact
+from mesh.views.pytorch.exact.layouts import are_apart
 
 x = torch.linspace(0.1, 0.9, 12).view(3, 4)
 
@@ -246,6 +247,33 @@ def test_adam_in_one_launch_has_the_bits_of_pytorchs_formulas(kind, options, dev
         ours = train()
         monkeypatch.setattr(optimizers, "_is_usual", lambda _: False)
         assert ours == train() and launch.call_count == 16
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("oddity", ["twice", "negated", "steps of two shapes"])
+def test_adam_leaves_odd_tensors_to_pytorchs_formulas(oddity, device):
+    def train():
+        weights = [nn.Parameter(torch.zeros(3, device=device)) for _ in range(2)]
+        optimizer = torch.optim.Adam(weights + weights[:1] * (oddity == "twice"), 0.1, foreach=False)
+        for _ in range(2):
+            for weight in weights:
+                ones = torch.ones_like(weight)
+                weight.grad = torch._neg_view(ones) if oddity == "negated" else ones
+            optimizer.step()
+            if oddity == "steps of two shapes":
+                optimizer.state[weights[0]]["step"].resize_(1)
+        return torch.cat(weights).tolist()
+
+    assert exact()(train)() == pytest.approx(train(), rel=1e-5)
+
+
+def test_a_list_whose_tensors_overlap_is_taken_in_order(device):
+    flat = torch.arange(1.0, 7.0, device=device)
+    assert are_apart(flat.split(2)) and not are_apart([flat[:3], flat[2:]]) and not are_apart([flat[::2]])
+    with exact():
+        torch._foreach_mul_([flat, flat], torch.tensor(2.0, device=device))
+        torch._foreach_copy_(flat.split(2)[1:], flat.split(2)[:-1])
+    assert flat.tolist() == [4, 8] * 3
 
 
 def test_the_norms_of_a_list_are_those_of_its_tensors(device):

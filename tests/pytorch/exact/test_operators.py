@@ -1,5 +1,6 @@
 """Operators against PyTorch's own samples, and at the sizes and settings that those leave out."""
 
+import functools
 import json
 import os
 import random
@@ -282,6 +283,26 @@ def test_an_elementary_function_is_near_float64s_for_floats_of_every_size(name, 
     error = (ours - wide).abs()[is_real].numpy() / np.spacing(near[is_real].abs().numpy()).clip(max=2.0**104)
     assert error.max() <= most and ours[~is_real].nan_to_num(7).equal(near[~is_real].nan_to_num(7))
     assert ours.signbit()[is_real].equal(near.signbit()[is_real])
+
+
+def test_a_convolutions_weight_gradient_is_cut_into_its_written_pieces(device):
+    """4,096 places and 36,864 results give 16 pieces, each of which is here one example."""
+    with exact(seed=0):
+        x, g = torch.randn(2, 16, 64, 16, 16, device=device)
+        gradient = functools.partial(torch.nn.grad.conv2d_weight, weight_size=(64, 64, 3, 3), padding=1)
+        pieces = [gradient(a[None], grad_output=b[None]) for a, b in zip(x, g, strict=True)]
+        assert gradient(x, grad_output=g).equal(torch.stack(pieces).sum(0))
+
+
+def test_running_statistics_keep_their_shape(device):
+    x, flat, wide = (
+        torch.randn(5, 3, device=device),
+        *(torch.ones(2, *lead, 3, device=device) for lead in ((), (1,))),
+    )
+    with exact():
+        for statistics in (flat, wide):
+            torch.nn.functional.batch_norm(x, *statistics, training=True)
+    assert flat.equal(wide[:, 0]) and (flat != 1).all()
 
 
 def test_the_docs_list_every_operator():

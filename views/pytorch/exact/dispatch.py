@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from mesh.views.pytorch.exact import operators
 from mesh.views.pytorch.exact.errors import not_covered
 from mesh.views.pytorch.exact.formulas import apply, store
+from mesh.views.pytorch.exact.layouts import are_apart
 from mesh.views.pytorch.exact.operators.reductions import lengths
 from mesh.views.pytorch.exact.table import RULES, Integers, Rule, Way
 
@@ -226,7 +227,7 @@ def _at_once(operator: Any, base: str, args: Sequence[Any], kwargs: dict[str, An
         return []
     require_subnormals()
     if base in ("add", "mul", "copy"):
-        return list(operator(*args) or tensors)
+        return list(operator(*args) or tensors) if are_apart((*tensors, *operands)) else []
     is_length = base == "norm" and others in ([], [2]) and len({each.device for each in tensors}) == 1
     return lengths(tensors) if is_length else []
 

@@ -1,6 +1,8 @@
 """Copy tensors between the layouts that PyTorch has and those that our kernels need."""
 
+from collections.abc import Iterable
 from functools import lru_cache
+from itertools import pairwise
 
 import torch
 
@@ -26,6 +28,17 @@ def _transposed(shape: Shape, strides: Shape) -> tuple[int, int, int] | None:
             outer, _, gap = lead[0] if lead else (1, 0, rows * columns)
             return (outer, rows, columns) if gap == rows * columns else None
     return None
+
+
+def are_apart(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether each fills a stretch of memory of its own, so that a GPU may take them all at once."""
+    stretches = []
+    for x in tensors:
+        is_dense = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
+        if not (is_dense and (start := x.data_ptr())) or x.is_neg():
+            return False
+        stretches.append((start, start + x.nbytes))
+    return all(end <= start for (_, end), (start, _) in pairwise(sorted(stretches)))
 
 
 def layout_of(*tensors: torch.Tensor) -> torch.memory_format:

@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from mesh.kernels.core.tensor import Tensor as Ours
 from mesh.kernels.pointwise.adam import update
 from mesh.views.pytorch.exact.dispatch import is_exact, require_subnormals
 from mesh.views.pytorch.exact.launch import as_stored, launch, unchecked
+from mesh.views.pytorch.exact.layouts import are_apart
 
 _FORMS = "_single_tensor_", "_multi_tensor_", "_fused_"
 _LAYOUTS = torch.contiguous_format, torch.channels_last
@@ -41,7 +43,9 @@ def _adam(plain: Callable[..., None], *lists: list[Tensor], **options: Any) -> N
     groups = list(zip(weights, gradients, firsts, seconds, strict=True))
     with unchecked():
         is_usual = _is_usual(options) and all(map(_is_alike, groups))
-    if not (is_exact() and is_usual and len({step.device for step in steps}) == 1):
+        is_usual = is_usual and len({(step.device, step.shape) for step in steps}) == 1
+        is_usual = is_usual and are_apart(chain(*groups, steps))
+    if not (is_exact() and is_usual):
         return plain(*lists, **options)
     require_subnormals()
     rate, beta1, beta2, decay, eps = (options[name] for name in _NUMBERS)
@@ -68,11 +72,10 @@ def _is_usual(options: dict[str, Any]) -> bool:
 
 
 def _is_alike(group: tuple[Tensor, ...]) -> bool:
-    """Whether they are float32, apart, and fill their memory in the same order."""
-    return (
-        all(x.dtype is torch.float32 and not x.is_meta and x.shape == group[0].shape for x in group)
-        and any(all(x.is_contiguous(memory_format=layout) for x in group) for layout in _LAYOUTS)
-        and len({x.data_ptr() for x in group}) == len(group)
+    """Whether they are float32, and fill their memory in the same order."""
+    kind = torch.float32, torch.strided, group[0].shape
+    return all((x.dtype, x.layout, x.shape) == kind for x in group) and any(
+        all(x.is_contiguous(memory_format=layout) for x in group) for layout in _LAYOUTS
     )
 
 

@@ -181,14 +181,13 @@ def _batch_norm(
             mean is not None and variance is not None, "outside training, batch norm needs running statistics"
         )
         return _normalize(x, mean, _inverse(variance, eps), gain, bias), x.new_empty(0), x.new_empty(0)
-    gain, bias, *running = _vectors(x, gain, bias, running_mean, running_var)
+    gain, bias, *_ = _vectors(x, gain, bias, running_mean, running_var)
     y, (mean, spread, inverse) = torch.empty_like(x), (x.new_empty(x.shape[1]) for _ in range(3))
     launch(plan_batch_norm, x, gain, bias, eps, y, mean, spread, inverse)
-    for old, given, total, count in zip(
-        running, (running_mean, running_var), (mean, spread), (1, over.size(x) - 1), strict=True
-    ):
-        if given is not None:
-            apply(layers.running_mean, old, 1 - momentum, total, count, momentum, out=given)
+    for old, total, count in ((running_mean, mean, 1), (running_var, spread, over.size(x) - 1)):
+        if old is not None:
+            shaped = total if old.dim() == 1 else total.view(old.shape)
+            apply(layers.running_mean, old, 1 - momentum, shaped, count, momentum, out=old)
     return y, mean, inverse
 
 
