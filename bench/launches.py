@@ -14,10 +14,13 @@ import numpy as np
 from bench.works import network_job
 from mesh.kernels.core.backend import Backend
 from mesh.kernels.core.manifest import Launch
+from mesh.program import Floats
 from mesh.views.programs import load_program
 from mesh.views.training.trainer import Trainer
 
 _SIZES = ("outer", "inner", "pieces", "m", "n", "k", "width", "height", "channels", "rows")
+# A CPU's launches write to these whenever they are run again, but know only their addresses.
+_GRADIENTS: list[Floats] = []
 
 
 def launches_of(program: Trainer, shards: int | None) -> list[Launch]:
@@ -38,7 +41,8 @@ def launches_of(program: Trainer, shards: int | None) -> list[Launch]:
         # Another number of shards drops the plans, so that they are bound again.
         program.reset(total + 1, 0)
         program.reset(total, 0)
-        program.compute(0, (0, shards or total), np.empty(program.width, np.float32))
+        _GRADIENTS.append(out := np.empty(program.width, np.float32))
+        program.compute(0, (0, shards or total), out)
     return seen
 
 
