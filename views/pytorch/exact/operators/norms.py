@@ -163,10 +163,9 @@ def _group_norm_backward(
     return None if dx is None else dx.view(x.shape), dgain, dbias
 
 
-def _by_channel(x: Tensor) -> tuple[_Over, Shape]:
+def _by_channel(x: Tensor) -> Shape:
     require(x.dim() >= 2, "batch norm needs at least 2 dimensions")
-    over = _Over(tuple(range(2, x.dim())), (0,)) if x.dim() > 2 else _Over((0,))
-    return over, (1, x.shape[1], *[1] * (x.dim() - 2))
+    return 1, x.shape[1], *[1] * (x.dim() - 2)
 
 
 @covers("native_batch_norm", Way.KERNEL)
@@ -174,7 +173,7 @@ def _batch_norm(
     x: Tensor, gain: Optional, bias: Optional, running_mean: Optional, running_var: Optional,
     trains: bool, momentum: float, eps: float,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    (over, shape), x = _by_channel(x), laid_out(x, layout_of(x))
+    shape, x = _by_channel(x), laid_out(x, layout_of(x))
     if not trains:
         gain, bias, mean, variance = _shaped(shape, gain, bias, running_mean, running_var)
         require(
@@ -184,7 +183,7 @@ def _batch_norm(
     gain, bias, *_ = _vectors(x, gain, bias, running_mean, running_var)
     y, (mean, spread, inverse) = torch.empty_like(x), (x.new_empty(x.shape[1]) for _ in range(3))
     launch(plan_batch_norm, x, gain, bias, eps, y, mean, spread, inverse)
-    for old, total, count in ((running_mean, mean, 1), (running_var, spread, over.size(x) - 1)):
+    for old, total, count in ((running_mean, mean, 1), (running_var, spread, x.numel() // shape[1] - 1)):
         if old is not None:
             shaped = total if old.dim() == 1 else total.view(old.shape)
             apply(layers.running_mean, old, 1 - momentum, shaped, count, momentum, out=old)
@@ -196,7 +195,7 @@ def _batch_norm_backward(
     g: Tensor, x: Tensor, gain: Optional, running_mean: Optional, running_var: Optional,
     saved_mean: Optional, saved_inverse: Optional, trains: bool, eps: float, wanted: Sequence[bool],
 ) -> Gradients:  # fmt: skip
-    (_, shape), layout = _by_channel(x), layout_of(x)
+    shape, layout = _by_channel(x), layout_of(x)
     require(g.shape == x.shape, "a gradient must have the shape of its value")
     statistics = (saved_mean, saved_inverse) if trains else (running_mean, running_var)
     g, x, (gain, mean, inverse) = laid_out(g, layout), laid_out(x, layout), _vectors(x, gain, *statistics)
