@@ -21,8 +21,8 @@ GPU_PAIRS = [pytest.param(devices, 2, marks=pytest.mark.gpu) for devices in ("cu
 )
 def test_the_cubic_over_shared_memory(devices, shards):
     def files():
-        """Other programs' semaphores come and go."""
-        return {name for name in os.listdir("/dev/shm") if not name.startswith("sem.")}
+        """joblib's semaphores come and go with other tests."""
+        return {name for name in os.listdir("/dev/shm") if not name.startswith("sem.loky-")}
 
     before = files()
     result = run(None, "--link", "shm", "--device", devices, "--shards", shards, "--steps", 5000)
