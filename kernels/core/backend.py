@@ -48,6 +48,8 @@ class Backend(Protocol):
     row_floats: int
     #: How many later launches may run beside an earlier one, if they share no buffer with it.
     overlap: int
+    #: Whether reading a matrix once is worth holding its bricks and its transpose's at one time.
+    quantizes_both_ways: bool
     #: The most steps that are worth queueing before a wait.
     queue_depth: int
 

@@ -47,6 +47,7 @@ class CpuBackend:
     pass_bytes = 12 << 20
     row_floats = 1
     overlap = 0
+    quantizes_both_ways = False
     queue_depth = 1
 
     def __init__(self, threads: int = 1) -> None:

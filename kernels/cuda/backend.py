@@ -98,6 +98,7 @@ class CudaBackend:
     queue_depth = 128
     row_floats = 32
     overlap = 6
+    quantizes_both_ways = True
 
     def __init__(self) -> None:
         try:

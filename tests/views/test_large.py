@@ -73,7 +73,8 @@ def test_a_head_in_stretches_has_the_bits_of_a_whole_one(
         tmp_path, layers, 333, 70, 22, {"freeze": freeze}, batch=14, shards=2, precision=precision
     )
     whole, stretches = undisturbed(job, 3), []
-    open_with(where, pass_bytes=pass_bytes, row_floats=32 if pass_bytes or last else 1)
+    as_on_a_gpu = {"row_floats": 32, "quantizes_both_ways": True}
+    open_with(where, pass_bytes=pass_bytes, **(as_on_a_gpu if pass_bytes or last else {"row_floats": 1}))
     monkeypatch.setattr("mesh.views.training.passes.stretch_rows", lambda *_: stretches.append(1) or 384)
     assert undisturbed(job, 3) == whole and stretches
 
@@ -96,7 +97,7 @@ def test_a_pass_takes_memory_for_neither_the_contexts_square_nor_all_logits(tmp_
         return load_program(job, "cpu").source.pass_bytes(1, 1)
 
     assert size(8192, 5) < 4.5 * size(2048, 5)
-    assert size(8192, 50_000) < 4 * 8192 * 50_000 / 4
+    assert size(8192, 50_000) < 4 * 8192 * 50_000 / 5
 
 
 def test_attention_leaves_out_its_causal_half(cpu, monkeypatch):

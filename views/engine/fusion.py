@@ -42,10 +42,10 @@ def fuse(launches: Sequence[Launch], kept: Collection[Memory]) -> list[Launch]:
         for access in launch.accesses:
             if access.is_write:
                 writers[access.tensor.memory].append((index, access.name))
-    return _quantizing_once(list(result.values()))
+    return list(result.values())
 
 
-def _quantizing_once(launches: Sequence[Launch]) -> list[Launch]:
+def quantizing_once(launches: Sequence[Launch]) -> list[Launch]:
     """The bricks of a matrix's transpose, which a weight's gradient needs, are made along with its own."""
     result: list[Launch] = []
     # Where each memory was first quantised since it was last written.

@@ -12,7 +12,7 @@ from mesh.kernels import OutOfMemory
 from mesh.kernels.core.backend import Backend
 from mesh.kernels.core.manifest import Launch
 from mesh.kernels.core.tensor import Memory, Tensor
-from mesh.views.engine.fusion import fuse
+from mesh.views.engine.fusion import fuse, quantizing_once
 from mesh.views.engine.placement import place
 
 T = TypeVar("T")
@@ -71,10 +71,10 @@ class Plan:
 
     @property
     def size(self) -> int:
-        return place(fuse(self._launches, self._kept), self._kept, self.arena.backend.overlap)[1]
+        return place(self._fused(), self._kept, self.arena.backend.overlap)[1]
 
     def finish(self) -> list[Launch]:
-        return self._settle(fuse(self._launches, self._kept))
+        return self._settle(self._fused())
 
     def bind(self) -> Callable[[], None]:
         return self.arena.backend.bind(self.finish())
@@ -85,7 +85,7 @@ class Plan:
         The rest may run many times, while no other plan uses the arena.
         """
         known, early, late = {steady}, list[Launch](), list[Launch]()
-        launches = fuse(self._launches, self._kept)
+        launches = self._fused()
         writers = Counter(a.tensor.memory for launch in launches for a in launch.accesses if a.is_write)
         for launch in launches:
             read, written = (
@@ -99,6 +99,10 @@ class Plan:
         self._kept |= known
         self._settle([*early, *late])
         return self.arena.backend.bind(early) if early else lambda: None, self.arena.backend.bind(late)
+
+    def _fused(self) -> list[Launch]:
+        launches = fuse(self._launches, self._kept)
+        return quantizing_once(launches) if self.arena.backend.quantizes_both_ways else launches
 
     def _settle(self, launches: list[Launch]) -> list[Launch]:
         offsets, size = place(launches, self._kept, self.arena.backend.overlap)
