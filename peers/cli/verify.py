@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mesh.errors import BadValue
+from mesh.peers.launch.launcher import share_cores
 from mesh.peers.launch.replay import confirm
 from mesh.peers.launch.script import ReaderOrders, has_script, read_with_script
 from mesh.peers.node.heap import tune_for_training
@@ -37,7 +38,8 @@ def verify(
 
 def stored_program(history: History, job: Path | None, device: str, only_reads: bool = False) -> Workload:
     identity, shards = history.run_identity, history.log.init.shards
-    threads = int(identity.facts.get(THREADS_KEY, 1))
+    # Where the run recorded its threads, they are part of its bits.
+    threads = int(identity.facts.get(THREADS_KEY) or share_cores(["cpu"], None)[0])
     if job or identity.job is None:
         return load_program(job, device, threads, shards=shards)
     stored = replace(parse(Job, identity.job), shards=shards)

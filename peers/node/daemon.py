@@ -1,6 +1,7 @@
 """The daemon: a peer with a process of its own."""
 
 import signal
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -30,6 +31,14 @@ def run_daemon(options: PeerOptions, load: Callable[[], "Workload"], is_tethered
         is_running = False
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
+    def note_unraisable(failure: "sys.UnraisableHookArgs") -> None:
+        """An interrupt that lands in a finaliser cannot end the loading, so the peer stops after that."""
+        if isinstance(failure.exc_value, KeyboardInterrupt):
+            terminate(signal.SIGINT, None)
+        else:
+            sys.__unraisablehook__(failure)
+
+    sys.unraisablehook = note_unraisable
     _on_signals(signal.default_int_handler)
     if is_tethered:
         tether.start()

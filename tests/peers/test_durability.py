@@ -149,3 +149,9 @@ def test_a_full_disk_is_reported_and_loses_nothing(small_disk, make_group, job):
     group.until(1, lambda status: status["checkpoint_step"] == 128)
     assert (group[0].set_lr(0.01), group[0].task()) == (128, 64)
     assert group.agree("paused")["digest"] == undisturbed(job, 192, rates=[(128, 0.01)])
+
+
+def test_a_stop_signal_that_lands_in_a_finaliser_is_not_lost(make_group):
+    group = make_group(1, start=False)
+    group.start(0, sabotage=["stopped_in_a_finaliser"])
+    assert group.exit_status(0) == 0 and "Traceback" not in group.log(0)

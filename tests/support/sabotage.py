@@ -152,6 +152,20 @@ def die_donating():
     )
 
 
+def stopped_in_a_finaliser():
+    """SIGTERM lands in a `__del__` while the program loads, where Python lets no exception out."""
+
+    class Garbage:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    def load(self, backend, honest=Cubic.__init__):
+        Garbage()
+        honest(self, backend)
+
+    swap(Cubic, "__init__", load)
+
+
 def seldom_looks():
     """Many steps pass between two looks at the sockets, as on a very quick machine."""
     swap(loop, "_LOOK_INTERVAL_S", 0.1)

@@ -19,9 +19,8 @@ def require_room(job: Job, source: LayerGradients) -> None:
 
     def needed(shards: int) -> int:
         vectors = max(1, (shards - 1).bit_length()) * source.workspace.width
-        return 4 * (state_copies(backend, floats) * floats + vectors) + source.pass_bytes(
-            1, blocks(job.batch, shards)
-        )
+        state = state_copies(job, backend, floats) * floats
+        return 4 * (state + vectors) + source.pass_bytes(1, blocks(job.batch, shards))
 
     if (size := needed(shards := job.shards)) <= backend.capacity:
         return

@@ -18,8 +18,10 @@ from mesh.views.training.optimizer import Optimizer
 _LEAST_IN_PLACE_BYTES = 256 << 20
 
 
-def state_copies(backend: Backend, floats: int) -> int:
-    return 2 if 4 * floats < max(_LEAST_IN_PLACE_BYTES, backend.pass_bytes) else 1
+def state_copies(job: Job, backend: Backend, floats: int) -> int:
+    """A second copy spares one reading of the state, which shows only beside fixed16's quick products."""
+    spare_bytes = backend.pass_bytes if job.precision == "fixed16" else 0
+    return 2 if 4 * floats < max(_LEAST_IN_PLACE_BYTES, spare_bytes) else 1
 
 
 class Updater:
@@ -35,7 +37,7 @@ class Updater:
         self._optimizer = Optimizer(job, workspace.parameters)
         #: The weights, and then the optimiser's moments.
         self.state = self._other = self._backend.zeros((self._optimizer.state_size,))
-        if state_copies(self._backend, self.state.size) == 2:
+        if state_copies(job, self._backend, self.state.size) == 2:
             self._other = self._backend.zeros(self.state.shape)
         self._scalars = self._backend.zeros((SCALARS,))
         self._journal_copy = np.zeros(1 + self._backend.queue_depth, np.float32)
