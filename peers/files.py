@@ -1,14 +1,18 @@
 """Write files whole or not at all, and keep a folder to one process."""
 
 import fcntl
+import logging
 import os
+import time
 from pathlib import Path
 from typing import BinaryIO
 
 from mesh.errors import StorageError
 from mesh.snapshot import stretches
 
+_log = logging.getLogger("mesh")
 PARTIAL_SUFFIX = ".partial"
+_RETRY_S = 0.1
 
 
 def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
@@ -39,16 +43,34 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def lock_folder(folder: Path, holder: str) -> BinaryIO:
+def lock_folder(folder: Path, holder: str, patience_s: float = 0.0) -> BinaryIO:
     """Make the folder if need be, and hold it until the result is closed or the process dies."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / "lock").open("ab")
     except OSError as error:
         raise StorageError(f"cannot use the folder {folder}: {error.strerror}") from error
+    in_use, deadline_s = f"the folder {folder} is in use by another {holder}", time.monotonic() + patience_s
+    try:
+        if not _try_lock(lock, folder) and patience_s:
+            _log.warning("%s; waiting up to %g s for it", in_use, patience_s)
+        while not _try_lock(lock, folder):
+            if time.monotonic() >= deadline_s:
+                raise StorageError(in_use)
+            time.sleep(_RETRY_S)
+    except BaseException:
+        lock.close()
+        raise
+    return lock
+
+
+def _try_lock(lock: BinaryIO, folder: Path) -> bool:
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError as error:
-        lock.close()
-        raise StorageError(f"the folder {folder} is in use by another {holder}") from error
-    return lock
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        raise StorageError(
+            f"cannot lock the folder {folder}: {error.strerror}. Its file system must support flock"
+        ) from error
+    return True

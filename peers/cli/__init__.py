@@ -19,14 +19,14 @@ from mesh import __version__
 from mesh.errors import MeshError
 from mesh.kernels import DeviceError
 from mesh.peers import logs
-from mesh.peers.cli import control, launch, models
+from mesh.peers.cli import control, launch, models, peer
 from mesh.peers.cli.options import app
 from mesh.peers.net.descriptors import raise_limit
 from mesh.peers.node.heap import tune_for_start
 from mesh.peers.tether import ONE_BLAS_THREAD
 
 # Importing these adds their commands.
-__all__ = ["control", "launch", "main", "models"]
+__all__ = ["control", "launch", "main", "models", "peer"]
 
 
 def _print_version(asked: bool) -> None:

@@ -1,6 +1,5 @@
-"""Commands that start daemons, and what they need first."""
+"""Commands that start a group of daemons, and make its keys."""
 
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,10 +12,9 @@ from mesh.peers import logs
 from mesh.peers.cli.options import (
     AuditEvery,
     CheckpointEvery,
-    Device,
+    ClusterKind,
     JobFile,
     Json,
-    KeysDir,
     Linked,
     LinkKind,
     LogFormat,
@@ -32,25 +30,28 @@ from mesh.peers.cli.options import (
     within,
 )
 from mesh.peers.cli.output import print_fields
-from mesh.peers.net.addresses import split_endpoints, split_host_port
+from mesh.peers.launch.cards import check_device, devices_for
+from mesh.peers.net.addresses import split_host_port
 from mesh.peers.text import printable
 
 if TYPE_CHECKING:
-    from mesh.views.spec.workload import Workload
+    from mesh.peers.launch.cluster.task import Task
 
 
 @app.command(epilog="Example: mesh run examples/spirals.toml --peers 3 --out runs/spirals")
 def run(
     job: JobFile = None,
     given: ScriptArguments = None,
-    peers: Annotated[int | None, Option(min=1, max=MAX_PEERS, metavar="N", help="Default: 2.")] = None,
+    peers: Annotated[
+        int | None, Option(min=1, max=MAX_PEERS, metavar="N", help="Default: 2, or one a task.")
+    ] = None,
     steps: Steps = None,
     shards: Shards = None,
     device: Annotated[
         str | None,
         Option(
             metavar="D[,D...]",
-            help="cpu, cuda or auto; or one for each peer. Default: cpu; for a script, auto.",
+            help="cpu, cuda, cuda:N or auto; or one for each peer. Default: cpu; for a script, auto.",
         ),
     ] = None,
     threads: Annotated[
@@ -80,6 +81,22 @@ def run(
         str | None,
         Option(metavar="ADDRESS", help="Place the daemons on this Ray cluster: HOST:PORT, or auto."),
     ] = None,
+    cluster: Annotated[
+        ClusterKind | None,
+        Option(envvar="MESH_CLUSTER", help="Make a peer of each task that srun or torchrun has started."),
+    ] = None,
+    interface: Annotated[
+        str,
+        Option(
+            metavar="NAME[,NAME...]",
+            envvar="MESH_INTERFACE",
+            help="The network interface for --cluster. Default: one on which all tasks reach the first.",
+        ),
+    ] = "",
+    start_timeout: Annotated[
+        float,
+        Option(metavar="SECONDS", envvar="MESH_START_TIMEOUT", help="How long tasks wait for each other."),
+    ] = 300.0,
     metrics: Annotated[
         str | None, Option(metavar="HOST:PORT", help="Serve Prometheus metrics; rank K on PORT + K.")
     ] = None,
@@ -94,12 +111,17 @@ def run(
 ) -> None:
     """Start daemons, train to the end, and stop them."""
     from mesh.peers.launch.child import ScriptRun
-    from mesh.peers.launch.run import RunOptions, devices_for, run_job
+    from mesh.peers.launch.cluster.rendezvous import Cluster
+    from mesh.peers.launch.cluster.task import find_task
+    from mesh.peers.launch.options import RunOptions
+    from mesh.peers.launch.run import run_job, work_for_run
     from mesh.peers.launch.script import is_script, script_arguments
 
     logs.configure(log_format is LogFormat.JSON)
     if ray and link is LinkKind.SHM:
         raise BadValue("--link shm needs all peers on one host, which --ray does not promise")
+    if task := find_task(cluster):
+        _check_task(task, cluster, peers, out, ray, link)
     passed = {"timeout": timeout, "on-loss": on_loss, "checkpoint-every": checkpoint_every}
     passed |= {"audit-every": audit_every, "recheck": recheck, "link": link}
     first = split_host_port(metrics, "--metrics")[1] if metrics else 0
@@ -111,107 +133,53 @@ def run(
     # With --json, standard output has the result alone.
     script = ScriptRun(script_arguments(job, given), 2 if as_json else 1)
     device = device or ("auto" if is_script(job) else "cpu")
-    devices, shows_bar = devices_for(device, peers), log_format is LogFormat.TEXT
+    devices = _task_devices(device, task) if task else devices_for(device, peers)
+    shows_bar = log_format is LogFormat.TEXT
     options = RunOptions(job, devices, threads, steps, shards, out, port, restarts, ray, arguments, shows_bar)
     options = replace(options, covers=on_loss is OnLoss.COVER, timeout_s=timeout)
     options = replace(options, settings=settings or (), tensorboard=tensorboard)
-    result = run_job(replace(options, script=script) if is_script(job) else options)
+    options = replace(options, script=script if is_script(job) else None)
+    if task:
+        waits = within(start_timeout, 1, 86400, "--start-timeout"), within(timeout, 0.02, 86400, "--timeout")
+        options = replace(options, cluster=Cluster(task, interface, *waits, port))
+        if task.rank:
+            work_for_run(options)
+            return
+    result = run_job(options)
     if not as_json:
         result["peers"] = ", ".join(status["device"] for status in result["peers"])
         result["steps_per_s"] = round(result["steps_per_s"], 1)
     print_fields(result, as_json)
 
 
-@app.command(
-    epilog="Example: mesh peer --rank 0 --peers tcp://127.0.0.1:7700,tcp://127.0.0.1:7701 --state runs/0",
-    context_settings={"auto_envvar_prefix": "MESH"},
-)
-def peer(
-    rank: Annotated[int, Option(min=0, metavar="K", help="This peer's place in --peers.")],
-    peers: Annotated[str, Option(metavar="EP0,EP1,...", help="Every rank's address, in order.")],
-    state: Annotated[
-        Path, Option(metavar="DIR", help="This peer's own folder, for its log and checkpoints.")
-    ],
-    job: Annotated[
-        Path | None,
-        Argument(envvar="MESH_JOB", help="A job file, or a script. Without one, the program is the cubic."),
-    ] = None,
-    given: ScriptArguments = None,
-    device: Annotated[
-        Device | None,
-        Option(
-            case_sensitive=False, help="auto takes a GPU if one is usable. Default: cpu; for a script, auto."
-        ),
-    ] = None,
-    threads: Annotated[
-        int | None, Option(min=1, max=256, metavar="N", help="For a CPU peer. Default: 1.")
-    ] = None,
-    link: Linked = LinkKind.ZMQ,
-    bind: Annotated[
-        str | None, Option(metavar="EP", help="Listen here, if not at the address in --peers.")
-    ] = None,
-    timeout: Timeout = 5.0,
-    on_loss: Loss = OnLoss.WAIT,
-    checkpoint_every: CheckpointEvery = 10.0,
-    audit_every: AuditEvery = 1.0,
-    recheck: Recheck = 0.0,
-    keys: KeysDir = None,
-    insecure: Annotated[bool, Option("--insecure", help="Listen beyond loopback without keys.")] = False,
-    metrics: Annotated[str | None, Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")] = None,
-    log_format: Logs = LogFormat.TEXT,
-    quiet: Annotated[bool, Option("--quiet", help="Log only faults and their repair.")] = False,
-    tethered: Annotated[bool, Option("--tethered", hidden=True)] = False,
-    job_from_input: Annotated[bool, Option("--job-from-input", hidden=True)] = False,
-    scratch: Annotated[str | None, Option(hidden=True)] = None,
-    run_out: Annotated[str | None, Option(hidden=True)] = None,
-    run_shards: Annotated[int | None, Option(hidden=True)] = None,
+def _check_task(
+    task: "Task", cluster: str | None, peers: int | None, out: Path | None, ray: str | None, link: LinkKind
 ) -> None:
-    """Run one daemon. A fresh one waits for OP_INIT; a restarted one goes on by itself."""
-    from mesh.core import Settings
-    from mesh.peers.launch.script import Orders, PeerOrders, Script, become, is_script, script_arguments
-    from mesh.peers.node.daemon import run_daemon
-    from mesh.peers.node.peer import PeerOptions
-
-    logs.configure(log_format is LogFormat.JSON, rank, quiet, describes_data=tethered or not quiet)
-    endpoints = split_endpoints(peers)
-    if rank >= len(endpoints):
-        raise BadValue(f"--rank is {rank}, but --peers lists ranks 0 to {len(endpoints) - 1}")
-    settings = Settings(
-        rank,
-        len(endpoints),
-        within(timeout, 0.02, 86400, "--timeout"),
-        on_loss is OnLoss.COVER,
-        within(checkpoint_every, 0, 1e9, "--checkpoint-every"),
-        within(audit_every, 0, 3600, "--audit-every"),
-        within(recheck, 0, 1, "--recheck"),
-        link is LinkKind.SHM,
-    )
-    served = split_host_port(metrics, "--metrics") if metrics else None
-    arguments = script_arguments(job, given)
-    if job and is_script(job):
-        paths = str(state.absolute()), bind, str(keys.absolute()) if keys else None
-        orders = PeerOrders(
-            settings,
-            tuple(endpoints),
-            *paths,
-            insecure,
-            metrics,
-            log_format is LogFormat.JSON,
-            quiet,
-            scratch,
-            run_out,
+    if not cluster:
+        raise BadValue(
+            f"this is task {task.rank} of {task.size} under {task.cluster}. Pass --cluster {task.cluster} to "
+            "make them one group, or --cluster none if each is to train by itself"
         )
-        become(Script(str(job.absolute()), arguments), Orders(device or Device.AUTO, threads, orders))
-    text = bytes.fromhex(sys.stdin.readline()) if job_from_input else None
-    job_folder = str(job.absolute().parent) if job else ""
+    if ray:
+        raise BadValue("--ray and --cluster both place the peers; choose one")
+    if peers not in (None, task.size):
+        raise BadValue(f"--peers is {peers}, but {cluster} has started {task.size} tasks, and each is a peer")
+    if not out:
+        raise BadValue("--cluster needs --out, a folder that all tasks share")
+    if link is LinkKind.SHM and not task.is_on_one_host:
+        raise BadValue("--link shm needs all peers on one host, but the tasks are on several")
 
-    def load() -> "Workload":
-        from mesh.views.programs import load_program
 
-        return load_program(job, (device or Device.CPU).value, threads or 1, text, run_shards)
-
-    options = PeerOptions(settings, endpoints, state, bind, keys, insecure, served, job_folder)
-    run_daemon(options, load, tethered)
+def _task_devices(text: str, task: "Task") -> list[str]:
+    """A list has one for each task, or for each task of this host. Only this task's own is used here."""
+    devices = list(map(check_device, text.split(",")))
+    places = {task.local_size: task.local_rank, task.size: task.rank, 1: 0}
+    if len(devices) not in places:
+        raise BadValue(
+            f"--device lists {len(devices)} devices, but there are {task.size} tasks, "
+            f"and {task.local_size} on this host"
+        )
+    return [devices[places[len(devices)]]] * task.size
 
 
 @app.command(epilog="Example: mesh selftest")

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mesh.errors import BadValue
-from mesh.peers.cli.options import Device, Json, KeysDir, OneDevice, app
+from mesh.peers.cli.options import Json, KeysDir, OneDevice, app
 from mesh.peers.cli.output import print_fields
 from mesh.peers.client import Client
 from mesh.peers.text import printable
@@ -26,7 +26,7 @@ def predict(
         Argument(metavar="[DIR] INPUT", help="A run's --out, unless --to is given; and examples."),
     ] = None,
     to: Annotated[str | None, Option(metavar="EP", help="Ask a live peer.")] = None,
-    device: OneDevice = Device.CPU,
+    device: OneDevice = "cpu",
     out: Annotated[
         Path | None,
         Option(
@@ -57,7 +57,7 @@ def predict(
         predictions = predict_live(Client(to, keys=keys), next(iter(given), None))
     elif not to and 1 <= len(given) <= 2:
         with stored_model(given[0], weights) as model:
-            predictions = predict_stored(model, next(iter(given[1:]), None), device.value)
+            predictions = predict_stored(model, next(iter(given[1:]), None), device)
     else:
         raise BadValue("use `mesh predict DIR INPUT`, or without --weights, `mesh predict --to EP INPUT`")
     if out and is_table:
@@ -81,7 +81,7 @@ def evaluate(
     ] = None,
     to: LivePeer = None,
     weights: Weights = "weights",
-    device: OneDevice = Device.CPU,
+    device: OneDevice = "cpu",
     keys: KeysDir = None,
     as_json: Json = False,
 ) -> None:
@@ -92,7 +92,7 @@ def evaluate(
         from mesh.peers.cli.stored import stored_model
 
         with stored_model(folder, weights) as model:
-            print_figures(measure(model, data, device.value), as_json)
+            print_figures(measure(model, data, device), as_json)
     elif not to or weights != "weights":
         raise BadValue("use `mesh evaluate DIR [DATA]`, or without --weights, `mesh evaluate --to EP`")
     elif figures := Client(to, keys=keys).evaluate():
@@ -137,7 +137,7 @@ def export(
 @app.command(epilog="Example: mesh verify runs/spirals")
 def verify(
     folder: Annotated[Path, Argument(metavar="DIR", help="A run's --out, or a peer's --state.")],
-    device: OneDevice = Device.CPU,
+    device: OneDevice = "cpu",
     job: Annotated[
         Path | None, Option(metavar="FILE", help="The job file or the script, if it has moved.")
     ] = None,
@@ -150,7 +150,7 @@ def verify(
     """Replay a run, or a range of its steps, and confirm its digests."""
     from mesh.peers.cli.verify import verify as replay
 
-    result = replay(folder, job, device.value, first, until)
+    result = replay(folder, job, device, first, until)
     sentence = "recorded digests: {confirmed} confirmed on {device}; step {step} has {digest}"
     sentence += "" if first is None else ". The state of step {from} was taken on trust"
     print(json.dumps(result) if as_json else sentence.format(**result))
@@ -193,7 +193,7 @@ def generate(
     end_token: Annotated[
         list[int] | None, Option(metavar="ID", help="Stop at this token; up to 4 times. 10 is a newline.")
     ] = None,
-    device: OneDevice = Device.CPU,
+    device: OneDevice = "cpu",
     as_json: Json = False,
 ) -> None:
     """Stream a language model's continuation of a prompt."""
@@ -202,7 +202,7 @@ def generate(
 
     ends = tuple(end_token or ())
     settings = Sampling(temperature, top_k, top_p, repeat_penalty, repeat_window, seed, ends, tokens)
-    print_continuation(folder, prompt, settings, device.value, as_json)
+    print_continuation(folder, prompt, settings, device, as_json)
 
 
 @app.command(epilog="Example: mesh kernels cross_entropy")

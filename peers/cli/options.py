@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from mesh.limits import MAX_SHARDS, MAX_STEP
+from mesh.peers.launch.cards import take_card
 from mesh.schema import Range, parse
 
 app = typer.Typer(
@@ -20,10 +21,10 @@ app = typer.Typer(
 )
 
 
-class Device(StrEnum):
-    CPU = "cpu"
-    CUDA = "cuda"
-    AUTO = "auto"
+class ClusterKind(StrEnum):
+    SLURM = "slurm"
+    TORCHRUN = "torchrun"
+    NONE = "none"
 
 
 class OnLoss(StrEnum):
@@ -67,7 +68,8 @@ Shards = Annotated[
     ),
 ]
 OneDevice = Annotated[
-    Device, Option(case_sensitive=False, help="Where to compute. auto takes a GPU if one is usable.")
+    str,
+    Option(metavar="D", callback=take_card, help="cpu, cuda, cuda:N, or auto for a GPU if one is usable."),
 ]
 Linked = Annotated[LinkKind, Option(help="What carries gradients: ZeroMQ, or on one host, shared memory.")]
 Timeout = Annotated[

@@ -15,7 +15,8 @@ from mesh.kernels import DeviceError
 from mesh.kernels.common.counter import uniform
 from mesh.kernels.devices import open_backend
 from mesh.peers.client import Client
-from mesh.peers.launch.run import Run, RunOptions, open_run
+from mesh.peers.launch.options import RunOptions
+from mesh.peers.launch.run import Run, open_run
 
 _log = logging.getLogger("mesh")
 #: Each model's digest. They change only with the numerics version, and with that of exact mode.

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -36,10 +36,11 @@ class Child:
         say: Callable[[str], None],
         cores: Sequence[int] = (),
         script: ScriptRun | None = None,
+        variables: Mapping[str, str] | None = None,
     ) -> None:
         """`job` stands for the job file's contents, and `say` gets each line of the log.
 
-        With no `cores`, it may run on any.
+        With no `cores`, it may run on any. `variables` are added to its environment.
         """
         # -P and the path make the child import this very package, and nothing from the working folder.
         search = [str(Path(mesh.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -60,7 +61,7 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=script.output if script else subprocess.PIPE,
             stderr=subprocess.PIPE if script else subprocess.STDOUT,
-            env={**inherited, "PYTHONPATH": os.pathsep.join(search)},
+            env={**inherited, **(variables or {}), "PYTHONPATH": os.pathsep.join(search)},
             start_new_session=True,
             errors="replace",
         )
@@ -76,6 +77,9 @@ class Child:
             with suppress(BrokenPipeError):
                 print(job.hex(), file=self._process.stdin, flush=True)
 
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
     def poll(self) -> Exit | None:
         if (status := self._process.poll()) is None:
             return None
@@ -89,7 +93,7 @@ class Child:
     def release(self) -> None:
         """Ask it to checkpoint and exit."""
         assert self._process.stdin
-        self._was_running = self._process.poll() is None
+        self._was_running = self.is_running()
         with suppress(BrokenPipeError):
             self._process.stdin.close()
         self._process.send_signal(signal.SIGCONT)

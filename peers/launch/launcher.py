@@ -3,11 +3,12 @@
 import logging
 import os
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from mesh.errors import Evicted, MeshError
+from mesh.peers.launch.cards import kind_of
 from mesh.peers.launch.child import Child, Exit, ScriptRun
 from mesh.peers.launch.script import REFUSED_STATUS, SCRIPT_FAILED
 from mesh.peers.logs import relay
@@ -15,7 +16,7 @@ from mesh.peers.net.descriptors import require_descriptors
 
 _log = logging.getLogger("mesh")
 # A small or medium model gains little from more.
-_MOST_THREADS = 8
+MOST_THREADS = 8
 _POLL_S = 0.05
 
 
@@ -33,13 +34,22 @@ class Launch:
     #: The first of consecutive TCP ports, if the user chose them.
     port: int | None
     max_restarts: int
-    #: A private folder with a short path.
+    #: A private folder. On one host its path is short, and on a cluster all tasks share it.
     scratch: Path
     #: The job file as the run found it. An edit meant for the next run must not reach a restarted daemon.
     job: bytes = b""
     #: Whether the others go on without a peer.
     covers: bool = False
     script: ScriptRun | None = None
+    #: What gives each rank of this host its GPU.
+    variables: Mapping[int, Mapping[str, str]] = field(default_factory=dict)
+
+    def arguments_at(self, rank: int, endpoints: Sequence[str], threads: int) -> list[str]:
+        place = f"--rank={rank}", f"--peers={','.join(endpoints)}"
+        computing = [f"--device={kind_of(self.devices[rank])}"]
+        if self.threads or not self.script:
+            computing.append(f"--threads={threads}")
+        return [*self.arguments[rank], *place, *computing]
 
 
 class Launcher:
@@ -90,6 +100,16 @@ class Launcher:
                 _log.warning("rank %d crashed (%s); restart %d of %d", rank, end.cause, done + 1, most)
                 self._restart(rank)
 
+    def let_scripts_end(self, ranks: Sequence[int]) -> None:
+        """A subclass first releases them. What follows a loop may take any time, and may fail."""
+        while True:
+            ends = [self._exit_of(rank) for rank in ranks]
+            if failure := next((end for end in ends if end and end.status), None):
+                raise MeshError(f"the run has finished, but after its loop {failure.cause}")
+            if all(ends):
+                return
+            time.sleep(_POLL_S)
+
     def has_exited(self, rank: int) -> bool:
         return rank not in self.present or self._exit_of(rank) is not None
 
@@ -106,11 +126,7 @@ class Launcher:
         raise NotImplementedError
 
     def _arguments(self, rank: int, threads: int) -> list[str]:
-        place = f"--rank={rank}", f"--peers={','.join(self.endpoints)}"
-        computing = [f"--device={self._launch.devices[rank]}"]
-        if self._launch.threads or not self._launch.script:
-            computing.append(f"--threads={threads}")
-        return [*self._launch.arguments[rank], *place, *computing]
+        return self._launch.arguments_at(rank, self.endpoints, threads)
 
 
 class LocalLauncher(Launcher):
@@ -138,16 +154,9 @@ class LocalLauncher(Launcher):
                 child.kill()
 
     def let_scripts_end(self, ranks: Sequence[int]) -> None:
-        """What follows a finished loop may take any time. Raises MeshError if it fails."""
         for child in self._children.values():
             child.release()
-        while True:
-            ends = [self._exit_of(rank) for rank in ranks]
-            if failure := next((end for end in ends if end and end.status), None):
-                raise MeshError(f"the run has finished, but after its loop {failure.cause}")
-            if all(ends):
-                return
-            time.sleep(_POLL_S)
+        super().let_scripts_end(ranks)
 
     def _exit_of(self, rank: int) -> Exit | None:
         return self._children[rank].poll()
@@ -158,8 +167,9 @@ class LocalLauncher(Launcher):
         # Before its loop, a script takes a thread for each core that it may use, and must take as many as
         # alone.
         bound = [] if self._launch.script else cores[rank]
+        launch, variables = self._launch, self._launch.variables.get(rank)
         self._children[rank] = child = Child(
-            arguments, self._launch.job, lambda line: relay(rank, line), bound, self._launch.script
+            arguments, launch.job, lambda line: relay(rank, line), bound, launch.script, variables
         )
         self.pids[rank] = child.pid
 
@@ -170,7 +180,7 @@ def share_cores(devices: Sequence[str], threads: int | None) -> tuple[int, list[
     Peers are bound only if they fill the host exactly. Then each one's ZeroMQ thread, which would otherwise
     stall whichever peer it landed on, takes its time from its own.
     """
-    cores, gpus = sorted(os.sched_getaffinity(0)), list(devices).count("cuda")
-    threads = threads or min(max(1, (len(cores) - gpus) // max(1, len(devices) - gpus)), _MOST_THREADS)
+    cores, gpus = sorted(os.sched_getaffinity(0)), list(map(kind_of, devices)).count("cuda")
+    threads = threads or min(max(1, (len(cores) - gpus) // max(1, len(devices) - gpus)), MOST_THREADS)
     is_full = set(devices) == {"cpu"} and threads * len(devices) == len(cores)
     return threads, [cores[rank * threads :][:threads] if is_full else [] for rank in range(len(devices))]

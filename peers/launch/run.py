@@ -10,24 +10,27 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import Any, TypeVar
 
 from mesh.errors import BadValue, MeshError, Refused, Unreachable
 from mesh.limits import UNMEASURED_TIMEOUTS
 from mesh.peers.client import Client
-from mesh.peers.launch.child import ScriptRun
+from mesh.peers.launch.cluster.coordinator import Coordinator
+from mesh.peers.launch.cluster.launcher import ClusterLauncher
+from mesh.peers.launch.cluster.supervisor import Supervisor
+from mesh.peers.launch.cluster.worker import Worker
 from mesh.peers.launch.launcher import Launch, Launcher, LocalLauncher
+from mesh.peers.launch.options import RunOptions
 from mesh.peers.launch.progress import TrainingBar
-from mesh.peers.launch.script import OWN_OUT, is_script, require_file
+from mesh.peers.launch.script import OWN_OUT
 from mesh.peers.launch.tensorboard import writing_events
 from mesh.peers.store.outdir import OutDir
 from mesh.peers.text import validation_line
 from mesh.snapshot import StepRange
-from mesh.views.spec.job import read_job, read_job_text
-from mesh.views.spec.overrides import override
 
 T = TypeVar("T")
 Status = dict[str, Any]
@@ -36,34 +39,6 @@ _log = logging.getLogger("mesh")
 _FIRST_POLL_S, _LAST_POLL_S = 0.02, 0.2
 _CLIENT_TIMEOUT_S = 1.0
 _SILENCE_WARNING_S = 20.0
-
-
-@dataclass(frozen=True)
-class RunOptions:
-    job: Path | None
-    #: One for each peer.
-    devices: Sequence[str]
-    #: For each CPU peer; None for the launcher's choice.
-    threads: int | None = None
-    steps: int | None = None
-    shards: int | None = None
-    out: Path | None = None
-    #: The first of consecutive TCP ports.
-    port: int | None = None
-    restarts: int = 3
-    #: The address of a Ray cluster, if the daemons are to run there.
-    ray: str | None = None
-    #: More arguments for a rank's `mesh peer`.
-    peer_arguments: Callable[[int], Sequence[str]] = lambda _rank: ()
-    shows_bar: bool = True
-    #: As the daemons have them.
-    covers: bool = False
-    timeout_s: float = 5.0
-    #: If `job` is a script.
-    script: ScriptRun | None = None
-    #: KEY=VALUE, for keys of the job file.
-    settings: Sequence[str] = ()
-    tensorboard: Path | None = None
 
 
 def run_job(options: RunOptions) -> dict[str, Any]:
@@ -101,58 +76,32 @@ def _run_job(options: RunOptions) -> dict[str, Any]:
 
 @contextmanager
 def open_run(options: RunOptions) -> Iterator["Run"]:
-    job, text = None, b""
-    if options.settings and (not options.job or is_script(options.job)):
-        raise BadValue("--set is for the keys of a job file; a script's own arguments go after --")
-    if options.job and is_script(options.job):
-        require_file(options.job)
-        if options.ray:
-            raise BadValue("--ray runs job files; start a script's peers with `mesh peer` on each host")
-    elif options.job:
-        job = read_job(
-            options.job, text := override(options.job, read_job_text(options.job), options.settings)
-        )
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-            signal.signal(number, lambda received, _: sys.exit(128 + received))
+    _exit_on_signals(options)
     with ExitStack() as stack:
-        # Short, because a socket's path is limited to about 100 bytes.
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mesh-", dir="/tmp")))
-        out = OutDir(options.out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mesh-"))))
+        coordinator = None
+        if options.cluster:
+            assert options.out
+            coordinator = stack.enter_context(Coordinator(options.cluster, options.out))
+        job, text = options.read_job()
+        variables = options.card_variables()
+        path = options.out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mesh-")))
+        if coordinator:
+            scratch, out = coordinator.folder, coordinator.open_out(path)
+        else:
+            # Short, because a socket's path is limited to about 100 bytes.
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mesh-", dir="/tmp")))
+            out = OutDir(path)
         stack.callback(out.close, publish=options.out is not None)
         if options.out:
             stack.push(lambda kind, _error, _trace: _advise(out) if kind else None)
         if options.tensorboard:
             stack.enter_context(writing_events(out.path, options.tensorboard))
         bar = stack.enter_context(TrainingBar(options.shows_bar and not options.script))
-        ranks = range(len(options.devices))
-        job_argument = [str(options.job.absolute())] if options.job else []
-        if options.script:
-            job_argument += [
-                f"--scratch={scratch}",
-                *[f"--run-out={out.path.absolute()}"] * bool(options.out),
-            ]
-        elif (
-            job
-            and job.model.torch
-            and (shards := out.history.log.init.shards if out.history else options.shards)
-        ):
-            # A PyTorch model is tried on loading, with the shards that it will have.
-            job_argument.append(f"--run-shards={shards}")
-        launch = Launch(
-            options.devices,
-            # PyTorch's bits depend on its threads, which must so not depend on the number of peers.
-            options.threads or (1 if job and job.model.torch else None),
-            [[*job_argument, *options.peer_arguments(rank)] for rank in ranks],
-            [out.state(rank) for rank in ranks],
-            options.port,
-            options.restarts,
-            scratch,
-            text,
-            options.covers,
-            options.script,
+        shards = out.history.log.init.shards if out.history else options.shards
+        launch = options.launch(job, text, out.state(0).parent, scratch, shards, variables)
+        launcher = (
+            ClusterLauncher(launch, coordinator, shards) if coordinator else _launcher(launch, options.ray)
         )
-        launcher = _launcher(launch, options.ray)
         stack.callback(launcher.close)
         steps = job.steps if job and options.steps is None else options.steps
         run = Run(options, steps, not (options.script or (job and job.epochs)), out, launcher, bar, text)
@@ -161,6 +110,30 @@ def open_run(options: RunOptions) -> Iterator["Run"]:
         except (KeyboardInterrupt, SystemExit):
             run.stop()
             raise
+
+
+def work_for_run(options: RunOptions) -> None:
+    """What `mesh run --cluster` does on every task but the first."""
+    assert options.cluster and options.out
+    _exit_on_signals(options)
+    with Worker(options.cluster, options.out) as worker:
+        (job, text), variables = options.read_job(), options.card_variables()
+        worker.wait(lambda: worker.plan.generation or worker.plan.stage == "close")
+        generation = options.out / "state" / worker.plan.generation
+        launch = options.launch(job, text, generation, worker.folder, worker.plan.shards, variables)
+        Supervisor(launch, worker).follow()
+
+
+def _exit_on_signals(options: RunOptions) -> None:
+    def leave(received: int, _frame: FrameType | None) -> None:
+        if options.cluster:
+            # Slurm and a torchrun inside it each send one, and the second must not cost the checkpoint.
+            signal.signal(received, signal.SIG_IGN)
+        sys.exit(128 + received)
+
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, leave)
 
 
 def _advise(out: OutDir) -> None:
@@ -259,7 +232,7 @@ class Run:
                     raise
 
     def let_scripts_end(self, ranks: Sequence[int]) -> None:
-        if self._options.script and isinstance(self._launcher, LocalLauncher):
+        if self._options.script:
             self._started = False
             self._launcher.let_scripts_end(ranks)
 
@@ -378,15 +351,3 @@ class Run:
 
     def _how_to_resume(self) -> str:
         return f"; the same command resumes it from {self._out.path}" if self._options.out else ""
-
-
-def devices_for(text: str, peers: int | None) -> list[str]:
-    """One device for each peer, from a list of one or of as many."""
-    devices = [name.strip().lower() for name in text.split(",")]
-    if unknown := next((repr(name) for name in devices if name not in ("cpu", "cuda", "auto")), None):
-        raise BadValue(f"--device cannot be {unknown}; expected cpu, cuda or auto")
-    if len(devices) == 1:
-        return devices * (peers or 2)
-    if peers not in (None, len(devices)):
-        raise BadValue(f"--device lists {len(devices)} devices, but --peers is {peers}")
-    return devices

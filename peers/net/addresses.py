@@ -4,13 +4,14 @@ import ipaddress
 import re
 import socket
 import stat
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mesh.errors import BadValue, Unreachable
 from mesh.limits import MAX_PEERS
 
-_TCP = re.compile(r"tcp://(?P<host>\[[0-9a-fA-F:.]+\]|[\w.-]+|\*):(?P<port>\d{1,5})", re.ASCII)
+_TCP = re.compile(r"tcp://(?P<host>\[[0-9a-fA-F:.]+(?:%[\w.-]+)?\]|[\w.-]+|\*):(?P<port>\d{1,5})", re.ASCII)
 
 
 class Address(NamedTuple):
@@ -37,11 +38,16 @@ class Address(NamedTuple):
         return True
 
 
+def tcp_endpoint(host: str, port: int) -> str:
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+
 def check_endpoint(endpoint: str) -> str:
     match = _TCP.fullmatch(endpoint)
     if (match and 0 < int(match["port"]) < 65536) or (endpoint.startswith("ipc://") and endpoint[6:]):
         return endpoint
-    raise BadValue(f"{endpoint!r} is not an address such as tcp://127.0.0.1:7700 or ipc:///tmp/mesh0")
+    hint = "; an IPv6 address goes in brackets, as in tcp://[::1]:7700" * (endpoint.count(":") > 2)
+    raise BadValue(f"{endpoint!r} is not an address such as tcp://127.0.0.1:7700 or ipc:///tmp/mesh0{hint}")
 
 
 def split_endpoints(text: str) -> list[str]:
@@ -96,6 +102,17 @@ def is_elsewhere(endpoint: str) -> bool:
         return endpoint.startswith("tcp://") and not resolve(endpoint)[0].is_here()
     except Unreachable:
         return False
+
+
+def wildcard_for(own: str) -> str:
+    """The host that `*` stands for, on a peer that the others dial at `own`.
+
+    IPv6's takes IPv4 too, but must not open a peer to a network that its group does not use.
+    """
+    with suppress(Unreachable):
+        if own.startswith("tcp://") and resolve(own)[0].family == socket.AF_INET6:
+            return "[::]"
+    return "0.0.0.0"
 
 
 def bindable(endpoint: str) -> tuple[str, bool]:

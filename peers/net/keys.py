@@ -9,6 +9,8 @@ from zmq.auth import certs
 
 from mesh.errors import BadValue
 
+ZAP_DOMAIN = "lockstep-mesh"
+
 
 class Role(IntEnum):
     """Each may do what those before it may."""
@@ -47,7 +49,7 @@ class Keys:
         socket.curve_publickey, socket.curve_secretkey = self._pair((Role.PEER,))
         socket.curve_server = True
         # Without these, a server whose authenticator is missing would accept any key.
-        socket.zap_domain = b"lockstep-mesh"
+        socket.zap_domain = ZAP_DOMAIN.encode()
         socket.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
 
     def allow_list(self) -> dict[str, Role]:

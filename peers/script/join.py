@@ -12,7 +12,7 @@ from mesh.errors import BadValue, MeshError
 from mesh.peers import logs
 from mesh.peers.node.embedded import steps as due_steps
 from mesh.peers.script.leaving import was_left_by_break
-from mesh.peers.script.place import exit_at_once, init
+from mesh.peers.script.place import exit_at_once, init, report_failures
 from mesh.peers.script.reader import read_run, report
 from mesh.peers.script.session import Session, running_script
 from mesh.schema import parse
@@ -64,6 +64,11 @@ def join(
         raise BadValue(
             "--device is cuda, but the script's model is on the CPU; move it with model.to(init().device)"
         )
+    if parts.state.device.type == "cuda" and init().card and not parts.state.device.index:
+        _log.warning(
+            "task %d shares cuda:0 with another task; move its model with model.to(init().device)",
+            init().rank,
+        )
     return Loop(parts, None if out is None else Path(out).expanduser().absolute())
 
 
@@ -80,13 +85,16 @@ class Loop:
 
     def __iter__(self) -> Iterator[Step]:
         place, script = init(), running_script()
-        if place.orders.peer and place.has_joined:
+        if place.is_peer and place.has_joined:
             raise BadValue(
-                "under `mesh run` and `mesh peer`, a script joins once; change phases inside the loop"
+                "under `mesh run`, `mesh peer`, srun and torchrun, a script joins once; "
+                "change phases inside the loop"
             )
         place.has_joined, reader = True, place.orders.reader
         if not (_log.handlers or logging.getLogger().handlers):
-            logs.configure()
+            logs.configure(rank=place.rank if place.tasks else None)
+        if place.tasks:
+            report_failures()
         if reader and reader.task == "pretrained":
             report(
                 reader,
@@ -120,7 +128,7 @@ class Loop:
                         step.stop()
                         has_left = True
                 if has_left:
-                    _end(numbers, is_alone=not (reader or place.orders.peer))
+                    _end(numbers, is_alone=not (reader or place.is_peer))
                     return
 
 

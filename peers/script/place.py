@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
@@ -15,7 +16,10 @@ from mesh.errors import BadValue, MeshError, Unreachable
 from mesh.kernels import DeviceError
 from mesh.peers import logs
 from mesh.peers.client import Client
+from mesh.peers.launch.cards import card_variables, has_cuda_started, visible_cards
+from mesh.peers.launch.cluster.task import find_task
 from mesh.peers.launch.script import ORDERS_VARIABLE, REFUSED_STATUS, SCRIPT_FAILED, Orders
+from mesh.peers.script.tasks import TaskGroup
 from mesh.schema import parse
 from mesh.views.pytorch.runtime import choose_device
 
@@ -28,20 +32,43 @@ class Place:
 
     def __init__(self, orders: Orders) -> None:
         self.orders, self.has_joined = orders, False
-        self.rank = orders.peer.settings.rank if orders.peer else 0
+        task = None if orders.peer or orders.reader else find_task(os.environ.get("MESH_CLUSTER"))
+        #: If Slurm or torchrun has started the script itself, several times.
+        self.tasks = TaskGroup(task) if task and task.size > 1 else None
+        self.rank = orders.peer.settings.rank if orders.peer else task.rank if task else 0
         #: Before the loop, true on rank 0; after it, on one that finished. Never under `mesh verify`.
         self.leader = self.rank == 0 and not orders.reader
         self._blocks = 0
 
     @property
+    def is_peer(self) -> bool:
+        """Whether a launcher has made it one of a group."""
+        return bool(self.orders.peer or self.tasks)
+
+    @property
     def device(self) -> Any:
         """The torch.device that --device names; by default a GPU, if there is one."""
-        return choose_device(self.orders.device)
+        device = choose_device(self.orders.device)
+        return type(device)("cuda", self.card) if self.card and device.type == "cuda" else device
+
+    @cached_property
+    def card(self) -> int:
+        """The number of its GPU. That is put first, and so is 0, unless CUDA has started already."""
+        if not (self.tasks and (turn := self.tasks.task.local_rank)):
+            return 0
+        if has_cuda_started():
+            return turn % max(1, len(visible_cards()))
+        os.environ.update(card_variables(["auto"] * (turn + 1))[-1])
+        return 0
 
     @contextmanager
     def main_first(self) -> Iterator[None]:
         """The leader runs the block first, as for a download, and the others once it has done."""
         peer, self._blocks = self.orders.peer, self._blocks + 1
+        if self.tasks:
+            with self.tasks.first_on_task_0(self._blocks):
+                yield
+            return
         done = Path(peer.scratch, f"block-{self._blocks}") if peer and peer.scratch else None
         if peer and not done and self.has_joined and len(peer.endpoints) > 1:
             raise BadValue(
@@ -63,6 +90,7 @@ class Place:
 
 def init() -> Place:
     """This process's `device`, whether it is the `leader`, and `main_first`; before or after the loop."""
+    _ = _PLACE.card
     return _PLACE
 
 
@@ -70,6 +98,11 @@ def exit_at_once(status: int) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
+
+
+def report_failures() -> None:
+    """For a task, once it has joined. Until then its script may be one that only uses exact mode."""
+    sys.excepthook = _report
 
 
 def _report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:

@@ -8,13 +8,14 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from mesh.core import Settings
-from mesh.errors import BadValue
+from mesh.errors import BadValue, MeshError
 from mesh.messages import Phase
 from mesh.peers.launch.replay import write_kept, write_model
 from mesh.peers.launch.script import OWN_OUT, PeerOrders, Script
@@ -25,6 +26,7 @@ from mesh.peers.node.heap import tune_for_training
 from mesh.peers.node.peer import Peer, PeerOptions
 from mesh.peers.script.initial import settle_initial
 from mesh.peers.script.place import Place
+from mesh.peers.script.tasks import NEVER_S, TaskGroup
 from mesh.peers.store.history import read_history
 from mesh.peers.store.outdir import OutDir
 from mesh.peers.tether import Tether
@@ -33,7 +35,7 @@ from mesh.views.pytorch.loop.program import LoopProgram
 from mesh.views.spec.fingerprint import SCRIPT_FILE
 
 _log = logging.getLogger("mesh")
-_NEVER_S = 1e9
+_STOPPED = "the run was stopped before its end"
 
 
 def running_script() -> Script:
@@ -78,6 +80,9 @@ class Session:
 
     def drive(self) -> None:
         """Return once the run has finished. If it is stopped before, the rest of the script must not run."""
+        if self._place.tasks:
+            self._as_task(self._place.tasks)
+            return
         with self._signals_caught():
             orders = self._place.orders.peer
             has_finished = self._in_group(orders) if orders else self._alone()
@@ -85,8 +90,10 @@ class Session:
             return
         if self._signal == signal.SIGINT and not orders:
             raise KeyboardInterrupt
-        resumes = f"; the same command resumes it from {self._out}" if self._out else ""
-        raise SystemExit(0 if orders else f"the run was stopped before its end{resumes}")
+        raise SystemExit(0 if orders else f"{_STOPPED}{self._how_to_resume()}")
+
+    def _how_to_resume(self) -> str:
+        return f"; the same command resumes it from {self._out}" if self._out else ""
 
     def _alone(self) -> bool:
         with ExitStack() as stack:
@@ -96,7 +103,7 @@ class Session:
             stack.callback(out.close, publish=self._out is not None)
             if out.history:
                 out.seed(1, None, self._program.default_shards, keeps_end=False)
-            settings = Settings(0, 1) if self._out else Settings(0, 1, checkpoint_s=_NEVER_S)
+            settings = Settings(0, 1) if self._out else Settings(0, 1, checkpoint_s=NEVER_S)
             with self._open(
                 PeerOptions(settings, [f"ipc://{scratch}/0"], out.state(0), **self._origin())
             ) as peer:
@@ -130,13 +137,36 @@ class Session:
             write_model(self._program, self._out)
         return has_finished
 
+    def _as_task(self, tasks: TaskGroup) -> None:
+        """A signal ends the waits before the loop as it would without us, since no step is under way."""
+
+        def is_wanted() -> bool:
+            return self._is_wanted() and not run.failure
+
+        with tasks.run(self._out, self._program.default_shards) as run, self._signals_caught():
+            try:
+                with self._open(replace(run.options, **self._origin()), is_wanted) as peer:
+                    run.begin()
+                    tune_for_training()
+                    has_finished = train(peer, is_wanted)
+            except SystemExit:
+                # From the wait for the initial state.
+                has_finished = False
+            if not has_finished:
+                cause = (
+                    f"task {self._place.rank} got {signal.Signals(self._signal).name}" if self._signal else ""
+                )
+                raise MeshError(cause or run.failure or f"{_STOPPED}{self._how_to_resume()}")
+            if self._out and self._place.leader:
+                write_model(self._program, self._out)
+
     def _origin(self) -> dict[str, Any]:
         return {"job_folder": os.getcwd(), "script": plain(self._script)}
 
-    def _open(self, options: PeerOptions) -> Peer:
+    def _open(self, options: PeerOptions, is_wanted: Callable[[], bool] | None = None) -> Peer:
         def load() -> LoopProgram:
             self._warn_of_edits(options.state)
-            settle_initial(self._program, options, self._is_wanted)
+            settle_initial(self._program, options, is_wanted or self._is_wanted)
             return self._program
 
         self._program.may_defer = options.settings.peers == 1

@@ -47,9 +47,12 @@ def history_in(folder: Path) -> History:
 
 
 class OutDir:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, patience_s: float = 0.0) -> None:
+        """With `patience_s`, it waits so long for an earlier launcher, and for each of that one's peers."""
         self.path = path
-        self._lock = lock_folder(path, "`mesh run`")
+        self._lock = lock_folder(path, "`mesh run`", patience_s)
+        for lock in path.glob(f"state/{_PREFIX}[0-9]*/*/lock") if patience_s else ():
+            lock_folder(lock.parent, "daemon", patience_s).close()
         self._earlier = _generations(path)
         self.history = read_history(state_folders(path))
         precious = [*(path / name for name in _RESULTS), *path.glob(f"state/{_PREFIX}[0-9]*/*/*.ckpt")]
