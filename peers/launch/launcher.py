@@ -12,7 +12,9 @@ from mesh.peers.launch.cards import kind_of
 from mesh.peers.launch.child import Child, Exit, ScriptRun
 from mesh.peers.launch.script import REFUSED_STATUS, SCRIPT_FAILED
 from mesh.peers.logs import relay
+from mesh.peers.net.addresses import tcp_endpoint
 from mesh.peers.net.descriptors import require_descriptors
+from mesh.peers.net.interfaces import loopback_host
 
 _log = logging.getLogger("mesh")
 # A small or medium model gains little from more.
@@ -134,7 +136,9 @@ class LocalLauncher(Launcher):
         super().__init__(launch)
         self._children: dict[int, Child] = {}
         self.endpoints = [
-            f"tcp://127.0.0.1:{launch.port + rank}" if launch.port else f"ipc://{launch.scratch}/{rank}"
+            tcp_endpoint(loopback_host(), launch.port + rank)
+            if launch.port
+            else f"ipc://{launch.scratch}/{rank}"
             for rank in self.ranks
         ]
 

@@ -18,8 +18,8 @@ def own_hosts(interfaces: str = "", known_as: str = "") -> list[str]:
     """
     assigned, states = psutil.net_if_addrs(), psutil.net_if_stats()
     names = [name.strip() for name in interfaces.split(",") if name.strip()]
-    if unknown := next((name for name in names if name not in assigned), None):
-        raise BadValue(f"{socket.gethostname()} has no interface {unknown!r}, only {', '.join(assigned)}")
+    if names and assigned.keys().isdisjoint(names):
+        raise BadValue(f"{socket.gethostname()} has no interface {interfaces!r}, only {', '.join(assigned)}")
     working = [name for name in names or assigned if name not in states or states[name].isup]
     if not names:
         working.sort(key=lambda name: -states[name].speed if name in states else 0)
@@ -27,7 +27,7 @@ def own_hosts(interfaces: str = "", known_as: str = "") -> list[str]:
         entry.address
         for name in working
         for family in (socket.AF_INET, socket.AF_INET6)
-        for entry in assigned[name]
+        for entry in assigned.get(name, ())
         if entry.family == family and _is_usable(entry.address, may_be_loopback=bool(names))
     ]
     if not hosts:

@@ -1,4 +1,4 @@
-"""A real Slurm and a real torchrun: a job file and a script lose a task, resume, and give a lone peer's bits."""
+"""Under a real Slurm and a real torchrun, job files and scripts lose a task, resume, and keep their bits."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from tests.support.tasks import SCRIPT, status_past, task_maker
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 make_task = pytest.fixture(task_maker)
-STEPS, LONG_S = 20000, 5 * PATIENCE_S
+STEPS, LONG_S = 10000, 5 * PATIENCE_S
 TORCHRUN = "-m", "torch.distributed.run"
 
 

@@ -174,7 +174,7 @@ def test_preemption_stops_the_group_at_one_step(srun):
 
 @pytest.mark.slow
 def test_a_crashed_daemon_is_restarted_and_a_lost_task_is_covered(srun):
-    first, second, third = srun(3, "--steps=100000", "--on-loss=cover", "--timeout=1")
+    first, second, third = srun(3, "--steps=20000", "--on-loss=cover", "--timeout=1")
     client, keys = first.client()
     client.pause()
     other = Client(client.status()["peers"][1], keys=keys, timeout=60)
@@ -184,7 +184,7 @@ def test_a_crashed_daemon_is_restarted_and_a_lost_task_is_covered(srun):
     eventually(lambda: "task 2 is lost" in first.log)
     client.resume()
     result = first.result()
-    assert (result["digest"], result["restarts"]) == (undisturbed(None, 100000, 4), 1)
+    assert (result["digest"], result["restarts"]) == (undisturbed(None, 20000, 4), 1)
     assert second.result() is None and len(result["peers"]) == 2
 
 

@@ -70,6 +70,8 @@ def slurm(cwd):
             nodes[0].connect(nodes[1], "cable", "10.78.0.1/24", "10.78.0.2/24")
             cluster = Slurm(folder := Path(name), nodes, cwd)
             (folder / "slurm.conf").write_text(_CONFIGURATION.format(folder=folder))
+            # Nothing here uses control groups, but the plugin for their second version would look for them.
+            (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
             (folder / "munge.key").write_bytes(os.urandom(64))
             (folder / "munge.key").chmod(0o600)
 

@@ -2,10 +2,10 @@
 
 import json
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from mesh.errors import BadValue
-from mesh.schema import parse, plain
+from mesh.schema import Range, parse, plain
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ class Report:
     #: How often it has started its peer; and the latest one's process, and how that ended.
     starts: int = 0
     pid: int = 0
-    status: int | None = None
+    status: Annotated[int, Range(-255, 255)] | None = None
     cause: str = ""
     #: Whether its peer has let go of its state folder for good.
     is_closed: bool = False
