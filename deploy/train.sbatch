@@ -12,7 +12,8 @@
 
 # Some releases of srun do not inherit this from sbatch.
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
-srun mesh run --cluster slurm "$@"
+# After a requeue on another number of nodes, SLURM_NTASKS may still be the first count.
+srun --ntasks=$((SLURM_JOB_NUM_NODES * SLURM_NTASKS_PER_NODE)) mesh run --cluster slurm "$@"
 status=$?
 
 # Slurm itself requeues after a preemption or a node's failure. This adds a task that was killed, but not by

@@ -1,6 +1,5 @@
 """`mesh peer`: run one daemon."""
 
-import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -25,7 +24,7 @@ from mesh.peers.cli.options import (
     app,
     within,
 )
-from mesh.peers.net.addresses import split_endpoints, split_host_port, wildcard_for
+from mesh.peers.net.addresses import expand_wildcard, split_endpoints, split_host_port
 
 if TYPE_CHECKING:
     from mesh.views.spec.workload import Workload
@@ -95,10 +94,7 @@ def peer(
         link is LinkKind.SHM,
     )
     kind = take_card(device or ("auto" if is_script(job) else "cpu"))
-    bind, metrics = (
-        text.replace("*", wildcard_for(endpoints[rank])) if text and re.match(r"(tcp://)?\*:", text) else text
-        for text in (bind, metrics)
-    )
+    bind, metrics = (text and expand_wildcard(text, endpoints[rank]) for text in (bind, metrics))
     served = split_host_port(metrics, "--metrics") if metrics else None
     arguments = script_arguments(job, given)
     if job and is_script(job):

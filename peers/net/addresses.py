@@ -104,15 +104,16 @@ def is_elsewhere(endpoint: str) -> bool:
         return False
 
 
-def wildcard_for(own: str) -> str:
-    """The host that `*` stands for, on a peer that the others dial at `own`.
+def expand_wildcard(text: str, own: str) -> str:
+    """Where to listen, for a peer that the others dial at `own`. A host of `*` takes in IPv6 if they use it.
 
-    IPv6's takes IPv4 too, but must not open a peer to a network that its group does not use.
+    It does not do so always, which would open a peer to a network that its group has no need of.
     """
     with suppress(Unreachable):
-        if own.startswith("tcp://") and resolve(own)[0].family == socket.AF_INET6:
-            return "[::]"
-    return "0.0.0.0"
+        is_wild = text.removeprefix("tcp://").startswith("*:") and own.startswith("tcp://")
+        if is_wild and resolve(own)[0].family == socket.AF_INET6:
+            return text.replace("*", "[::]", 1)
+    return text
 
 
 def bindable(endpoint: str) -> tuple[str, bool]:

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from mesh.errors import BadValue
-from mesh.peers.net.addresses import check_endpoint, wildcard_for
+from mesh.peers.net.addresses import check_endpoint, expand_wildcard
 from tests.support.daemons import MESH, environment, eventually
 from tests.support.hosts import hosts
 from tests.support.jobs import undisturbed
@@ -41,7 +41,7 @@ def test_spellings():
     with pytest.raises(BadValue, match="an IPv6 address goes in brackets"):
         check_endpoint("tcp://fd00::1:7700")
     endpoints = "tcp://[fd00::1]:1", "tcp://10.0.0.1:1", "ipc:///0"
-    assert list(map(wildcard_for, endpoints)) == ["[::]", "0.0.0.0", "0.0.0.0"]
+    assert [expand_wildcard("*:9", own) for own in endpoints] == ["[::]:9", "*:9", "*:9"]
 
 
 def test_tasks_pass_over_interfaces_that_lead_nowhere(srun):

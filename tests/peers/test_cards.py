@@ -19,13 +19,13 @@ static int started;
 int cuInit(unsigned flags) { started = 1; return 0; }
 int cuDeviceGetCount(int *count) { *count = 3; return started ? 0 : 3; }
 """
-# The last to arrive fails, which ends the run.
+# Once all have shown their cards, they fail, which ends the run.
 SHOW = """
 import json, os, sys, time
 from pathlib import Path
 orders = json.loads(os.environ["MESH_ORDERS"])
-seen = Path(sys.argv[1])
-(seen / f"{orders['peer']['settings']['rank']} {orders['device']} {os.environ['CUDA_VISIBLE_DEVICES']}").touch()
+seen, rank = Path(sys.argv[1]), orders["peer"]["settings"]["rank"]
+(seen / f"{rank} {orders['device']} {os.environ['CUDA_VISIBLE_DEVICES']}").touch()
 while len(os.listdir(seen)) < int(sys.argv[2]):
     time.sleep(0.02)
 sys.exit(1)

@@ -117,7 +117,7 @@ def test_slurm_runs_a_script_through_a_lost_task_and_a_requeue(cluster, lone_wei
     eventually(lambda: saved_step(tmp_path / "out"))
     kill_task(cluster.nodes[1].pids(), "SLURM_PROCID")
     batch.wait_for_start(2)
-    # On two nodes again, so that the end of a group's run is seen too.
+    # The other command stays on two nodes, so that the end of a group's run is seen too.
     if command.startswith("python"):
         batch.requeue_on(1)
     (tmp_path / "crawl").unlink()
