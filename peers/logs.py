@@ -54,12 +54,12 @@ def parse_line(line: str) -> tuple[str, bool]:
         return line.rstrip(), False
 
 
-def relay(rank: int, message: str) -> None:
+def relay(rank: int, message: str, describes_data: bool = True) -> None:
     """Every daemon reads the data, and what they say of it is printed once."""
     if not message.startswith(report.PREFIX):
         _log.warning("%s", message, extra={"rank": rank})
         return
     with _relaying:
-        if message not in _relayed:
+        if describes_data and message not in _relayed:
             _relayed.add(message)
             _log.log(logging.WARNING if message.startswith(report.WARNING) else logging.INFO, "%s", message)

@@ -3,12 +3,12 @@
 import os
 import time
 from contextlib import suppress
+from functools import partial
 
 from mesh.peers.launch.child import Child
 from mesh.peers.launch.cluster.rendezvous import TICK_S, Rendezvous
 from mesh.peers.launch.launcher import MOST_THREADS, Launch
 from mesh.peers.logs import relay
-from mesh.views.data import report as data_report
 
 # If all tasks were told to stop, task 0 gets this long to stop the group at one step.
 _JOINT_STOP_S = 2.0
@@ -59,11 +59,6 @@ class Supervisor:
                 self._child.kill()
         self._rendezvous.tell(is_closed=True)
 
-    def _relay(self, line: str) -> None:
-        """Every daemon describes the data, and the tasks' logs end up in one."""
-        if not (self._rank and line.startswith(data_report.PREFIX)):
-            relay(self._rank, line)
-
     def _start(self) -> Child:
         launch, rank, task = self._launch, self._rank, self._rendezvous.task
         cores = len(os.sched_getaffinity(0))
@@ -74,4 +69,5 @@ class Supervisor:
             f"--keys={self._rendezvous.folder}",
         ]
         variables = launch.variables.get(rank, {})
-        return Child(arguments, launch.job, self._relay, (), launch.script, variables)
+        say = partial(relay, rank, describes_data=rank == 0)
+        return Child(arguments, launch.job, say, (), launch.script, variables)
