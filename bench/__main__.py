@@ -68,6 +68,12 @@ def gpt2(shards: int, steps: int) -> Trial:
     return figures.pop("join"), figures
 
 
+def gpt2_pair(first: int = 8, steps: int = 30) -> Trial:
+    figure, options = Path(SCRATCH.name, "figure"), ("--peers", 2, "--device", "cuda", "--link", "nccl")
+    ours(ROOT / "bench/scripts/gpt2.py", first + steps + 1, *options, "--", first, steps, figure)
+    return float(figure.read_text()), ranks("bench.nccl", 2, steps)
+
+
 #: Figures are steps a second, unless the name gives another unit.
 ROWS: dict[str, Row] = {
     "cpu cubic pair / DDP": versus("cubic", 60_000, "", 2),
@@ -114,6 +120,7 @@ ROWS: dict[str, Row] = {
     # Long enough to hold one checkpoint, of which this state has one in 150 s.
     "gpu loop gpt2, 1 shard, tokens/s": partial(gpt2, 1, 4400),
     "gpu loop gpt2, 4 shards, tokens/s": partial(gpt2, 4, 1200),
+    "gpu loop gpt2 pair nccl / DDP, tokens/s": gpt2_pair,
     "gpu mlp pair / DDP": versus("mlp", 2000, "--device cuda", 2, "cuda"),
     "gpu mlp pair shm": lambda: (ours("mlp", 2000, "--device", "cuda", "--link", "shm"), {}),
     **{f"gpu product {size} GFLOP/s": kernel("product", "cuda", *size) for size in SIZES},

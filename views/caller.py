@@ -54,9 +54,8 @@ def coroutine(run: Callable[..., object]) -> greenlet:
     return made
 
 
-class _Compute(NamedTuple):
-    node: Span
-    out: Floats
+class _Work(NamedTuple):
+    run: Callable[[], object]
 
 
 class CallerProgram(ABC):
@@ -76,6 +75,8 @@ class CallerProgram(ABC):
         self.voided = 0
         #: The present step's, for the caller to set. Without one, the step repeats the one before.
         self.loss: float | None = None
+        #: The all-reduce at which the caller stands.
+        self.open_round: Round | None = None
         #: The coroutine that runs the peer.
         self.peer = self._caller = getcurrent()
         self._step = self._first_serial = 0
@@ -109,12 +110,19 @@ class CallerProgram(ABC):
         self.serial += 1
 
     def _serve(self, round_: Round) -> Total | None:
-        while isinstance(order := self.peer.switch(), _Compute):
-            round_.compute(*order)
+        self.open_round = round_
+        while isinstance(order := self.peer.switch(), _Work):
+            order.run()
+        self.open_round = None
         total: Total | None = order
         return total
 
     # What the peer calls.
+
+    @property
+    def stamp(self) -> int:
+        """It follows a round's floats, and shows if peers have reached different rounds."""
+        return (self._step * 61 + self.serial - self._first_serial) % _STAMPS
 
     def reset(self, shards: int, first_step: int) -> None:
         self._leave_step()
@@ -126,13 +134,23 @@ class CallerProgram(ABC):
         self._resume(None, is_alone)
 
     def compute(self, step: int, node: Span, out: Floats, ready: Ready | None = None) -> None:
-        out[-1] = self._stamp() * (node[1] - node[0])
-        self._resume(_Compute(node, out[:-1]), False)
+        assert self.open_round
+        out[-1] = self.stamp * (node[1] - node[0])
+        self.run_in_caller(partial(self.open_round.compute, node, out[:-1]))
+
+    def run_in_caller(self, work: Callable[[], object]) -> None:
+        """At the open round, with the caller's context variables. An exception goes to the caller."""
+        self._resume(_Work(work), False)
 
     def apply(self, step: int, nodes: tuple[Span, ...], parts: Sequence[Floats]) -> bool:
-        if sum(float(part[-1]) for part in parts) != self._stamp() * nodes[-1][1]:
+        total = partial(reduce_on_host, nodes, [part[:-1] for part in parts])
+        return self.deliver(step, sum(float(part[-1]) for part in parts), nodes[-1][1], total)
+
+    def deliver(self, step: int, stamps: float, shards: int, total: Total) -> bool:
+        """As `apply`, given the sum of all shards' stamps, and the total of what comes before them."""
+        if stamps != self.stamp * shards:
             raise OutOfStep.at(step)
-        self._resume(partial(reduce_on_host, nodes, [part[:-1] for part in parts]), False)
+        self._resume(total, False)
         return not self._has_diverged
 
     def run_alone(self, step: int, count: int) -> int:
@@ -159,10 +177,6 @@ class CallerProgram(ABC):
     @abstractmethod
     def _load_state(self, state: memoryview) -> None: ...
 
-    def _stamp(self) -> int:
-        """It follows a round's floats, and shows if peers have reached different rounds."""
-        return (self._step * 61 + self.serial - self._first_serial) % _STAMPS
-
     def _leave_step(self) -> None:
         """A loop's body cannot be left from outside, so it runs to its end."""
         if self.is_in_step:
@@ -170,7 +184,7 @@ class CallerProgram(ABC):
             self._resume(None, True)
             self.is_void = False
 
-    def _resume(self, order: _Compute | Total | None, is_alone: bool) -> None:
+    def _resume(self, order: _Work | Total | None, is_alone: bool) -> None:
         self.peer, self._is_alone, self._has_diverged = getcurrent(), is_alone, False
         if self.is_regular:
             # So that its exceptions come here.

@@ -4,19 +4,28 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
+from mesh.carrier import Carrier
 from mesh.errors import BadValue
+from mesh.kernels import DeviceError
 from mesh.kernels.core.backend import Array
+from mesh.kernels.core.communication import CommStream
 from mesh.kernels.devices import open_backend
 from mesh.program import Floats
+from mesh.views.carrier.buckets import BUCKET_FLOATS
 from mesh.views.cubic import Cubic, evaluate_cubic
 from mesh.views.spec.card import Card
 from mesh.views.spec.job import Job, read_job
 from mesh.views.spec.saved import read_weights
 from mesh.views.spec.workload import Workload
+
+if TYPE_CHECKING:
+    from mesh.kernels.cuda.backend import CudaBackend
+    from mesh.views.pytorch.loop.program import LoopProgram
+    from mesh.views.pytorch.runtime import Runtime
 
 
 class SavedModel(Protocol):
@@ -65,6 +74,34 @@ def build_program(
     pretrained = read_weights(folder / Path(job.model.weights).expanduser()) if job.model.weights else {}
     data = load_as_stored(job.data, folder, job.is_classifier, takes_ids, stored)
     return network_program(job, data, backend, pretrained)
+
+
+def open_carrier(
+    program: Workload, stream: CommStream | None = None, bucket_floats: int = BUCKET_FLOATS
+) -> Carrier:
+    """For `--link nccl`, unless `stream` is another way. Call it on the thread that made the program."""
+    if isinstance(program, Cubic):
+        raise BadValue("--link nccl is for layers and PyTorch models; the cubic has only four gradients")
+    from mesh.views.training.carrier import TrainerCarrier
+    from mesh.views.training.trainer import Trainer
+
+    stream = stream or _open_nccl(program)
+    if isinstance(program, Trainer):
+        return TrainerCarrier(program, stream, bucket_floats)
+    from mesh.views.pytorch.loop.carrier import LoopCarrier
+
+    return LoopCarrier(cast("LoopProgram", program), stream, bucket_floats)
+
+
+def _open_nccl(program: Workload) -> CommStream:
+    if program.backend.name != "cuda":
+        raise BadValue("--link nccl carries gradients between GPUs, and this peer's model is on the CPU")
+    try:
+        from mesh.kernels.cuda.comm_stream import NcclStream
+    except ImportError as error:
+        raise DeviceError(f"--link nccl needs the [nccl] extra of lockstep-mesh ({error})") from error
+    card = cast("CudaBackend | Runtime", program.backend)
+    return NcclStream(card.ordinal, lambda: int(card.stream))
 
 
 def load_model(path: Path, card: Card, device: str) -> SavedModel:

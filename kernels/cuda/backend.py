@@ -116,6 +116,11 @@ class CudaBackend:
         self._pinned: dict[int, Array] = {}
         self._lent: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
+    @property
+    def ordinal(self) -> int:
+        """Among the visible devices."""
+        return int(self._device)
+
     def zeros(self, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         status, address = driver.cuMemAlloc(min(size, 2**63))

@@ -21,7 +21,7 @@ _AS_IT_IS = nullcontext()
 def prepare(launch: Launch, ordinal: int) -> Relaunch:
     """For that device's primary context, which is the one that CUDA's runtime uses."""
     launch.require_device("cuda")
-    context, loaded = _context(ordinal), _loaded(launch.variant, ordinal)
+    context, loaded = context_of(ordinal), _loaded(launch.variant, ordinal)
     grid, block, shared_bytes = loaded.sizes(launch)
     function, handle, sizes = loaded.function, int(context), (grid, 1, 1, block, 1, 1, shared_bytes)
     words, lock = struct.Struct(launch.kernel.word_format), threading.Lock()
@@ -30,7 +30,7 @@ def prepare(launch: Launch, ordinal: int) -> Relaunch:
     pointers = (ctypes.c_void_p * len(places))(*(ctypes.addressof(cells) + place for place in places))
 
     def relaunch(values: Sequence[int | float], stream: int) -> None:
-        with lock, _AS_IT_IS if int(call(driver.cuCtxGetCurrent)) == handle else _current(context):
+        with lock, _AS_IT_IS if int(call(driver.cuCtxGetCurrent)) == handle else current(context):
             words.pack_into(cells, 0, *values)
             call(driver.cuLaunchKernel, function, *sizes, stream, ctypes.addressof(pointers), 0)
 
@@ -38,7 +38,7 @@ def prepare(launch: Launch, ordinal: int) -> Relaunch:
 
 
 @cache
-def _context(ordinal: int) -> Any:
+def context_of(ordinal: int) -> Any:
     call(driver.cuInit, 0)
     return call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, ordinal))
 
@@ -46,12 +46,12 @@ def _context(ordinal: int) -> Any:
 @cache
 def _loaded(variant: Variant, ordinal: int) -> Loaded:
     arch, _ = identify(device := call(driver.cuDeviceGet, ordinal))
-    with _current(_context(ordinal)):
+    with current(context_of(ordinal)):
         return load(variant, nvrtc.images([variant], arch)[0], device, arch)
 
 
 @contextmanager
-def _current(context: object) -> Iterator[None]:
+def current(context: object) -> Iterator[None]:
     call(driver.cuCtxPushCurrent, context)
     try:
         yield

@@ -79,6 +79,16 @@ class Runtime:
         overrides = [f"{name}={os.environ[name]}" for name in _TF32_VARIABLES if name in os.environ]
         return runtime_part(build, self.description, self.threads, overrides)
 
+    @property
+    def ordinal(self) -> int:
+        """Of a GPU, among the visible ones."""
+        return int(self._generators[1].device.index)
+
+    @property
+    def stream(self) -> int:
+        """The handle of the GPU's stream on which the calling thread computes."""
+        return int(torch.cuda.current_stream(self.ordinal).cuda_stream)
+
     def seed(self, key: int) -> None:
         """Seed every generator that a model or a data set is likely to draw from."""
         seed_host(key)

@@ -1,4 +1,4 @@
 """Train a model: its batches, its gradients and its update.
 
-Imports: views.inference.
+Imports: views.inference, views.carrier.
 """

@@ -9,6 +9,7 @@ from mesh.kernels.core.backend import Backend
 from mesh.kernels.core.tensor import Tensor
 from mesh.program import Floats, Ready
 from mesh.tree import Span, additions, children
+from mesh.views.carrier.reduction import Outflow
 from mesh.views.engine.parameters import Parameters
 from mesh.views.engine.plan import Arena, Plan
 from mesh.views.training.schedule import BatchSchedule, Cursor
@@ -82,6 +83,11 @@ class GradientSource(Protocol):
 
     def compute(self, step: int, node: Span, state: Tensor, out: Floats, ready: Ready | None) -> None:
         """As `Program.compute`."""
+
+    def compute_on_device(
+        self, step: int, node: Span, state: Tensor, out: Tensor, outflow: Outflow | None
+    ) -> None:
+        """As `compute`. It may release parts of `out` before the others are computed."""
 
     def total(self, step: int, state: Tensor) -> Tensor:
         """The reduced gradients of all shards, on the device."""

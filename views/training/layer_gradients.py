@@ -1,7 +1,7 @@
 """The gradient source for a job file's layers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
 import numpy as np
@@ -9,11 +9,14 @@ import numpy as np
 from mesh.kernels import OutOfMemory
 from mesh.kernels.basic.batches import CURSOR_WORDS
 from mesh.kernels.core.backend import Backend
+from mesh.kernels.core.manifest import Launch
 from mesh.kernels.core.tensor import Memory, Tensor
 from mesh.kernels.nn.columns import Batch
 from mesh.program import Floats, Ready
 from mesh.schema import changed_fields
 from mesh.tree import Span
+from mesh.views.carrier.buckets import Buckets
+from mesh.views.carrier.reduction import Outflow
 from mesh.views.data.datasets import Data
 from mesh.views.engine.plan import Plan
 from mesh.views.model.objective import Objective
@@ -21,7 +24,7 @@ from mesh.views.model.resident import place
 from mesh.views.spec.fingerprint import network_fingerprint
 from mesh.views.spec.job import Job
 from mesh.views.training.gradients import Vectors, Workspace
-from mesh.views.training.passes import plan_pass, stages
+from mesh.views.training.passes import bucket_stages, plan_pass, stages
 from mesh.views.training.schedule import BatchSchedule, Cursor, shuffled_indices
 
 
@@ -81,6 +84,14 @@ class LayerGradients:
         buffer.write_to(out)
         self._run(step, node, state, buffer.tensor, 0, hand_on, ready is not None)
 
+    def compute_on_device(
+        self, step: int, node: Span, state: Tensor, out: Tensor, outflow: Outflow | None
+    ) -> None:
+        if outflow:
+            self._run(step, node, state, out, 0, outflow.release, outflow.buckets)
+        else:
+            self._run(step, node, state, out, 0, None, False)
+
     def total(self, step: int, state: Tensor) -> Tensor:
         out: Tensor = self.workspace.vector(0)
         self._run(step, (0, self._schedule.shards), state, out, 1, None, False)
@@ -113,11 +124,12 @@ class LayerGradients:
         out: Tensor,
         spare: int,
         hand_on: Ready | None,
-        staged: bool,
+        staged: bool | Buckets,
     ) -> None:
+        """If it is `staged`, the last pass hands on parts of `out`: as they come, or by those buckets."""
         for (first, end), target, addends in self.workspace.passes(node, self._fits, out, spare):
             self._backend.write(self._cursor, np.array(self._schedule.filled_in_order(step, first), np.int64))
-            for run, start in self._bound(end - first, state, target, addends, staged and end == node[1]):
+            for run, start in self._bound(end - first, state, target, addends, end == node[1] and staged):
                 run()
                 if hand_on and end == node[1]:
                     hand_on(start)
@@ -129,11 +141,15 @@ class LayerGradients:
         plan_pass(plan, self._objective, self.train, state, batch, out, addends)
 
     def _bind(
-        self, shards: int, state: Tensor, out: Tensor, addends: Vectors, staged: bool
+        self, shards: int, state: Tensor, out: Tensor, addends: Vectors, staged: bool | Buckets
     ) -> list[tuple[Callable[[], None], int]]:
         plan = Plan(self.workspace.arena)
         self._plan(plan, self._cursor, shards, state, out, addends)
-        parts = stages(plan.finish(), out) if staged else [(plan.finish(), 0)]
+        parts: Iterable[tuple[Sequence[Launch], int]]
+        if isinstance(staged, Buckets):
+            parts = bucket_stages(plan.finish(), out, staged)
+        else:
+            parts = stages(plan.finish(), out) if staged else [(plan.finish(), 0)]
         return [(self._backend.bind(launches), start) for launches, start in parts]
 
     def _fits_one_pass(self, shards: int) -> bool:

@@ -9,6 +9,7 @@ from mesh.kernels.basic.tree_reduce import tree_reduce
 from mesh.kernels.core.manifest import Launch
 from mesh.kernels.core.tensor import Tensor
 from mesh.kernels.nn.columns import Batch
+from mesh.views.carrier.buckets import Buckets
 from mesh.views.engine.plan import Plan
 from mesh.views.model.objective import Objective
 from mesh.views.model.resident import ResidentData
@@ -81,3 +82,24 @@ def stages(launches: Sequence[Launch], out: Tensor) -> Iterator[tuple[Sequence[L
             yield launches[begun : index + 1], start
             begun, handed = index + 1, start
     yield launches[begun:], 0
+
+
+def bucket_stages(
+    launches: Sequence[Launch], out: Tensor, buckets: Buckets
+) -> Iterator[tuple[Sequence[Launch], int]]:
+    """Cut a pass where it has done with one more of the early buckets. Yields launches, and its start."""
+    uses = [
+        (index, a.tensor.offset - out.offset, a.size // 4)
+        for index, launch in enumerate(launches)
+        for a in launch.accesses
+        if a.tensor.memory is out.memory
+    ]
+    # By the number of launches that come before it, the lowest start that can be released.
+    cuts, count = {}, 1
+    for start, end in buckets.early:
+        count = max([count, *(index + 1 for index, at, floats in uses if at < end and start < at + floats)])
+        cuts[count] = start
+    begun = 0
+    for count, start in (cuts | {len(launches): 0}).items():
+        yield launches[begun:count], start
+        begun = count

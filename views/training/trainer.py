@@ -6,9 +6,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from mesh.kernels.core.backend import download
+from mesh.kernels.core.tensor import Tensor
 from mesh.page import LOSS_RING, ViewPage
 from mesh.program import Floats, Piece, Ready, Validating, reduce_on_host
 from mesh.tree import Span
+from mesh.views.carrier.reduction import Outflow
 from mesh.views.spec.job import Job
 from mesh.views.spec.workload import Serving
 from mesh.views.training.freezer import Freezer
@@ -64,14 +66,18 @@ class Trainer:
         self._update(step, 0, self.source.workspace.reduce(nodes, parts), weight)
         return self._commit(step, 1) == 1
 
+    def compute_on_device(self, step: int, node: Span, out: Tensor, outflow: Outflow | None) -> None:
+        self.source.compute_on_device(step, node, self._updater.state, out, outflow)
+
+    def apply_on_device(self, step: int, total: Tensor) -> bool:
+        self._update_from(step, 0, total)
+        return self._commit(step, 1) == 1
+
     def run_alone(self, step: int, count: int) -> int:
         started_s = time.monotonic()
         if not self._graph.run(self.schedule, step, count, self.page.lr):
             for slot in range(count):
-                total, weight = self.source.total(step + slot, self._updater.state), None
-                if self.source.workspace.is_weighted:
-                    weight = download(self.backend, total.narrow(0, self.width - 1, 1))
-                self._update(step + slot, slot, (total,), weight)
+                self._update_from(step + slot, slot, self.source.total(step + slot, self._updater.state))
         done = self._commit(step, count)
         burst_s = (time.monotonic() - started_s) / count * self.burst
         if burst_s > 2 * _BURST_S:
@@ -94,6 +100,12 @@ class Trainer:
 
     def load(self, state: memoryview) -> None:
         self._updater.load(state)
+
+    def _update_from(self, step: int, slot: int, total: Tensor) -> None:
+        weight = None
+        if self.source.workspace.is_weighted:
+            weight = download(self.backend, total.narrow(0, self.width - 1, 1))
+        self._update(step, slot, (total,), weight)
 
     def _update(self, step: int, slot: int, gradients: Vectors, weight: Floats | None) -> None:
         done, cursor = step - self.schedule.first_step, self.schedule.at(step)

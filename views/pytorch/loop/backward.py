@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from mesh.views.caller import Total
 from mesh.views.pytorch.loop import codec
 from mesh.views.pytorch.losses import ShardLoss
 from mesh.views.pytorch.nested import as_bytes, have_equal_bits
+from mesh.views.pytorch.overlap import LastPass
 from mesh.views.pytorch.runtime import Runtime
 from mesh.views.pytorch.tensors import Buffers, copy_all
 
@@ -53,6 +55,18 @@ class Layout:
         return [flat.as_strided(shape, strides, offset + start) for shape, strides, start in self._places]
 
 
+@dataclass
+class DeviceTotal:
+    """A Total whose gradients and buffers need not leave the device. They are not ours to change."""
+
+    flat: torch.Tensor
+    tail: Floats
+
+    def __call__(self, out: Floats) -> None:
+        torch.from_numpy(out[: len(self.flat)]).copy_(self.flat)
+        out[len(self.flat) :] = self.tail
+
+
 class Backward:
     """A round. Until `assign`, the buffers are as before it."""
 
@@ -71,15 +85,16 @@ class Backward:
 
         Without `is_finite`, gradients that overflow are left to a GradScaler.
         """
-        self._run_shard, self._layout, self._shards, self._runtime = run_shard, layout, shards, runtime
+        self._run_shard, self.layout, self._shards, self._runtime = run_shard, layout, shards, runtime
         self._moving, self._resting, self._resting_names = Buffers(moving), Buffers(resting), list(resting)
         self._is_finite, self._placement = is_finite, placement
         # Shards give their changes, so that what they leave alone stays exact.
         self._origin = _doubles(self._moving.values).nan_to_num(0, 0, 0) if moving else None
-        self._size = layout.size + sum(tensor.numel() for tensor in self._moving.values)
+        #: How many floats come before the tail.
+        self.device_floats = layout.size + sum(tensor.numel() for tensor in self._moving.values)
         self._woken_at = _USES + len(layout.parameters)
         self._sizes_at = self._woken_at + len(resting)
-        self.width = self._size + self._sizes_at + shards
+        self.width = self.device_floats + self._sizes_at + shards
         self._metrics: dict[int, bytes] = {}
 
     @property
@@ -107,23 +122,38 @@ class Backward:
         return self._metrics[shard]
 
     def compute(self, node: Span, out: Floats) -> None:
-        host = torch.from_numpy(out[: self._size])
+        host = torch.from_numpy(out[: self.device_floats])
         flat = host if self._runtime.name == "cpu" else self._empty()
-        out[self._size :] = self._sum_watching(node, flat)
+        out[self.device_floats :] = self._sum_watching(node, flat)
         if flat is not host:
             host.copy_(flat)
 
+    def compute_on_device(self, node: Span, flat: torch.Tensor, last: LastPass | None) -> Floats:
+        """As `compute`, but return the tail. `last` runs the backward pass of the subtree's last shard."""
+        if last:
+            last.sums.append(flat)
+        tail = self._sum_watching(node, flat, None, last)
+        if last:
+            last.finish()
+        return tail
+
     def finish(self, total: Total | None) -> bool:
-        if total:
+        if isinstance(total, DeviceTotal):
+            self._flat, self._tail = total.flat.clone(), total.tail
+            self._views = self.layout.views(self._flat)
+        elif total:
             host = torch.frombuffer(self._runtime.staging(4 * self.width), dtype=torch.float32)
             total(array := host.numpy())
-            self._flat, self._tail = host[: self._size].to(self._runtime.device), array[self._size :].copy()
-            self._views = self._layout.views(self._flat)
+            self._flat, self._tail = (
+                host[: self.device_floats].to(self._runtime.device),
+                array[self.device_floats :].copy(),
+            )
+            self._views = self.layout.views(self._flat)
         else:
             self._flat = self._empty()
-            self._views = self._layout.views(self._flat)
+            self._views = self.layout.views(self._flat)
             self._tail = self._sum_watching((0, self._shards), self._flat, self._views)
-        gradients = self._flat[: self._layout.size]
+        gradients = self._flat[: self.layout.size]
         if self.count:
             gradients.div_(self.count)
         if self._is_finite is None or self.woken:
@@ -133,11 +163,11 @@ class Backward:
     def assign(self) -> None:
         """Set the gradients and the buffers to the whole batch's."""
         uses = self._tail[_USES : self._woken_at].tolist()
-        for parameter, view, use in zip(self._layout.parameters, self._views, uses, strict=True):
+        for parameter, view, use in zip(self.layout.parameters, self._views, uses, strict=True):
             gradient = view if view.dtype == parameter.dtype else view.to(parameter.dtype)
             parameter.grad = gradient if use >= _DENSE else _touched_rows(gradient) if use else None
         if self._origin is not None:
-            means = self._origin + self._flat[self._layout.size :].double() / float(self._tail[_EXAMPLES])
+            means = self._origin + self._flat[self.layout.size :].double() / float(self._tail[_EXAMPLES])
             tensors = self._moving.tensors
             parts = zip(means.split([tensor.numel() for tensor in tensors]), tensors, strict=True)
             copy_all(
@@ -146,56 +176,87 @@ class Backward:
             )
 
     def _empty(self) -> torch.Tensor:
-        return torch.empty(self._size, dtype=torch.float32, device=self._runtime.device)
+        return torch.empty(self.device_floats, dtype=torch.float32, device=self._runtime.device)
 
     def _sum_watching(
-        self, node: Span, flat: torch.Tensor, views: list[torch.Tensor] | None = None
+        self,
+        node: Span,
+        flat: torch.Tensor,
+        views: list[torch.Tensor] | None = None,
+        last: LastPass | None = None,
     ) -> Floats:
-        tail, resting = self._sum(node, flat, views), self._resting
+        tail, resting = self._sum(node, flat, views, last), self._resting
         if resting.values and not torch.equal(_bytes(now := resting.now()), _bytes(resting.values)):
             pairs = zip(now, resting.values, strict=True)
             tail[self._woken_at : self._sizes_at] = [not have_equal_bits(*pair) for pair in pairs]
             resting.restore()
         return tail
 
-    def _sum(self, node: Span, flat: torch.Tensor, views: list[torch.Tensor] | None = None) -> Floats:
-        views = views or self._layout.views(flat)
+    def _sum(
+        self,
+        node: Span,
+        flat: torch.Tensor,
+        views: list[torch.Tensor] | None = None,
+        last: LastPass | None = None,
+    ) -> Floats:
+        """With `last`, the additions that follow the last shard are left to that."""
+        views = views or self.layout.views(flat)
         if node[1] - node[0] == 1:
-            return self._shard(node[0], flat, views, adds=False)
+            return self._shard(node[0], flat, views, adds=False, last=last)
         left, right = children(node)
         tail = self._sum(left, flat, views)
         if right[1] - right[0] == 1:
-            other = self._shard(right[0], flat, views, adds=True)
+            other = self._shard(right[0], flat, views, adds=True, last=last)
+        elif last:
+            last.sums.append(spare := self._empty())
+            other = self._sum(right, spare, None, last)
         else:
             other = self._sum(right, spare := self._empty())
             flat += spare
         with np.errstate(over="ignore", invalid="ignore"):
             return tail + other
 
-    def _shard(self, shard: int, flat: torch.Tensor, views: list[torch.Tensor] | None, adds: bool) -> Floats:
+    def _shard(
+        self,
+        shard: int,
+        flat: torch.Tensor,
+        views: list[torch.Tensor] | None,
+        adds: bool,
+        last: LastPass | None = None,
+    ) -> Floats:
         """Write a shard's sums to `flat`, or add them. What it lacks counts as -0, which adds nothing."""
-        tail, self._metrics[shard] = np.zeros(self.width - self._size, np.float32), b""
+        tail, self._metrics[shard] = np.zeros(self.width - self.device_floats, np.float32), b""
         if (result := self._run_shard(shard)) is None:
             if not adds:
                 flat.fill_(-0.0)
             return tail
         loss, examples = result
         # In float16, the gradients of a sum would overflow long before those of the batch's mean.
-        is_narrow = self._layout.has_float16 or self._is_finite is None
+        is_narrow = self.layout.has_float16 or self._is_finite is None
         growth = 2.0 ** math.frexp(float(loss.count) * self._shards)[1] / 2 if is_narrow else 1.0
+        targets, parameters = views or self.layout.views(flat), self.layout.parameters
+
+        def place(which: slice, gradients: Sequence[torch.Tensor | None]) -> None:
+            if growth != 1:
+                gradients = [g if g is None else g.float() * growth for g in gradients]
+            _place(targets[which], gradients, adds)
+
+        def place_early(which: slice) -> None:
+            place(which, [parameter.grad for parameter in parameters[which]])
+
         with np.errstate(over="ignore"):
-            tail[:_USES] = *loss.backward(1 / growth), examples
-        gradients = [p.grad if tail[_COUNT] else None for p in self._layout.parameters]
+            sums = last.backward(loss, 1 / growth, place_early) if last else loss.backward(1 / growth)
+            tail[:_USES] = *sums, examples
+        gradients = [p.grad if tail[_COUNT] else None for p in parameters]
         tail[_USES : self._woken_at] = [
             0 if g is None else _SPARSE if g.is_sparse else _DENSE for g in gradients
         ]
         with torch.no_grad():
-            if growth != 1:
-                gradients = [g if g is None else g.float() * growth for g in gradients]
-            _place(views or self._layout.views(flat), gradients, adds)
+            for which in last.rest if last else [slice(None)]:
+                place(which, gradients[which])
             if self._origin is not None:
                 changes = ((_doubles(self._moving.now()) - self._origin) * examples).float()
-                _place([flat[self._layout.size :]], [changes], adds)
+                _place([flat[self.layout.size :]], [changes], adds)
                 self._moving.restore()
         if loss.metrics:
             self._metrics[shard] = b"".join(codec.encode(loss.metrics, "the loss's metrics", self._placement))
