@@ -34,12 +34,12 @@ class NcclCommunicator:
         self._lock, self._ended = threading.Lock(), threading.Event()
         self._has_queued = self._is_up = False
         self._earlier = earlier
-        self.failure = ""
+        self.failure, name = "", nccl.UniqueId.from_buffer_copy(ticket)
 
         def live() -> None:
             try:
                 enter_device()
-                self._connect(ticket, place, peers)
+                self._connect(name, place, peers)
                 self._greet(place, peers, greetings, is_idle)
                 while self.is_connected:
                     self._ended.wait(_WATCH_S)
@@ -74,12 +74,12 @@ class NcclCommunicator:
         if self._has_queued:
             self._thread.join()
 
-    def _connect(self, ticket: bytes, place: int, peers: int) -> None:
+    def _connect(self, name: nccl.UniqueId, place: int, peers: int) -> None:
         if self._earlier:
             self._earlier.wait_for_stream()
             self._earlier = None
         if not self._ended.is_set():
-            name, config = nccl.UniqueId.from_buffer_copy(ticket), nccl.non_blocking()
+            config = nccl.non_blocking()
             self._note(
                 self._nccl.ncclCommInitRankConfig(byref(self._handle), peers, name, place, byref(config))
             )

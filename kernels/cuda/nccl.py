@@ -16,6 +16,8 @@ FLOAT32 = 7
 _NAME = "libnccl.so.2"
 _OLDEST = 21800
 _UNSET = -(2**31)
+# Over a network, NCCL's sends use only a quarter of their buffers. This is its own chunk over NVLink.
+_CHUNK_BYTES = 512 << 10
 
 
 class UniqueId(ctypes.Structure):
@@ -44,6 +46,7 @@ def non_blocking() -> Config:
 
 @cache
 def library() -> ctypes.CDLL:
+    os.environ.setdefault("NCCL_P2P_NET_CHUNKSIZE", str(_CHUNK_BYTES))
     nccl, version = _load(), c_int()
     nccl.ncclGetVersion(byref(version))
     if version.value < _OLDEST:

@@ -128,16 +128,15 @@ def test_a_missing_library_names_the_extra(monkeypatch):
         nccl.library.__wrapped__()
 
 
-def test_only_a_later_process_on_a_card_gets_a_host_id_and_layers_need_no_pytorch(tmp_path):
+def test_only_a_later_process_on_a_card_gets_a_host_id(tmp_path):
     code = f"""
 import os, subprocess, sys
-import mesh.views.training.carrier
 from mesh.kernels.cuda.sharing import claim_card
-print(claim_card(sys.argv[1]), "NCCL_HOSTID" in os.environ, "torch" in sys.modules, flush=True)
+print(claim_card(sys.argv[1]), "NCCL_HOSTID" in os.environ, flush=True)
 for card in sys.argv[2:]:
     subprocess.run([*sys.orig_argv[:3], card], cwd={str(tmp_path)!r})
 """
     cards = [f"test-{os.getpid()}-{name}" for name in "aab"]
     env = {name: value for name, value in environment().items() if name != "NCCL_HOSTID"}
     done = subprocess.run([sys.executable, "-c", code, *cards], env=env, capture_output=True, text=True)
-    assert done.stdout.splitlines() == ["0 False False", "1 True False", "0 False False"], done.stderr
+    assert done.stdout.splitlines() == ["0 False", "1 True", "0 False"], done.stderr

@@ -7,7 +7,6 @@ import threading
 import time
 
 import pytest
-from cuda.bindings import driver
 
 from mesh.views.programs import load_program, open_carrier
 from tests.support.cards import run_on_card, wait_until
@@ -15,6 +14,7 @@ from tests.support.jobs import MLP, write_job
 from tests.support.wires import host_round, spans_at, state_of
 
 pytestmark = pytest.mark.gpu
+driver = pytest.importorskip("cuda.bindings.driver")
 
 SHARDS = 7
 LAYERS = [{"type": "dense", "units": 1001}, {"type": "relu"}, {"type": "dense", "units": 2003}, *MLP[1:]]

@@ -1,6 +1,5 @@
 """Hand on parameters' gradients while the backward pass that makes them goes on."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -43,8 +42,10 @@ class LastPass:
         self.sums: list[torch.Tensor] = []
         self._marks = [start for start, _ in reversed(outflow.buckets.early) if start]
         # Parameters from `_first` up to `_end` have been placed, and from `_ready` on, they could be.
-        self._first = self._ready = self._end = bisect_right(habits.starts, outflow.buckets.split) - 1
+        self._first = self._ready = self._end = habits.starts.index(outflow.buckets.split)
         self._arrived: set[int] = set()
+        self._arrived_again: set[int] = set()
+        # Each gradient, and its version, when it was placed or first observed.
         self._seen: dict[int, tuple[torch.Tensor, int]] = {}
         self._checksums: dict[int, torch.Tensor] = {}
 
@@ -64,7 +65,7 @@ class LastPass:
                 if parameter.requires_grad and index not in (habits.held or ()):
                     hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(arrive, index)))
             result = loss.backward(shrink)
-        changed = {index for index in self._seen if self._has_changed(index)}
+        changed = self._arrived_again | set(filter(self._has_changed, self._seen))
         if habits.held is None:
             habits.held = changed
         elif changed:
@@ -86,6 +87,8 @@ class LastPass:
             self._checksums[index] = _checksum(gradient)
 
     def _arrive(self, place: Place, stream: object, index: int, parameter: nn.Parameter) -> None:
+        if index in self._seen:
+            self._arrived_again.add(index)
         # Autograd orders other streams before ours only at the pass's end.
         if parameter.grad is None or _stream(parameter) != stream:
             return
