@@ -2,11 +2,13 @@
 
 A fork is a process like any other, with its own signals, files and exit status. But it has its server's
 hash seed, command line and limits, and it is not our child. MESH_TEST_FORK=0 starts every process afresh.
+The daemons of a forked `mesh run` are forks too.
 """
 
 import atexit
 import gc
 import importlib
+import itertools
 import json
 import os
 import runpy
@@ -24,6 +26,8 @@ _IMPORTS = (
 # Neighbouring ranks have different servers, so that bits which depend on the hash seed would differ.
 _LANES = 3
 _servers = {}
+_LAUNCHERS = ["mesh", "run"], ["mesh", "selftest"]
+_DAEMON = [sys.executable, "-P", "-u", "-m", "mesh", "peer"]
 
 
 def is_wanted():
@@ -35,13 +39,17 @@ class Fork:
     """As much of a Popen as the tests use. Its input is a pipe, and its outputs are descriptors."""
 
     def __init__(self, arguments, env, stdout=1, stderr=2, lane=0):
-        self.args, self.returncode = list(map(str, arguments)), None
-        requests = _server(lane % _LANES, env).requests
+        self.args = list(map(str, arguments))
+        lanes = [_server(k, env).requests.fileno() for k in range(_LANES) if self.args[:2] in _LAUNCHERS]
+        self._start(_server(lane % _LANES, env).requests, [stdout, stderr, *lanes], "wb")
+
+    def _start(self, requests, descriptors, input_mode, daemon_env=None):
+        self.returncode = None
         self._reports, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        stdin, self.stdin = map(open, os.pipe(), ("rb", "wb"))
+        stdin, self.stdin = map(open, os.pipe(), ("rb", input_mode))
         with theirs, stdin:
-            descriptors = stdin.fileno(), stdout, stderr, theirs.fileno()
-            socket.send_fds(requests, [json.dumps(self.args).encode()], descriptors)
+            request = json.dumps([self.args, daemon_env]).encode()
+            socket.send_fds(requests, [request], [theirs.fileno(), stdin.fileno(), *descriptors])
         self.pid = int(self._reports.recv(32))
 
     def poll(self):
@@ -65,6 +73,55 @@ class Fork:
 
     def kill(self):
         self.send_signal(signal.SIGKILL)
+
+
+class _Daemon(Fork):
+    """In place of a launcher's Popen: a session of its own, and pipes of text."""
+
+    def __init__(self, requests, command, stdout, stderr, env, errors):
+        self.args, self.stdout, self.stderr, ours = command[_DAEMON.index("mesh") :], None, None, []
+
+        def pipe():
+            reader, writer = os.pipe()
+            ours.append(writer)
+            return open(reader, errors=errors), writer
+
+        if stdout == subprocess.PIPE:
+            self.stdout, stdout = pipe()
+        if stderr == subprocess.PIPE:
+            self.stderr, stderr = pipe()
+        stdout = 1 if stdout is None else stdout if isinstance(stdout, int) else stdout.fileno()
+        self._start(requests, [stdout, stdout if stderr == subprocess.STDOUT else stderr], "w", env)
+        for writer in ours:
+            os.close(writer)
+
+
+def _fork_daemons(lanes):
+    """Whatever is not started just as `_Daemon` expects gets a real Popen."""
+    servers = itertools.cycle([socket.socket(fileno=lane) for lane in lanes])
+    taken, fixed = (
+        ("stdout", "stderr", "env", "errors"),
+        {"stdin": subprocess.PIPE, "start_new_session": True},
+    )
+
+    class Popen(subprocess.Popen):
+        def __new__(cls, args, *more, **options):
+            given = {name: options.get(name) for name in taken}
+            if args[: len(_DAEMON)] == _DAEMON and not more and options == given | fixed:
+                return _Daemon(next(servers), args, **given)
+            return super().__new__(cls)
+
+    subprocess.Popen = Popen
+
+
+def _become_daemon(env):
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(env)
+    # As under -P and -u.
+    del sys.path[0]
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True, write_through=True)
 
 
 class _Server:
@@ -106,7 +163,7 @@ def _serve():
     gc.enable()
     with socket.socket(fileno=os.dup(0)) as requests:
         while True:
-            request, descriptors, *_ = socket.recv_fds(requests, 1 << 17, 4)
+            request, descriptors, *_ = socket.recv_fds(requests, 1 << 17, 4 + _LANES)
             with suppress(ChildProcessError):
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     pass
@@ -116,14 +173,21 @@ def _serve():
                 break
             for descriptor in descriptors:
                 os.close(descriptor)
-    *streams, reports = descriptors
+    reports, streams, lanes = descriptors[0], descriptors[1:4], descriptors[4:]
     for number, descriptor in enumerate(streams):
         os.dup2(descriptor, number)
         os.close(descriptor)
     if pid := os.fork():
         _watch(pid, reports)
     os.close(reports)
-    return json.loads(request)
+    arguments, daemon_env = json.loads(request)
+    if daemon_env:
+        _become_daemon(daemon_env)
+    if lanes:
+        for lane in lanes:
+            os.set_inheritable(lane, False)
+        _fork_daemons(lanes)
+    return arguments
 
 
 def _watch(pid, reports):
