@@ -6,8 +6,6 @@ from typing import Protocol
 from mesh.program import Floats
 from mesh.tree import Span
 
-TICKET_BYTES = 128
-
 
 class Carrier(Protocol):
     """An all-reduce of one program's gradients by the fixed tree. No method waits for another peer.

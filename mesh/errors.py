@@ -32,6 +32,10 @@ class Evicted(MeshError):
         super().__init__(f"rank {rank} {self.WORDS}. To join afresh, start it on an empty --state folder")
 
 
+#: In the last line of a daemon that has left. A launcher knows it by these words, and lets the others go on.
+LEFT_WORDS = "has left its group"
+
+
 class OutOfStep(MeshError):
     """Peers' loops have reached different rounds. A partner knows it by these words, and fails as well."""
 

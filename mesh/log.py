@@ -10,11 +10,11 @@ from typing import Annotated
 import msgpack
 
 from mesh.errors import BadValue
-from mesh.limits import MAX_PEERS, NEVER, RequestId, Shards, Step
+from mesh.limits import MAX_PEERS, NEVER, Rank, RequestId, Shards, Step
 from mesh.ops import Op, rate_from_bits
 from mesh.schema import Range, added, plain
 
-#: In a roster, the place of an evicted rank.
+#: In a roster, the place of a rank that has gone, or has yet to be admitted.
 VACANT = 0
 
 
@@ -32,6 +32,10 @@ class Entry:
     paused: bool = False
     #: Whether the group chose the step of an OP_SET_LR, as the earliest that it could.
     is_immediate: bool = added(False)
+    #: The rank that it sets aside for a newcomer, whom a later entry admits.
+    joiner: Rank | None = added(None)
+    #: The identity of a member that leaves. It proposes nothing after this, and the next entry drops it.
+    leaver: int = added(VACANT)
 
     def __post_init__(self) -> None:
         if self.op is Op.TASK:
@@ -67,6 +71,8 @@ class ControlLog:
         self.roster: tuple[int, ...] = ()
         #: A rate for an earlier step than this would be overridden by an older one that was meant for "now".
         self.rate_floor = 0
+        #: The identities that have left, or are about to be dropped for that.
+        self.leavers: set[int] = set()
         self._lengths = {0: 0}
         self._requests: dict[str, int] = {}
         self._identities: set[int] = set()
@@ -101,6 +107,8 @@ class ControlLog:
         self._lengths[self.tag] = len(self)
         self.roster = entry.roster
         self._identities.update(entry.roster)
+        if entry.leaver:
+            self.leavers.add(entry.leaver)
         if entry.op is Op.INIT:
             self.run = len(self)
             self._rate_steps, self._rates, self.rate_floor = [], [], 0
@@ -116,6 +124,20 @@ class ControlLog:
 
     def has_admitted(self, identity: int) -> bool:
         return identity in self._identities
+
+    def free_rank(self) -> int | None:
+        """A new one while any is left, and then the one that has been vacant for longest."""
+        if len(self.roster) < MAX_PEERS:
+            return len(self.roster)
+        vacant = [rank for rank, identity in enumerate(self.roster) if identity == VACANT]
+        for entry in reversed(self.entries):
+            idle = [
+                rank for rank in vacant if rank != entry.joiner and not any(entry.roster[rank : rank + 1])
+            ]
+            if not idle:
+                break
+            vacant = idle
+        return min(vacant, default=None)
 
     def conflicts(self, length: int, tag: int) -> bool:
         """Whether another log is known not to start as this one does."""

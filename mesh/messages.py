@@ -1,10 +1,20 @@
 """Everything that peers and clients say to each other."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Annotated, Any
 
-from mesh.limits import CHUNK_BYTES, MAX_LOG_TAIL, MAX_PEERS, REMEMBERED_MOVES, Rank, RequestId, Step
+from mesh.limits import (
+    CHUNK_BYTES,
+    MAX_LOG_TAIL,
+    MAX_PEERS,
+    REMEMBERED_MOVES,
+    TICKET_BYTES,
+    Endpoint,
+    Rank,
+    RequestId,
+    Step,
+)
 from mesh.log import Entry
 from mesh.schema import Range, added
 from mesh.snapshot import StepRange
@@ -12,6 +22,7 @@ from mesh.tree import Span
 
 Digest = Annotated[bytes, Range(0, 32)]
 Sentence = Annotated[str, Range(0, 2000)]
+Seconds = Annotated[float, Range(0, 1e9)]
 
 
 class Phase(StrEnum):
@@ -24,9 +35,11 @@ class Phase(StrEnum):
     FINISHED = "finished"
     COPYING = "copying"
     CATCHING_UP = "catching-up"
+    STANDBY = "standby"
     REPLAYING = "replaying"
     HALTED = "halted"
     EVICTED = "evicted"
+    LEFT = "left"
 
 
 @dataclass(frozen=True)
@@ -93,6 +106,57 @@ class Finding:
     has_record: bool = False
 
 
+@dataclass(frozen=True, order=True)
+class Address:
+    """Where a rank has said that it listens. The number rises at each move, and the highest wins."""
+
+    rank: Rank
+    number: Step
+    endpoint: Endpoint
+
+
+@dataclass(frozen=True)
+class Pace:
+    """A peer's measured speed. It is declared anew only after a marked change."""
+
+    shard_s: Seconds
+    #: For each step: the time to apply it, and to trade gradients if every peer had one subtree.
+    update_s: Seconds = 0.0
+    exchange_s: Seconds = 0.0
+    #: Whether it was measured outside rounds, where a small model is far quicker.
+    is_alone: bool = False
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What a member says of its part in the rounds. Peers that have heard the same derive the same split."""
+
+    #: Whether it stays out of them, so that nobody waits for it.
+    is_spare: bool = False
+    is_leaving: bool = False
+    pace: Pace | None = None
+    #: The rank whose base it copies, and the earliest step of a base that it waits for.
+    donor: Rank | None = None
+    wants_base: Step | None = None
+    #: Whether the donor is to pass on each round's total.
+    follows: bool = False
+
+
+class Linking(StrEnum):
+    DOWN = "down"
+    CONNECTING = "connecting"
+    UP = "up"
+
+
+@dataclass(frozen=True)
+class Connection:
+    """A peer's latest connection between devices."""
+
+    state: Linking = Linking.DOWN
+    ticket: Annotated[bytes, Range(0, TICKET_BYTES)] = b""
+    ranks: Annotated[tuple[Rank, ...], Range(0, MAX_PEERS)] = ()
+
+
 @dataclass(slots=True, kw_only=True)
 class Progress:
     """Where a peer's training stands."""
@@ -118,6 +182,10 @@ class Progress:
     activity: Sentence = ""
     is_stuck: bool = False
     fault: Sentence = ""
+    #: The number of its next round.
+    serial: int = added(0)
+    #: None without a carrier.
+    connection: Connection | None = added(None)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -155,6 +223,14 @@ class Heartbeat:
     #: Why the sender cannot store its hard state, if so.
     trouble: Sentence
     progress: Progress
+    standing: Standing = added(Standing())
+    #: A bit for each rank that the sender has lately heard from.
+    hearing: int = added(0)
+    #: Whether its own log has admitted it.
+    is_admitted: bool = added(False)
+    #: A hash of the addresses that the sender knows; and those, if the receiver's hash differs.
+    addresses_tag: int = added(0)
+    addresses: Annotated[tuple[Address, ...], Range(0, MAX_PEERS)] = added(())
 
 
 @dataclass(slots=True)
@@ -177,14 +253,35 @@ class Gradients:
     is_shared: bool = False
     #: Whether the state with that digest has unaudited steps before its base.
     is_marked: bool = False
+    #: Whether the sender would have later rounds carried between devices.
+    is_connected: bool = False
+    #: For a piece, a hash of the assignment. Without one, it names a round of a connection between devices,
+    #: which carries the payload.
+    layout: int = 0
 
-    def slice(self, node: Span, piece: int, payload: memoryview) -> "Gradients":
-        return replace(self, span=node, payload=payload, piece=piece)
+    @property
+    def is_carried(self) -> bool:
+        return self.piece is None and bool(self.layout)
+
+
+@dataclass(slots=True)
+class Total:
+    """The sum of all shards in one round, for a peer that follows the others to catch up with them."""
+
+    serial: int
+    step: int
+    tag: int
+    epoch: int
+    #: The ranks whose gradients have gone into it, or into the state that it came from since the base.
+    sources: frozenset[int]
+    payload: bytes | memoryview
 
 
 @dataclass(frozen=True)
 class WantGradients:
     step: Step
+    #: Whether only the header is wanted, since a carrier brings the payload.
+    is_carried: bool = added(False)
 
 
 @dataclass(frozen=True)
@@ -195,6 +292,8 @@ class WantState:
     offset: int = 0
     #: If the base is no later than this step, the receiver's unaudited state is wanted instead.
     after: Step | None = None
+    #: How many bytes to send, if more than one chunk.
+    length: int = added(0)
 
 
 @dataclass(frozen=True)
@@ -227,6 +326,11 @@ class Hello:
     page: int = 0
     #: The version that the sender speaks with other peers.
     protocol: int = 1
+    #: Where it listens, and whether the others are to dial that in place of any address that they were given.
+    address: Endpoint = added("")
+    has_moved: bool = added(False)
+    #: Its control log's, if it has one.
+    group: int = added(0)
 
 
 @dataclass(frozen=True)
@@ -253,5 +357,5 @@ class Reply:
     final: bool = True
 
 
-PeerMessage = Heartbeat | Gradients | WantGradients | WantState | Chunk
+PeerMessage = Heartbeat | Gradients | Total | WantGradients | WantState | Chunk
 Message = PeerMessage | Hello | Rejection | Request | Reply

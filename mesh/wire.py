@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import msgpack
 
 from mesh.errors import BadMessage, BadValue, WrongVersion
+from mesh.limits import MAX_PEERS
 from mesh.messages import (
     Chunk,
     Gradients,
@@ -15,6 +16,7 @@ from mesh.messages import (
     Rejection,
     Reply,
     Request,
+    Total,
     WantGradients,
     WantState,
 )
@@ -23,7 +25,7 @@ from mesh.schema import parse, plain
 T = TypeVar("T")
 Frame = bytes | memoryview
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 GRADIENTS_HEADER_BYTES = 64
 
 _MAGIC = b"LM"
@@ -38,16 +40,19 @@ _KINDS: dict[int, type[Message]] = {
     8: Reply,
 }
 # A frame has the version in which its kind last changed, so that an older client can read what it is sent.
-_CHANGED_IN_2 = Heartbeat, WantState, Chunk, Hello
-_PREFIXES = {kind: _MAGIC + bytes([1 + (kind in _CHANGED_IN_2), code]) for code, kind in _KINDS.items()}
-_GRADIENTS_PREFIX = _MAGIC + bytes([1, 0])
-_GRADIENTS = struct.Struct("<4sIQQHHHH32s")
+_VERSIONS: dict[type[Message], int] = {Chunk: 2, Heartbeat: 3, WantGradients: 3, WantState: 3, Hello: 3}
+_PREFIXES = {kind: _MAGIC + bytes([_VERSIONS.get(kind, 1), code]) for code, kind in _KINDS.items()}
+_GRADIENTS_PREFIX, _LAID_OUT_PREFIX, _TOTAL_PREFIX = (_MAGIC + bytes(end) for end in ((1, 0), (3, 0), (3, 9)))
+_GRADIENTS, _LAYOUT = struct.Struct("<4sIQQHHHH32s"), struct.Struct("<Q")
+_TOTAL = struct.Struct("<4sIQQQQ24x")
 _MAX_ITEMS = 1 << 16
 
 
 def encode(message: Message) -> Frame:
     if type(message) is Gradients:
         return gradients_header(message) + message.payload
+    if type(message) is Total:
+        return total_header(message) + message.payload
     # A reply may hold a model's weights, so the packer's buffer is copied only once.
     packer = msgpack.Packer(autoreset=False)
     packer.pack(plain(message))
@@ -61,10 +66,11 @@ def gradients_header(gradients: Gradients) -> bytes:
         | bool(gradients.digest) << 1
         | gradients.is_shared << 2
         | gradients.is_marked << 3
+        | gradients.is_connected << 4
     )
     piece = 0 if gradients.piece is None else gradients.piece + 1
-    return _GRADIENTS.pack(
-        _GRADIENTS_PREFIX,
+    header = _GRADIENTS.pack(
+        _LAID_OUT_PREFIX if gradients.layout else _GRADIENTS_PREFIX,
         gradients.epoch,
         gradients.step,
         gradients.tag,
@@ -73,18 +79,31 @@ def gradients_header(gradients: Gradients) -> bytes:
         piece,
         gradients.digest,
     )
+    return header + _LAYOUT.pack(gradients.layout) if gradients.layout else header
+
+
+def total_header(total: Total) -> bytes:
+    mask = sum(1 << rank for rank in total.sources)
+    return _TOTAL.pack(_TOTAL_PREFIX, total.epoch, total.serial, total.tag, total.step, mask)
 
 
 def decode(frame: Frame, payload: Frame = b"") -> Message:
     """Read a frame, or raise BadMessage. The payload of gradients stays in its frame's memory."""
     if len(frame) >= GRADIENTS_HEADER_BYTES:
         prefix, epoch, step, tag, first, end, flags, piece, digest = _GRADIENTS.unpack_from(frame)
-        if prefix == _GRADIENTS_PREFIX:
+        start, layout = GRADIENTS_HEADER_BYTES, 0
+        if prefix == _LAID_OUT_PREFIX and len(frame) >= start + _LAYOUT.size:
+            start, (layout,) = start + _LAYOUT.size, _LAYOUT.unpack_from(frame, start)
+        if prefix == _GRADIENTS_PREFIX or layout:
             return Gradients(
                 *(step, tag, epoch, (first, end), flags & 1 > 0, digest if flags & 2 else b""),
-                *(payload or frame[GRADIENTS_HEADER_BYTES:], piece - 1 if piece else None, flags & 4 > 0),
-                flags & 8 > 0,
+                *(payload or frame[start:], piece - 1 if piece else None, flags & 4 > 0),
+                *(flags & 8 > 0, flags & 16 > 0, layout),
             )
+        if prefix == _TOTAL_PREFIX:
+            _, epoch, serial, tag, step, mask = _TOTAL.unpack_from(frame)
+            sources = frozenset(rank for rank in range(MAX_PEERS) if mask >> rank & 1)
+            return Total(serial, step, tag, epoch, sources, payload or frame[start:])
     if len(frame) < 4 or frame[:2] != _MAGIC:
         raise BadMessage("malformed message: it does not start as a lockstep-mesh frame")
     if not 1 <= frame[2] <= PROTOCOL_VERSION:

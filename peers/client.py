@@ -37,6 +37,8 @@ class Client:
     A call raises Refused if the peer declines it, and Unreachable after `timeout` seconds of silence.
     """
 
+    _roles: tuple[Role, ...] = Role.OPERATOR, Role.PEER, Role.MONITOR
+
     def __init__(
         self, endpoint: str, *, keys: str | os.PathLike[str] | None = None, timeout: float = 5.0
     ) -> None:
@@ -83,6 +85,10 @@ class Client:
     def evict(self, *ranks: int) -> None:
         """Remove members for good."""
         self._call("evict", ranks=ranks)
+
+    def leave(self) -> int:
+        """Have this peer hand its shards over, stop being a member, and exit. Returns its rank."""
+        return int(self._call("leave")["rank"])
 
     def status(self, *, digest: bool = True, losses: bool = False) -> dict[str, Any]:
         """What `mesh status --json` prints. `losses` adds those of the last 256 steps."""
@@ -152,7 +158,7 @@ class Client:
         with socket, socket.get_monitor_socket() as events:
             socket.linger = events.linger = 0
             if self._keys:
-                self._keys.dial(socket, (Role.OPERATOR, Role.PEER, Role.MONITOR))
+                self._keys.dial(socket, self._roles)
             try:
                 return self._exchange(socket, events, request, frame)
             except zmq.ZMQError as error:
@@ -254,6 +260,7 @@ class AsyncClient:
     resume = _in_thread(Client.resume)
     stop = _in_thread(Client.stop)
     evict = _in_thread(Client.evict)
+    leave = _in_thread(Client.leave)
     status = _in_thread(Client.status)
     dump = _in_thread(Client.dump)
     evaluate = _in_thread(Client.evaluate)

@@ -5,6 +5,8 @@ from typing import Any
 
 from mesh.views.spec.fingerprint import CORRECTED_KEY, LATER_KEYS, SCRIPT_FILE
 
+FOUNDERS_KEY = "the number of peers"
+
 
 def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
     """The first field that differs, in words; empty if none does."""

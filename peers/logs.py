@@ -16,10 +16,10 @@ _relayed, _relaying = set[str](), threading.Lock()
 class _Lines(logging.Handler):
     def __init__(self, as_json: bool, rank: int | None) -> None:
         super().__init__()
-        self._as_json, self._rank = as_json, rank
+        self._as_json, self.rank = as_json, rank
 
     def emit(self, record: logging.LogRecord) -> None:
-        message, rank = record.getMessage(), getattr(record, "rank", self._rank)
+        message, rank = record.getMessage(), getattr(record, "rank", self.rank)
         time = datetime.fromtimestamp(record.created).astimezone()
         if self._as_json:
             fields = {"time": time.isoformat(timespec="milliseconds"), "level": record.levelname.lower()}
@@ -43,6 +43,13 @@ def configure(
     report.LOGGER.setLevel(logging.INFO if describes_data else logging.WARNING)
     _log.handlers, _log.propagate = [_Lines(as_json, rank)], False
     _log.setLevel(logging.WARNING if quiet else logging.INFO)
+
+
+def name_rank(rank: int) -> None:
+    """A peer that joins learns its rank late."""
+    for handler in _log.handlers:
+        if isinstance(handler, _Lines):
+            handler.rank = rank
 
 
 def parse_line(line: str) -> tuple[str, bool]:

@@ -92,6 +92,11 @@ class CallerProgram(ABC):
     def step(self) -> int:
         return self._step
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether the present step has no partners."""
+        return self._is_alone
+
     def next_step(self) -> int:
         """End the present step, and wait for another. Its number jumps after a resume, and may go back."""
         if self.is_in_step and not self.is_void:

@@ -53,6 +53,9 @@ class CommStream(Protocol):
     def hold_compute(self) -> None:
         """The other way round."""
 
+    def finish_compute(self) -> None:
+        """Have the host wait for the compute stream."""
+
     def is_idle(self) -> bool: ...
 
     def empty(self, floats: int) -> Tensor: ...

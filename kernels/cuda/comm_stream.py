@@ -58,6 +58,9 @@ class NcclStream:
     def hold_compute(self) -> None:
         self._order(self._stream, self._compute_stream())
 
+    def finish_compute(self) -> None:
+        self._call(driver.cuStreamSynchronize, self._compute_stream())
+
     def is_idle(self) -> bool:
         with eager.current(self._context):
             (status,) = driver.cuStreamQuery(self._stream)

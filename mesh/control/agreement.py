@@ -4,6 +4,7 @@ The peer that received a request proposes it for the log's next place, with a ro
 once everyone on that roster has promised it, and only its origin may commit or withdraw it. A peer
 promises one proposal at a time, so no place is filled twice. The exception is a proposal whose roster
 lacks an earlier one's origin: that origin is gone for good, and from then on is not listened to.
+A member that leaves first commits an entry that says so, and is then dropped like one that is evicted.
 docs/protocol.md has the invariants.
 """
 
@@ -13,10 +14,12 @@ from dataclasses import dataclass, field, replace
 from mesh.control.contacts import Contacts
 from mesh.control.context import Context
 from mesh.errors import name_ranks
-from mesh.limits import MAX_STEP, NEVER
+from mesh.limits import MAX_PEERS, MAX_STEP, NEVER
 from mesh.log import VACANT, Entry
 from mesh.messages import Heartbeat, Proposal, Reply
 from mesh.ops import Op
+
+LAST_MEMBER = "rank {rank} is the last member that stays, so it cannot leave; `mesh stop` ends the group"
 
 
 @dataclass
@@ -50,6 +53,9 @@ class Agreement:
     @property
     def has_request(self) -> bool:
         return any(self._log.index_of(request) is None for request in self._pending)
+
+    def is_pending(self, request: str) -> bool:
+        return request in self._pending
 
     def submit(self, entry: Entry, now_s: float, pinned: bool, evict: Collection[int]) -> None:
         deadline_s = now_s + self._settings.timeout_s
@@ -85,10 +91,12 @@ class Agreement:
             or hard_state.promises
             or any(b.promises for b in live.values())
             or self._has_newcomer(live)
+            or not self._log.leavers.isdisjoint(self._log.roster)
         ):
             return
         self._decide(live, now_s)
-        self._promise(live, frontier)
+        if not self._may_be_outdated(live, now_s):
+            self._promise(live, frontier)
         self._answer(live, frontier, now_s)
         self._propose(live, frontier, at_rest, now_s)
 
@@ -97,6 +105,21 @@ class Agreement:
         return self._storage.hard_state.identity not in roster or any(
             b.identity not in roster for b in live.values()
         )
+
+    def _may_be_outdated(self, live: dict[int, Heartbeat], now_s: float) -> bool:
+        """Folders from backups could admit each other, while the group lives on in peers that joined later.
+
+        Those would call, so one that is not admitted first listens, unless a member vouches for its log.
+        """
+        log, contacts = self._log, self._contacts
+        if not log.run or contacts.is_admitted(self._rank):
+            return False
+        if any(
+            b.is_admitted and b.length > len(log) and not log.has_admitted(b.identity) for b in live.values()
+        ):
+            return True
+        is_early = now_s < contacts.started_s + self._settings.timeout_s / 4
+        return is_early and not any(map(contacts.is_admitted, live))
 
     def _is_wanted(self, live: dict[int, Heartbeat]) -> bool:
         """Whether a client's op waits somewhere. It admits newcomers too, so a mere admission gives way."""
@@ -117,7 +140,7 @@ class Agreement:
 
     def _present(self, roster: tuple[int, ...], live: dict[int, Heartbeat]) -> bool:
         """Whether we hear exactly the roster's folders. Once so, no earlier one of theirs can speak."""
-        return roster[self._rank] == self._storage.hard_state.identity and all(
+        return _identity_at(roster, self._rank) == self._storage.hard_state.identity and all(
             rank in live and live[rank].identity == roster[rank] for rank in self._others(roster)
         )
 
@@ -166,27 +189,53 @@ class Agreement:
                 self._storage.keep(promises=(*self._storage.hard_state.promises, proposal))
 
     def _drops(self, entry: Entry, rank: int, identity: int) -> bool:
-        return entry.roster[rank] == VACANT or (identity in self._log.roster and identity not in entry.roster)
+        is_replaced = identity in self._log.roster and identity not in entry.roster
+        return _identity_at(entry.roster, rank) == VACANT or is_replaced
 
     def _roster(self, pending: _Pending, live: dict[int, Heartbeat]) -> tuple[int, ...] | None:
         """The members as we hear them now, with any newcomer; None while one is away or knows more."""
-        length = len(self._log)
-        identities = {rank: b.identity for rank, b in live.items() if b.hears and b.length <= length}
+        log, length = self._log, len(self._log)
+        identities = {
+            rank: heartbeat.identity
+            for rank, heartbeat in live.items()
+            if heartbeat.hears and heartbeat.length <= length and heartbeat.identity not in log.leavers
+        }
         identities[self._rank] = self._storage.hard_state.identity
-        if any(rank not in identities and rank not in pending.evict for rank in self._storage.members):
+        if any(rank not in identities for rank in self._staying(pending)):
             return None
-        ranks = range(self._settings.peers)
-        return tuple(VACANT if rank in pending.evict else identities.get(rank, VACANT) for rank in ranks)
+        # A newcomer that does not reach all the others could never promise, and would hold every op up.
+        chosen = {rank for rank in self._storage.members if rank in identities and rank not in pending.evict}
+        for rank in sorted(identities.keys() - {*self._storage.members, *pending.evict}):
+            if all(_hear_each_other(live, rank, other) for other in chosen - {self._rank}):
+                chosen.add(rank)
+        ranks = range(len(log.roster) or self._settings.peers)
+        return tuple(identities[rank] if rank in chosen else VACANT for rank in ranks)
+
+    def _staying(self, pending: _Pending) -> list[int]:
+        """The other members, but for those that the request evicts and those that leave."""
+        log, gone = self._log, {self._rank, *pending.evict}
+        members = (rank for rank in self._storage.members if rank not in gone)
+        return [rank for rank in members if _identity_at(log.roster, rank) not in log.leavers]
+
+    def _obstacle(self, pending: _Pending) -> str:
+        """Why the request cannot be proposed, however long it waits."""
+        if self._storage.hard_state.identity in self._log.leavers:
+            return f"rank {self._rank} is leaving; send this to a member that stays"
+        if pending.entry.leaver and not self._staying(pending):
+            return LAST_MEMBER.format(rank=self._rank)
+        if pending.entry.joiner is not None and self._log.free_rank() is None:
+            return f"the group has {MAX_PEERS} members, which is the limit"
+        return ""
 
     def _propose(self, live: dict[int, Heartbeat], frontier: int, at_rest: bool, now_s: float) -> None:
         log = self._log
-        if self._own() or self._rank not in self._storage.members:
+        if self._own() or self._rank not in self._storage.members or self._may_be_outdated(live, now_s):
             return
         # With nothing asked, a roster entry admits whoever came back with a new folder.
         undecided = [pending for request, pending in self._pending.items() if log.index_of(request) is None]
         for pending in [*undecided, _Pending(Entry(Op.ROSTER), now_s)]:
             roster = self._roster(pending, live)
-            if roster is None or not self._free_for(roster):
+            if roster is None or not self._free_for(roster) or self._obstacle(pending):
                 continue
             if not pending.entry.request and (not log.run or roster == log.roster or self._is_wanted(live)):
                 continue
@@ -197,6 +246,10 @@ class Agreement:
             is_immediate = pending.entry.op is Op.SET_LR and not pending.pinned
             serial = self._storage.hard_state.serial + 1
             entry = replace(pending.entry, step=step, roster=roster, is_immediate=is_immediate)
+            if entry.leaver:
+                entry = replace(entry, leaver=self._storage.hard_state.identity)
+            if entry.joiner is not None and (rank := log.free_rank()) is not None:
+                entry = replace(entry, joiner=rank, roster=(*roster[:rank], VACANT, *roster[rank + 1 :]))
             proposal = Proposal(self._rank, serial, entry)
             if self._storage.keep(serial=serial, promises=(*self._storage.hard_state.promises, proposal)):
                 self._expires_s = now_s + self._settings.timeout_s
@@ -229,7 +282,8 @@ class Agreement:
             or heartbeat.tag != self._log.tags[heartbeat.length]
         ] + [self._rank] * (self._storage.stored <= index)
         if not unconfirmed:
-            return Reply(entry.request, {"value": 0, "step": entry.step})
+            rank = {} if entry.joiner is None else {"rank": entry.joiner}
+            return Reply(entry.request, {"value": 0, "step": entry.step, **rank})
         if now_s < pending.deadline_s + self._settings.timeout_s:
             return None
         error = f"the op committed for step {entry.step}, but {name_ranks(unconfirmed)} did not confirm it"
@@ -241,6 +295,8 @@ class Agreement:
     ) -> Reply | None:
         request, own = pending.entry.request, self._own()
         proposed = own is not None and own.entry.request == request
+        if not proposed and (obstacle := self._obstacle(pending)):
+            return Reply(request, error=obstacle)
         if pending.pinned and not proposed:
             step, reached = pending.entry.step, self._group_frontier(live, frontier)
             if step < (earliest := max(reached, self._log.rate_floor)):
@@ -250,7 +306,7 @@ class Agreement:
             rank for rank, identity in pending.evict.items() if self._log.roster[rank] != identity
         ]:
             return Reply(request, error=f"{name_ranks(changed)} was evicted or replaced in the meantime")
-        others = [rank for rank in self._storage.members if rank != self._rank and rank not in pending.evict]
+        others = self._staying(pending)
         if not self._log.run and any(self._contacts.is_loading(rank, now_s) for rank in others):
             pending.deadline_s = now_s + self._settings.timeout_s
         if now_s < pending.deadline_s:
@@ -263,5 +319,15 @@ class Agreement:
             for rank in others
             if rank in live and live[rank].length > len(self._log) and self._storage.hard_state.promises
         ]
+        if self._rank not in self._storage.members:
+            causes.insert(0, f"rank {self._rank} has yet to be admitted, so send this to a member")
         cause = self._storage.trouble or "; ".join(causes) or "not all of them did in time"
         return Reply(request, error=f"the op was refused, because every member must record it: {cause}")
+
+
+def _hear_each_other(live: dict[int, Heartbeat], one: int, other: int) -> bool:
+    return bool(live[one].hearing >> other & live[other].hearing >> one & 1)
+
+
+def _identity_at(roster: tuple[int, ...], rank: int) -> int:
+    return roster[rank] if rank < len(roster) else VACANT

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from mesh.control.context import Context
 from mesh.log import ControlLog
-from mesh.messages import Heartbeat, Phase, Progress
+from mesh.messages import Heartbeat, Phase, Progress, Standing
 
+HAS_LEFT = "has left"
 BEHIND = frozenset({Phase.COPYING, Phase.CATCHING_UP})
 _TAKING_PART = BEHIND | {Phase.RUNNING, Phase.WAITING, Phase.PAUSED, Phase.FINISHED}
 
@@ -22,6 +24,10 @@ class Contact:
     loading_s: float = -math.inf
     #: Why its heartbeats are not believed, if so.
     objection: str = ""
+    #: When the latest came, believed or not.
+    spoke_s: float = -math.inf
+    #: As it was last believed. It outlasts a silence, and the process.
+    standing: Standing = field(default_factory=Standing)
 
 
 class Contacts:
@@ -32,18 +38,41 @@ class Contacts:
         self.started_s = math.inf
         self._timeout_s = self._settings.timeout_s
         self._silence_s = self._timeout_s / 2
-        self.all = {rank: Contact() for rank in range(self._settings.peers) if rank != self._rank}
+        self.all: dict[int, Contact] = {}
+        self.own = Standing(is_spare=self._storage.hard_state.is_spare)
+        self.meet(*range(self._settings.peers), *self._storage.members)
+
+    def meet(self, *ranks: int) -> None:
+        for rank in ranks:
+            if rank not in self.all and rank != self._rank:
+                self.all[rank] = Contact()
 
     def connect(self, rank: int) -> None:
         """A new process speaks for `rank`."""
-        self.all[rank] = Contact(loading_s=self.all[rank].loading_s)
+        earlier = self.all.get(rank, Contact())
+        self.all[rank] = Contact(loading_s=earlier.loading_s, standing=earlier.standing)
         self._outbox.news = True
+
+    def declare(self, **changes: Any) -> None:
+        """Change our own standing."""
+        if any(getattr(self.own, name) != value for name, value in changes.items()):
+            self.own, self._outbox.news = replace(self.own, **changes), True
+            if self.own.is_spare != self._storage.hard_state.is_spare:
+                self._storage.believe(is_spare=self.own.is_spare)
+
+    def standing(self, rank: int) -> Standing:
+        return self.own if rank == self._rank else self.all[rank].standing
+
+    def is_spare(self, rank: int) -> bool:
+        log = self._storage.log
+        return self.standing(rank).is_spare or not log.leavers.isdisjoint(log.roster[rank : rank + 1])
 
     def believe(self, rank: int, now_s: float) -> None:
         """Take the rank's latest heartbeat as a sign of life."""
         contact = self.all[rank]
         assert contact.heartbeat
         progress, contact.heard_s = contact.heartbeat.progress, now_s
+        contact.standing = contact.heartbeat.standing
         if (progress.activity or progress.phase in BEHIND) and not progress.is_stuck:
             contact.working_s = now_s
 
@@ -116,6 +145,13 @@ class Contacts:
             and not contact.objection
             and contact.heartbeat.identity in self._storage.log.roster
         )
+
+    def objections(self, now_s: float) -> list[str]:
+        """To the peers that still speak, but for any that has left in good order."""
+        recent = (rank for rank, c in self.all.items() if now_s - c.spoke_s < self._timeout_s)
+        return [
+            self.describe(rank, now_s) for rank in recent if self.all[rank].objection not in ("", HAS_LEFT)
+        ]
 
     def fault_with(self, words: str) -> str:
         """A believed peer's fault that has these words, even if the peer has left since."""

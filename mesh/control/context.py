@@ -10,6 +10,7 @@ from mesh.control.storage import StableStorage
 @dataclass(frozen=True)
 class Settings:
     rank: int
+    #: How many ranks the group began with. Those that have joined since have higher ones.
     peers: int
     timeout_s: float = 5.0
     cover: bool = False
@@ -18,8 +19,14 @@ class Settings:
     #: The share of rounds in which other peers' gradients are recomputed.
     recheck: float = 0.0
     shares_memory: bool = False
+    uses_nccl: bool = False
     #: The wall clock's lead on the time that the state machine is given.
     clock_offset_s: float = 0.0
+    #: Whether it declares its speed, and so may get more shards than others, or fewer.
+    balances: bool = True
+    #: Where it listens, and whether it was not at that address when the others last learnt it.
+    address: str = ""
+    has_moved: bool = False
 
 
 class Context(NamedTuple):

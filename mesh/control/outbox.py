@@ -21,7 +21,7 @@ class Port(Protocol):
 
 class Outbox:
     def __init__(self, port: Port) -> None:
-        self.send, self.buffer = port.send, port.buffer
+        self.send, self.buffer, self.backlog = port.send, port.buffer, port.backlog
         self.replies: list[Reply] = []
         #: Lines for the log. Events are routine, and warnings tell of faults and their repair.
         self.events: list[str] = []

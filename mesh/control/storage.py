@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from mesh.control.outbox import Outbox
 from mesh.errors import StorageError
 from mesh.log import VACANT, ControlLog, Entry
-from mesh.messages import PausePoint, Proposal
+from mesh.messages import Address, PausePoint, Proposal
 from mesh.schema import added
 from mesh.snapshot import Content, Snapshot
 
@@ -25,6 +25,10 @@ class HardState:
     gate: PausePoint = field(default_factory=PausePoint)
     #: How often it has been stored. A number that goes back shows a folder from a backup.
     writes: int = added(0)
+    #: Whether the peer stays out of the rounds.
+    is_spare: bool = added(False)
+    #: Of the ranks that have joined or moved, by rank.
+    addresses: tuple[Address, ...] = added(())
 
 
 def new_identity(rng: random.Random) -> int:
@@ -93,4 +97,4 @@ class StableStorage:
 
     def _members(self) -> list[int]:
         roster = self.log.roster
-        return [rank for rank in range(self._peers) if not roster or roster[rank] != VACANT]
+        return [rank for rank, who in enumerate(roster) if who != VACANT] or list(range(self._peers))

@@ -4,12 +4,15 @@ import random
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, TypeVar
 
+from mesh.carrier import Carrier
 from mesh.control.context import Context, Settings
 from mesh.control.outbox import Outbox, Port
 from mesh.control.storage import StableStorage, Store
+from mesh.core.departure import Departure
 from mesh.core.losses import Losses, LossFeed
 from mesh.core.parts import Parts
 from mesh.core.recovery import Recovery
+from mesh.core.standby import Standby
 from mesh.core.status import Status, describe
 from mesh.errors import OutOfStep, Refused, name_ranks
 from mesh.exchange.fused import FusedSteps
@@ -23,6 +26,7 @@ from mesh.messages import (
     Phase,
     Progress,
     Reply,
+    Total,
     WantGradients,
     WantState,
 )
@@ -34,6 +38,7 @@ from mesh.state.replica import HASHING
 T = TypeVar("T")
 
 _AT_REST = (Phase.PAUSED, Phase.FINISHED)
+_OUT_OF_ROUNDS = (Phase.COPYING, Phase.CATCHING_UP, Phase.STANDBY)
 
 
 class Output(NamedTuple):
@@ -65,14 +70,17 @@ class Lockstep:
         now_s: float,
         fused: FusedSteps | None = None,
         lock: Lock | None = None,
+        carrier: Carrier | None = None,
     ) -> None:
         """The caller holds `lock`, which is released during each long call."""
         self._port, self._outbox = port, Outbox(port)
         context = Context(settings, StableStorage(store, settings.peers, self._outbox), self._outbox)
-        self._parts = parts = Parts(context, program, Activity(settings.timeout_s, lock), fused, rng, now_s)
+        activity = Activity(settings.timeout_s, lock)
+        self._parts = parts = Parts(context, program, activity, fused, carrier, rng, now_s)
         self._log, self._replica, self._auditor = parts.log, parts.replica, parts.auditor
         self._rounds = parts.rounds
         self._recovery, self._feed = Recovery(parts), LossFeed(parts.replica)
+        self._standby, self._departure = Standby(parts), Departure(parts)
         self._losses: list[Losses] = []
         # The step at which to rest, and the one up to which we may go now.
         self._limit = self._reach = 0
@@ -85,7 +93,7 @@ class Lockstep:
     def phase(self) -> Phase:
         parts, replica = self._parts, self._replica
         if parts.heartbeats.evicted:
-            return Phase.EVICTED
+            return Phase.LEFT if parts.heartbeats.is_leaver else Phase.EVICTED
         if self._recovery.run != self._log.run:
             return Phase.STARTING
         if not replica.run:
@@ -104,6 +112,8 @@ class Lockstep:
             return Phase.PAUSED
         if replica.step >= self._reach:
             return Phase.HOLDING
+        if parts.contacts.own.is_spare:
+            return Phase.CATCHING_UP if parts.contacts.own.follows else Phase.STANDBY
         if replica.page.pending:
             is_paused = parts.run_control.pause_at is not None and not parts.run_control.in_task
             return Phase.PAUSED if is_paused else Phase.WAITING
@@ -124,6 +134,11 @@ class Lockstep:
     def awaited(self) -> Sequence[int] | None:
         """While the open round waits, the ranks of which a message may complete it."""
         return self._rounds.assignment.partners if self._rounds.missing else None
+
+    @property
+    def awaits_carrier(self) -> bool:
+        """Whether the open round may be completed without any message."""
+        return bool(self._rounds.missing and self._rounds.carried and self._rounds.carried.is_under_way)
 
     @property
     def has_news(self) -> bool:
@@ -152,13 +167,20 @@ class Lockstep:
         """A new process speaks for `rank`."""
         self._parts.contacts.connect(rank)
         self._recovery.connect(rank)
+        if self._rounds.carried:
+            self._rounds.carried.note_restart(rank)
+
+    def relocate(self, rank: int, endpoint: str) -> None:
+        """A process that is not where we dial its rank has said where it is."""
+        self._parts.heartbeats.book.relocate(rank, endpoint)
 
     def note_loading(self, rank: int, now_s: float) -> None:
         """The process at `rank` is there, and still loads its job."""
+        self._parts.contacts.meet(rank)
         self._parts.contacts.all[rank].loading_s = now_s
 
     def receive(self, rank: int, message: PeerMessage, now_s: float) -> None:
-        """Take a message, or raise BadMessage. After anything but gradients, `tick` before `work`."""
+        """Take a message, or raise BadMessage. After any but Gradients or a Total, `tick` before `work`."""
         parts = self._parts
         if type(message) is Heartbeat:
             if parts.heartbeats.hear(rank, message, now_s) and message.tag == self._log.tag:
@@ -167,12 +189,15 @@ class Lockstep:
             return
         elif type(message) is Gradients:
             self._rounds.take(rank, message)
+        elif type(message) is Total:
+            parts.follower.take(rank, message)
         elif type(message) is WantGradients:
             self._rounds.serve(rank, message)
         elif type(message) is WantState:
             parts.transfer.serve(rank, message, now_s)
         elif type(message) is Chunk and (snapshot := parts.transfer.take(rank, message, now_s)):
             self._recovery.adopt_copy(rank, snapshot, now_s)
+            self._standby.note_copy(now_s)
 
     # What comes from clients. A request's reply comes through `drain`, under the request's id.
 
@@ -184,10 +209,14 @@ class Lockstep:
         for rank in evict:
             if rank == parts.settings.rank:
                 raise Refused(f"rank {rank} cannot evict itself; send this to a member that stays")
-            repeated = rank < parts.settings.peers and self._log.index_of(entry.request) is not None
+            repeated = rank < len(self._log.roster) and self._log.index_of(entry.request) is not None
             if rank not in parts.storage.members and not repeated:
                 raise Refused(f"rank {rank} is not a member")
         parts.agreement.submit(entry, now_s, pinned, evict)
+
+    def leave(self, request: str, now_s: float) -> None:
+        self.require_run(now_s)
+        self._departure.ask(request, now_s)
 
     def pause(self, request: str) -> None:
         self._parts.run_control.pause(request)
@@ -239,6 +268,7 @@ class Lockstep:
     def work(self, now_s: float) -> bool:
         """Compute a little. Return False if that takes a message or a tick."""
         replica = self._replica
+        self._rounds.meter.lap(now_s)
         if self._recovery.needs_tick:
             self.tick(now_s)
             return True
@@ -269,8 +299,15 @@ class Lockstep:
             recovery.listen(now_s)
         peers = parts.contacts.comparable(replica.log, recovery.epoch, now_s)
         is_active = replica.run and not (auditor.suspect or auditor.is_halted or parts.heartbeats.evicted)
+        if replica.run:
+            self._rounds.review(bool(is_active) and self.phase not in _OUT_OF_ROUNDS, now_s)
         if is_active:
             recovery.keep_up(peers, now_s)
+            parts.transfer.tend(now_s)
+        if is_active and not (auditor.suspect or replica.fault):
+            self._standby.poll(peers, now_s)
+            if parts.contacts.own.is_spare == (parts.settings.rank in self._rounds.assignment.spans):
+                self._rounds.review(False, now_s)
         # A stepwise program cannot rest inside a step, so one that has begun counts as taken.
         steps = (peer.frontier if replica.stepwise else peer.step for peer in peers.values())
         self._set_limits(max([(replica.step + 1) * replica.is_in_step, *steps]))
@@ -289,6 +326,8 @@ class Lockstep:
         """
         self._recovery.needs_tick = True
         self._parts.activity.observe(now_s)
+        if self._rounds.carried:
+            self._rounds.carried.watch(now_s)
         self._poll_control(now_s)
         if self._recovery.run == self._log.run:
             self._parts.run_control.attend(now_s)
@@ -320,11 +359,26 @@ class Lockstep:
         if auditor.suspect:
             auditor.replay()
             return True
+        own, follower = self._parts.contacts.own, self._parts.follower
+        if own.follows and follower.can_advance:
+            rounds.skip()
+            follower.advance()
+            recovery.needs_tick |= not follower.can_advance
+            return True
+        if own.is_spare:
+            return self._standby.probe(self._reach)
         if (target := self._parts.transfer.target) is not None:
             replica.run_alone(min(target, self._reach))
             recovery.needs_tick |= replica.step >= target
             return True
+        serial = replica.serial
         moved = rounds.work(self._reach, now_s)
+        if (
+            own.follows
+            and replica.serial > serial
+            and (rounds.is_counted_on or not rounds.assignment.partners)
+        ):
+            self._standby.note_round()
         if auditor.alarm.epoch != recovery.epoch:
             recovery.start_afresh()
         elif rounds.lost and not rounds.lost.isdisjoint(auditor.sources):
@@ -334,10 +388,11 @@ class Lockstep:
     def _poll_control(self, now_s: float) -> None:
         parts, backlog = self._parts, self._port.backlog()
         stuck_s = now_s - UNMEASURED_TIMEOUTS * parts.settings.timeout_s
-        self._outbox.is_sending = bool(backlog) and any(
+        self._outbox.is_sending = self.awaits_carrier or any(
             since_s > stuck_s and parts.contacts.takes_part(rank, now_s) for rank, since_s in backlog.items()
         )
-        parts.heartbeats.poll(now_s, self._frontier, self.phase in _AT_REST)
+        parts.heartbeats.poll(now_s, self._frontier, (phase := self.phase) in _AT_REST)
+        self._departure.poll(phase not in (*_AT_REST, Phase.WAITING, Phase.HOLDING, Phase.HALTED), now_s)
 
     def _set_limits(self, furthest: int) -> None:
         parts = self._parts
@@ -375,4 +430,6 @@ class Lockstep:
             activity=activity.name or "sending its gradients" * self._outbox.is_sending,
             is_stuck=activity.is_stuck,
             fault=replica.fault[:2000],
+            serial=replica.serial,
+            connection=self._rounds.carried.connection if self._rounds.carried else None,
         )

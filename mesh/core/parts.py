@@ -2,6 +2,7 @@
 
 import random
 
+from mesh.carrier import Carrier
 from mesh.control.agreement import Agreement
 from mesh.control.contacts import Contacts
 from mesh.control.context import Context
@@ -9,6 +10,7 @@ from mesh.control.heartbeats import Heartbeats
 from mesh.core.run_control import RunControl
 from mesh.exchange.fused import FusedSteps
 from mesh.exchange.rounds import Rounds
+from mesh.exchange.totals import Follower
 from mesh.log import ControlLog
 from mesh.program import Program
 from mesh.state.activity import Activity
@@ -27,6 +29,7 @@ class Parts:
         program: Program,
         activity: Activity,
         fused: FusedSteps | None,
+        carrier: Carrier | None,
         rng: random.Random,
         now_s: float,
     ) -> None:
@@ -40,5 +43,6 @@ class Parts:
         self.auditor = auditor = Auditor(context, contacts, replica)
         self.checkpointer = Checkpointer(context, replica, auditor, now_s)
         self.transfer = Transfer(context, contacts, replica, auditor)
-        self.rounds = Rounds(context, contacts, replica, auditor, fused, rng)
+        self.rounds = Rounds(context, contacts, replica, auditor, fused, carrier, rng)
+        self.follower = Follower(context, contacts, replica, auditor)
         self.run_control = RunControl(context, contacts, replica, self.rounds)

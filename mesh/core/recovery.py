@@ -66,12 +66,13 @@ class Recovery:
         if is_ours and replica.step < snapshot.step <= parts.agreement.hold:
             replica.load(snapshot)
             doubt = f", in which {snapshot.unaudited} are unaudited" if snapshot.unaudited else ""
-            self._outbox.warnings.append(f"copied the state of step {snapshot.step} from rank {rank}{doubt}")
+            lines = self._outbox.events if self._contacts.own.is_spare else self._outbox.warnings
+            lines.append(f"copied the state of step {snapshot.step} from rank {rank}{doubt}")
             given_up = self._auditor.base.step
             self._auditor.adopt(snapshot, now_s)
             discard_checkpoints(parts.storage.store, replica, given_up)
             parts.checkpointer.note_copy(now_s)
-            self.start_afresh()
+            self.start_afresh(keeps_totals=True)
 
     def listen(self, now_s: float) -> None:
         """Act on what the latest heartbeats say of alarms, and of who is back."""
@@ -82,7 +83,7 @@ class Recovery:
             auditor.hear(rank, heartbeat.progress, now_s)
             if auditor.alarm.epoch != self.epoch:
                 self.start_afresh()
-            if not self._contacts.takes_part(rank, now_s):
+            if self._contacts.is_spare(rank) or not self._contacts.takes_part(rank, now_s):
                 continue
             taking_part.add(rank)
             if rank in rounds.lost and self._needs_a_newer_base(heartbeat.progress, now_s):
@@ -114,6 +115,8 @@ class Recovery:
             auditor.sound(f"the run has ended for {name_ranks(early)}, and not for us", now_s)
             self.start_afresh()
             return
+        if self._contacts.is_spare(self._parts.settings.rank) or self._parts.follower.can_advance:
+            return
         was_computing = transfer.target is not None
         transfer.poll(peers, self._parts.agreement.hold, now_s)
         if was_computing != (transfer.target is not None):
@@ -140,11 +143,13 @@ class Recovery:
         gone = [rank for rank in auditor.sources if self._contacts.is_gone(rank, now_s)]
         self.needs_tick |= self._rounds.cover(gone)
 
-    def start_afresh(self) -> None:
+    def start_afresh(self, keeps_totals: bool = False) -> None:
         """The state did not reach its step through the last round, or an alarm has voided that round."""
         self.epoch, self._outbox.news, self.needs_tick = self._auditor.alarm.epoch, True, True
         self._parts.checkpointer.forget()
         self._parts.transfer.cancel()
+        if not keeps_totals:
+            self._parts.follower.clear()
         self._rounds.restart()
 
     def _are_all_live(self, partners: Sequence[int], now_s: float) -> bool:
@@ -162,6 +167,10 @@ def _describe(entry: Entry) -> str:
         return f"OP_INIT: a run of {entry.shards} shards begins at step {entry.step}"
     if entry.op is Op.SET_LR:
         return f"OP_SET_LR: the rate is {rate_from_bits(entry.rate_bits):.7g} from step {entry.step}"
+    if entry.joiner is not None:
+        return f"rank {entry.joiner} is set aside for a newcomer"
+    if entry.leaver in entry.roster and entry.leaver:
+        return f"rank {entry.roster.index(entry.leaver)} leaves"
     if entry.op is Op.ROSTER:
         return f"the members are now {[rank for rank, identity in enumerate(entry.roster) if identity]}"
     return f"OP_{entry.op.name} holds from step {entry.step}"

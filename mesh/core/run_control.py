@@ -91,9 +91,11 @@ class RunControl:
             rounds.begin_task(now_s)
         if not self._waiters and self.stop_at is None:
             return
-        live = self._contacts.everyone_live(now_s)
+        heard, is_spare = self._contacts.everyone_live(now_s), self._contacts.is_spare(self._rank)
+        live = {rank: heartbeat for rank, heartbeat in heard.items() if not self._contacts.is_spare(rank)}
         here = replica.step >= limit or bool(replica.fault) or not replica.run
         everywhere = here and all(heartbeat.progress.step >= replica.step for heartbeat in live.values())
+        held |= is_spare
         # Steps may be slow without being stuck: their rounds have their own timeouts.
         is_slow = not (here or held or replica.page.pending) or (
             bool(live) and now_s < self._contacts.patience_s(list(live), now_s)
@@ -105,8 +107,8 @@ class RunControl:
             if everywhere or timed_out or given_up:
                 self._release(waiter, timed_out, now_s)
         if self.stop_at is not None:
-            told = all(heartbeat.stop_at is not None for heartbeat in live.values())
-            is_over = (everywhere and is_audited) or bool(replica.page.pending)
+            told = all(heartbeat.stop_at is not None for heartbeat in heard.values())
+            is_over = (everywhere and is_audited) or bool(replica.page.pending) or is_spare
             self.stopped |= (told and is_over) or (now_s >= self._stop_deadline_s and not is_slow)
 
     @property

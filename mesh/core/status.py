@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from mesh.core.parts import Parts
 from mesh.core.waits import Wait, present_wait
+from mesh.exchange.meter import StepTime
 from mesh.limits import NEVER
-from mesh.messages import Phase
+from mesh.messages import Linking, Phase
 from mesh.snapshot import StepRange
+from mesh.tree import Span
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,9 @@ class Training:
     wait: Wait
     waiting_s: float
     covering: Sequence[int]
+    #: The shards of each member that takes part.
+    spans: Mapping[int, Span]
+    step_time: StepTime
     base_step: int
     base_digest: bytes
     #: The base's step, unless no second peer has confirmed it.
@@ -45,11 +50,22 @@ class Training:
 class Status:
     taken_s: float
     phase: Phase
-    #: Whether the peer has been told to exit, or was evicted.
+    #: Whether the peer has been told to exit, or is no member any more.
     has_stopped: bool
     #: Whether it has finished or halted, no audit can still undo that, and no partner needs it.
     is_over: bool
     members: Sequence[int]
+    #: How many ranks have been given out.
+    ranks: int
+    #: The members that stay out of the rounds.
+    spares: Sequence[int]
+    is_admitted: bool
+    #: Of the ranks that have joined or moved.
+    endpoints: Mapping[int, str]
+    #: Of the connection between devices, if the peer has a carrier.
+    linking: Linking | None
+    #: The control log's; 0 without one.
+    group: int
     #: These three count since the process started.
     steps_by_path: Mapping[str, int]
     timeouts: int
@@ -71,15 +87,15 @@ class Status:
 
 
 def describe(parts: Parts, phase: Phase, is_at_rest: bool, inits: int, losses: int, now_s: float) -> Status:
-    contacts, activity, log = parts.contacts, parts.activity, parts.log
+    contacts, activity, log, carried = parts.contacts, parts.activity, parts.log, parts.rounds.carried
     is_ready = parts.replica.run and phase is not Phase.STARTING
     training = (
         _training(parts, present_wait(parts, phase, is_at_rest, now_s), losses, now_s) if is_ready else None
     )
     doing = activity.name and f"{activity.name}, for {activity.elapsed_s:.0f} s"
     troubles = [
-        *filter(None, (parts.replica.fault, parts.storage.trouble)),
-        *(contacts.describe(rank, now_s) for rank, contact in contacts.all.items() if contact.objection),
+        *filter(None, (parts.replica.fault, parts.storage.trouble, carried.trouble if carried else "")),
+        *contacts.objections(now_s),
         *([f"this peer is stuck {doing}"] if activity.is_stuck else ()),
         *([f"this peer waits for {training.wait.cause}"] if training and training.wait.is_trouble else ()),
     ]
@@ -89,6 +105,12 @@ def describe(parts: Parts, phase: Phase, is_at_rest: bool, inits: int, losses: i
         has_stopped=parts.run_control.stopped or parts.heartbeats.evicted,
         is_over=phase in (Phase.FINISHED, Phase.HALTED) and _is_over(parts, phase, now_s),
         members=tuple(parts.storage.members),
+        ranks=len(log.roster) or parts.settings.peers,
+        spares=list(filter(contacts.is_spare, parts.storage.members)),
+        is_admitted=contacts.is_admitted(parts.settings.rank),
+        endpoints=parts.heartbeats.book.endpoints,
+        linking=carried.linking if carried else None,
+        group=log.group,
         steps_by_path={path.value: steps for path, steps in parts.rounds.steps.items()},
         timeouts=parts.rounds.timer.timeouts,
         inits=inits,
@@ -106,7 +128,9 @@ def _is_over(parts: Parts, phase: Phase, now_s: float) -> bool:
     others = [heartbeat.progress for heartbeat in live if not heartbeat.progress.is_stuck]
     if phase is Phase.HALTED:
         # If another peer gets past this step, our halt was a fault of our own, which a replay lifts.
-        return all(other.phase is Phase.HALTED for other in others)
+        return all(
+            b.progress.phase is Phase.HALTED or b.progress.is_stuck or b.standing.is_spare for b in live
+        )
     is_sound = not auditor.sources and (auditor.settled or not parts.rounds.assignment.partners)
     return is_sound and all(other.base_step >= parts.replica.step for other in others)
 
@@ -129,6 +153,8 @@ def _training(parts: Parts, wait: Wait, losses: int, now_s: float) -> Training:
         wait=wait,
         waiting_s=max(0.0, now_s - since_s) if since_s is not None and wait.ranks else 0.0,
         covering=sorted(parts.rounds.lost),
+        spans=parts.rounds.assignment.spans,
+        step_time=parts.rounds.meter.step_time,
         base_step=base.step,
         base_digest=base.known_digest,
         agreed_step=None if base.unaudited and base.unaudited.end >= base.step else base.step,

@@ -27,6 +27,11 @@ def present_wait(parts: Parts, phase: Phase, is_at_rest: bool, now_s: float) -> 
 
     if phase is Phase.COPYING and transfer.donor is not None:
         return on([transfer.donor], "a copy of the state")
+    if phase is Phase.CATCHING_UP and transfer.target is None:
+        return Wait([], f"the steps that rank {contacts.own.donor} passes on, while the others train on")
+    if phase is Phase.STANDBY:
+        gone = [rank for rank in rounds.assignment.partners if contacts.is_gone(rank, now_s)]
+        return on(gone, "the peers that train", "Start it again") if gone else Wait([])
     if phase is Phase.CATCHING_UP:
         return Wait([], f"its own computation of the steps up to {transfer.target}, where the others are")
     if phase is Phase.REPLAYING and parts.auditor.suspect:
@@ -42,12 +47,25 @@ def present_wait(parts: Parts, phase: Phase, is_at_rest: bool, now_s: float) -> 
         disputing = [] if parts.auditor.settled else list(rounds.assignment.partners)
         if ranks := sorted(parts.auditor.sources) or live or disputing:
             return on(ranks, f"a digest of step {parts.replica.step} to compare", "Start it again")
-    elif not is_at_rest and rounds.missing:
-        if rounds.missing == sorted(rounds.lost):
+    if phase is Phase.FINISHED and (spares := _spares_behind(parts, now_s)):
+        return on(spares, "a spare to copy the last state")
+    if not is_at_rest and rounds.missing:
+        if rounds.missing == rounds.needs_voucher:
             return on(rounds.missing, "a peer whose folder has all its promises", "Start it again")
         if rounds.timer.since_s is not None:
             return on(list(rounds.missing), f"the gradients of step {parts.replica.step}")
+    elif phase is Phase.RUNNING and (slow := rounds.feeder.waits_for()):
+        return on(slow, "a newcomer to take in the steps that it has been sent")
     return Wait([])
+
+
+def _spares_behind(parts: Parts, now_s: float) -> list[int]:
+    return [
+        rank
+        for rank, heartbeat in parts.contacts.everyone_live(now_s).items()
+        if rank in parts.storage.members and heartbeat.standing.is_spare and heartbeat.hears
+        if heartbeat.progress.step < parts.replica.step and not heartbeat.progress.is_stuck
+    ]
 
 
 def _stranded(parts: Parts, now_s: float) -> list[int]:

@@ -27,6 +27,7 @@ class AllGather:
         #: Up to this round, messages may have been lost, so a round that waits asks for them.
         self.ask_until = -1
         self._asked_at: int | None = None
+        self._asked_again_at = -1
 
     def publish(self, own: Gradients) -> None:
         own.payload, parts = self.page.claim(self._rank, own.step, own.span)
@@ -52,7 +53,8 @@ class AllGather:
         parts = dict(page.parts(self._rank, step))
         for rank in partners:
             parts.update(page.parts(rank, step))
-        return Gathered(parts, headers, Path.ALL_GATHER)
+        sources = [rank for rank, header in headers.items() if header.span[0] < header.span[1]]
+        return Gathered(parts, headers, Path.ALL_GATHER if partners else Path.ALONE, sources)
 
     def ask_again(self, missing: Sequence[int]) -> bool:
         self.ask(missing)
@@ -71,6 +73,11 @@ class AllGather:
     def expect_losses(self) -> None:
         """What was sent to us for this round and the next may have been lost or refused."""
         self._asked_at, self.ask_until = None, max(self.ask_until, self._replica.serial + 1)
+
+    def ask_once_more(self) -> None:
+        """At most once a round, since each answer could prompt it again."""
+        if self._asked_again_at != self._replica.serial:
+            self._asked_at, self._asked_again_at = None, self._replica.serial
 
     def ask(self, ranks: Sequence[int]) -> bool:
         """At most once a round, and only after `expect_losses`. Return whether we asked."""

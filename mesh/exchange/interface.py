@@ -3,11 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from typing import NamedTuple, Protocol
+
+from xxhash import xxh3_64_intdigest
 
 from mesh.messages import Gradients, WantGradients
 from mesh.program import Floats
-from mesh.tree import Span, share
+from mesh.tree import Span
 
 
 class Path(StrEnum):
@@ -17,6 +20,7 @@ class Path(StrEnum):
     ALL_GATHER = "all_gather"
     REDUCE_SCATTER = "reduce_scatter"
     FUSED = "fused"
+    CARRIED = "nccl"
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,13 @@ class Assignment:
     #: Those ranks, but for our own.
     partners: Sequence[int]
     own: Span
+    #: The ranks that have no shards since they are on their way out of the rounds.
+    retiring: frozenset[int] = frozenset()
 
-    @classmethod
-    def even(cls, shards: int, ranks: Sequence[int], own_rank: int) -> "Assignment":
-        spans = {rank: share(shards, len(ranks), place) for place, rank in enumerate(ranks)}
-        return cls(spans, [rank for rank in ranks if rank != own_rank], spans.get(own_rank, (0, 0)))
+    @cached_property
+    def layout(self) -> int:
+        """Equal on peers that have the same assignment, and never 0."""
+        return xxh3_64_intdigest(repr((list(self.spans.items()), sorted(self.retiring))).encode()) | 1
 
 
 class Gathered(NamedTuple):
@@ -41,6 +47,8 @@ class Gathered(NamedTuple):
     #: A message of the round from each partner, for its digest.
     headers: Mapping[int, Gradients]
     path: Path
+    #: The partners whose work is in the parts.
+    sources: Sequence[int]
 
 
 class Exchange(Protocol):

@@ -28,13 +28,22 @@ class ExchangePage:
     def __init__(self, peers: int, shards: int, width: int, buffer: Callable[[int, int], memoryview]) -> None:
         """`buffer` is the port's."""
         self._shards, self._width, self._buffer = shards, width, buffer
-        self.data = memoryview(bytearray(PAGE_BYTES))
-        self._header_bytes = 2 * peers * 8
-        self._rounds = self.data[: self._header_bytes].cast("Q")
         self._slot_bytes = most_subtrees(shards) * width * 4
-        self.inline = self._header_bytes + 2 * peers * self._slot_bytes <= PAGE_BYTES
+        self.peers, self.inline = 0, True
         self._gradients: dict[int, Gradients] = {}
         self._parts: dict[int, dict[Span, Floats]] = {}
+        self.make_room(peers)
+
+    def make_room(self, peers: int) -> None:
+        """For so many ranks. Sealed slots stay where they are."""
+        if peers <= self.peers:
+            return
+        self.peers, self._header_bytes = peers, 2 * peers * 8
+        self.data = memoryview(bytearray(PAGE_BYTES))
+        self._rounds = self.data[: self._header_bytes].cast("Q")
+        for place, gradients in self._gradients.items():
+            self._rounds[place] = gradients.step + 1
+        self.inline &= self._header_bytes + 2 * peers * self._slot_bytes <= PAGE_BYTES
         self._views: dict[int, tuple[Span, Slot]] = {}
 
     def resize(self, width: int) -> None:

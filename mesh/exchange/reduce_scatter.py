@@ -5,7 +5,7 @@ reduced by the same tree as ever, so at any trouble a round can fall back to the
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -20,7 +20,8 @@ from mesh.tree import Span, share, subtrees
 
 #: From these sizes on, it pays for its second trip: for a pair by overlap alone, and else by bytes.
 PAIR_BYTES, GROUP_BYTES = 4 << 20, 256 << 10
-_PIECE_BYTES, _MOST_PIECES_A_PEER = 1 << 20, 8
+# A group's pieces are small, so that the first are reduced and sent on while the rest still arrive.
+_PAIR_PIECE_BYTES, _PIECE_BYTES, _MOST_PIECES_A_PEER = 1 << 20, 128 << 10, 8
 
 
 @dataclass
@@ -40,9 +41,13 @@ class ReduceScatter:
     def __init__(self, context: Context, replica: Replica, fallback: AllGather) -> None:
         settings, _, outbox = context
         self._rank, self._send, self._replica, self._fallback = settings.rank, outbox.send, replica, fallback
-        self._partners, spans = fallback.assignment.partners, fallback.assignment.spans
-        width, peers, ranks = replica.program.width, settings.peers, list(spans)
-        count = min(width, peers * min(max(1, 4 * width // (peers * _PIECE_BYTES)), _MOST_PIECES_A_PEER))
+        self._assignment = assignment = fallback.assignment
+        self._partners, spans = assignment.partners, assignment.spans
+        ranks = [rank for rank in spans if rank not in assignment.retiring]
+        width, peers = replica.program.width, len(ranks)
+        self._sources = [rank for rank in ranks if rank != self._rank]
+        piece_bytes = _PIECE_BYTES if peers > 2 else _PAIR_PIECE_BYTES
+        count = min(width, peers * min(max(1, 4 * width // (peers * piece_bytes)), _MOST_PIECES_A_PEER))
         self._stretches = [slice(*share(width, count, piece)) for piece in range(count)]
         self._owners = [ranks[piece % len(ranks)] for piece in range(count)]
         self._nodes = {rank: subtrees(replica.shards, span) for rank, span in spans.items()}
@@ -62,11 +67,16 @@ class ReduceScatter:
         own.payload, parts = self._fallback.page.claim(self._rank, own.step, own.span)
         for node, out in parts.items():
             self._scatter(own, node, out)
+        if self._rank in self._assignment.retiring:
+            self._send(self._partners, own)
         self._fallback.page.seal(self._rank, own)
 
     def take(self, rank: int, gradients: Gradients) -> None:
         if (piece := gradients.piece) is None:
             self._fallback.take(rank, gradients)
+            return
+        if gradients.layout != self._assignment.layout:
+            self._fallback.ask_until = max(self._fallback.ask_until, gradients.step)
             return
         stretch = self._stretches[piece] if piece < len(self._stretches) else slice(0, -1)
         if len(gradients.payload) != 4 * (stretch.stop - stretch.start):
@@ -88,7 +98,15 @@ class ReduceScatter:
         for piece, parts in list(now.parts.items()):
             if self._owners[piece] == self._rank and len(parts) == len(self._tiling):
                 self._reduce(own, now, piece)
-        return self._missing(now) or Gathered({self._root: now.total}, now.headers, Path.REDUCE_SCATTER)
+        # Those who retire own no piece, but their digests are needed.
+        for rank in self._assignment.retiring - {self._rank}:
+            if header := self._fallback.page.get(rank, own.step):
+                now.headers[rank] = header
+        return (
+            self._missing(now)
+            or [rank for rank in self._partners if rank not in now.headers]
+            or Gathered({self._root: now.total}, now.headers, Path.REDUCE_SCATTER, self._sources)
+        )
 
     def ask_again(self, missing: Sequence[int]) -> bool:
         return self._fallback.ask(self._partners)
@@ -115,7 +133,7 @@ class ReduceScatter:
                 if owner == self._rank:
                     self._round(own.step).parts.setdefault(piece, {})[node] = out[stretch]
                 else:
-                    self._send((owner,), own.slice(node, piece, out[stretch].data.cast("B")))
+                    self._send((owner,), self._message(own, node, piece, out[stretch]))
             sent_from = start
 
         self._replica.compute(node, out, ready)
@@ -126,7 +144,11 @@ class ReduceScatter:
         ordered = [parts[node] for node in self._tiling]
         replica.activity.call("adding gradients", replica.program.reduce, self._tiling, ordered, total)
         now.done.add(piece)
-        self._send(self._partners, own.slice(self._root, piece, total.data.cast("B")))
+        self._send(self._partners, self._message(own, self._root, piece, total))
+
+    def _message(self, own: Gradients, node: Span, piece: int, values: Floats) -> Gradients:
+        layout = self._assignment.layout
+        return replace(own, span=node, payload=values.data.cast("B"), piece=piece, layout=layout)
 
     def _missing(self, now: _Round) -> list[int]:
         """Whose parts our own pieces lack; or if none, whose reduced pieces we lack."""

@@ -3,21 +3,28 @@
 import random
 from collections.abc import Sequence
 
+from mesh.carrier import Carrier
 from mesh.control.contacts import Contacts
 from mesh.control.context import Context
 from mesh.errors import BadMessage, OutOfStep, name_ranks
 from mesh.exchange.all_gather import AllGather
+from mesh.exchange.balance import Offer, assign, exchange_cost
+from mesh.exchange.carried import Carried
 from mesh.exchange.fused import FusedRunner, FusedSteps
 from mesh.exchange.interface import Assignment, Exchange, Gathered, Path
+from mesh.exchange.meter import Load, Meter, Work
 from mesh.exchange.reduce_scatter import ReduceScatter
 from mesh.exchange.timer import RoundTimer
+from mesh.exchange.totals import Feeder
 from mesh.messages import Gradients, WantGradients
+from mesh.program import Floats
 from mesh.state.audit import Auditor, PeerDigest
 from mesh.state.replica import Replica
+from mesh.tree import Span
 
 
 class Rounds:
-    """Peers need not agree on who is lost: each message names its shards, and any gap is computed here."""
+    """Peers need not agree on the assignment: each message names its shards, and any gap is computed here."""
 
     def __init__(
         self,
@@ -26,13 +33,16 @@ class Rounds:
         replica: Replica,
         auditor: Auditor,
         fused: FusedSteps | None,
+        carrier: Carrier | None,
         rng: random.Random,
     ) -> None:
         self._settings, self._storage, self._outbox = self._context = context
         self._contacts, self._replica, self._auditor = contacts, replica, auditor
         self._rank, self._rng = context.settings.rank, rng
         self._fused = FusedRunner(fused, replica, auditor) if fused else None
-        self.timer = RoundTimer(context, contacts, replica)
+        self.carried = Carried(context, contacts, replica, carrier) if carrier else None
+        self.timer, self.meter = RoundTimer(context, contacts, replica), Meter(context, contacts)
+        self.feeder = Feeder(context, contacts, replica, auditor)
         self.steps = dict.fromkeys(Path, 0)
         #: Members whose shards the rest of us are covering.
         self.lost: set[int] = set()
@@ -43,11 +53,30 @@ class Rounds:
         """The first step that we have not begun."""
         return max(self._replica.step + (self._own is not None), self._replica.heading)
 
+    @property
+    def offers(self) -> tuple[Offer, ...]:
+        """Those of the members that take part."""
+        contacts = self._contacts
+        ranks = (rank for rank in self._storage.members if not (rank in self.lost or contacts.is_spare(rank)))
+        return tuple(Offer(rank, (own := contacts.standing(rank)).pace, own.is_leaving) for rank in ranks)
+
+    @property
+    def needs_voucher(self) -> list[int]:
+        """A peer that lost its folder may have forgotten a promise, so it follows one that cannot have.
+
+        If none of those takes part, return the members that do not.
+        """
+        if any(map(self._contacts.is_admitted, [self._rank, *self.assignment.partners])):
+            return []
+        return [rank for rank in self._storage.members if rank not in self.assignment.spans]
+
     def restart(self) -> None:
         """Begin afresh, because the state did not reach its step through the last round."""
         fused = self._fused
         if fused:
             fused.forget()
+        if self.carried:
+            self.carried.drop()
         self._all_gather = AllGather(
             self._context, self._replica, self._auditor, fused.peek if fused else None
         )
@@ -58,13 +87,39 @@ class Rounds:
         #: Whose gradients the open round lacks.
         self.missing: list[int] = []
         self._audit_now, self.timer.since_s = True, None
+        #: Whether the partners had our assignment in the latest round.
+        self.is_counted_on = False
+        #: The step after the last in which others may have taken gradients of ours.
+        self.contributed_until = self._replica.step
         self._assign()
+
+    def skip(self) -> None:
+        """Give up the open round, if there is one, and any audit that we asked for."""
+        if self._own and self._own.is_carried and self.carried:
+            self.carried.drop()
+        self._own, self.missing, self._audit_now, self.timer.since_s = None, [], False, None
+        self._expect_losses()
 
     def follow_log(self) -> None:
         """Gradients that came before a new entry may have been refused, or may no longer hold."""
-        for rank in self._contacts.all:
-            self._all_gather.page.forget(rank)
         self._assign()
+        for rank in range(self._all_gather.page.peers):
+            if rank != self._rank:
+                self._all_gather.page.forget(rank)
+
+    def review(self, is_fit: bool, now_s: float) -> None:
+        """Act on the members' standings. A new split waits for the next step, unless somebody is out."""
+        self.lost = {rank for rank in self.lost if not self._contacts.is_spare(rank)}
+        due = assign(self._replica.shards, self.offers, self._rank)
+        self._is_stale = due != self.assignment
+        is_between_steps = not (self._own or self._replica.is_past_first_round)
+        if self._is_stale and (is_between_steps or not self.assignment.spans.keys() <= due.spans.keys()):
+            self._assign()
+        self.feeder.review(self.assignment.partners, now_s)
+        if is_fit:
+            self.feeder.provide_base(bool(self.assignment.partners), now_s)
+        if self.carried:
+            self.carried.review(is_fit, now_s)
 
     def release(self) -> None:
         """Drop our gradients of past rounds. Whoever asks for them after all computes them itself."""
@@ -100,18 +155,26 @@ class Rounds:
         ahead = gradients.step - replica.serial
         if not (0 <= ahead <= 1 and gradients.epoch == self._auditor.alarm.epoch):
             return
+        if rank >= self._all_gather.page.peers:
+            return
         if (
             replica.stepwise
             and replica.step >= replica.end
             and gradients.tag == log.tag
-            and gradients.payload
+            and (gradients.payload or gradients.is_carried)
         ):
             raise OutOfStep.at(replica.step - 1)
+        if ahead and rank in self.missing and replica.serial <= self._all_gather.ask_until:
+            # It has ended this round without us, and may have done so after we asked.
+            self._all_gather.ask_once_more()
         if replica.stepwise and (ahead or not self._own):
             self._early[rank, gradients.step, gradients.span, gradients.piece] = rank, gradients
-        elif gradients.tag == log.tag or log.supports(gradients.tag, replica.step + ahead):
+        elif gradients.tag == log.tag or replica.accepts(gradients.tag, replica.step + ahead):
+            if self.carried:
+                self.carried.take(rank, gradients)
             try:
-                self._exchange.take(rank, gradients)
+                if not gradients.is_carried:
+                    self._on_host.take(rank, gradients)
             except BadMessage as error:
                 if replica.stepwise:
                     raise OutOfStep.at(replica.step) from error
@@ -120,45 +183,77 @@ class Rounds:
     def serve(self, rank: int, want: WantGradients) -> None:
         if self._replica.stepwise and bool(self._own) <= want.step - self._replica.serial <= 1:
             self._early[rank, want.step] = rank, want
-        else:
-            self._exchange.serve(rank, want)
+            return
+        if not (self.carried and self.carried.answer(rank, want)):
+            self._on_host.serve(rank, want)
 
     def work(self, limit: int, now_s: float) -> bool:
         """Make one move towards `limit`. Return False if that takes a message or more time."""
+        meter = self.meter
+        if self._own and self._own.is_carried and not (self.carried and self.carried.is_in_use):
+            self._own = None
+            self._expect_losses()
         if self._own is None:
+            if self.feeder.followers and self.feeder.waits_for():
+                return False
+            meter.doing = Work.COMPUTING
             self._begin(limit, now_s)
             return True
         outcome = self._exchange.poll(self._own)
         if isinstance(outcome, list):
             self.missing = outcome
+            meter.doing = Work.SENDING if self._is_sending() else Work.WAITING
             return self._wait(now_s)
-        # A peer that lost its folder may have forgotten a promise, so it follows one that cannot have.
-        if self.lost and not any(map(self._contacts.is_admitted, [self._rank, *self.assignment.partners])):
-            self.missing = sorted(self.lost)
+        self.missing = self.needs_voucher
+        if self.missing:
             return False
-        self.missing = []
+        meter.doing = Work.UPDATING
         if self._passes_audit(self._own, outcome, now_s):
-            self._apply(outcome, limit, now_s)
+            self._apply(self._own, outcome, limit, now_s)
         return True
 
     def _assign(self) -> None:
-        """Share the shards out among the members that are not lost, and choose the exchange."""
+        """Share the shards out among the members that take part, and choose the exchange."""
         members, replica, all_gather = self._storage.members, self._replica, self._all_gather
         self.lost.intersection_update(members)
-        ranks = [rank for rank in members if rank not in self.lost]
-        self.assignment = all_gather.assignment = Assignment.even(replica.shards, ranks, self._rank)
+        all_gather.page.make_room(max(self._rank, *members) + 1)
+        self.assignment: Assignment = assign(replica.shards, self.offers, self._rank)
+        all_gather.assignment, self._is_stale = self.assignment, False
+        spans, (first, end) = list(self.assignment.spans.values()), self.assignment.own
+        cost = exchange_cost(replica.shards, spans) if self.assignment.partners else 0.0
+        self._load, self._alone = Load(end - first, cost), Load(replica.shards)
+        self.feeder.leave_out(self.assignment.partners)
+        if self.carried:
+            self.carried.follow(self.assignment)
         self._choose_exchange()
-        all_gather.expect_losses()
+        self._expect_losses()
+
+    def _expect_losses(self) -> None:
+        self._all_gather.expect_losses()
+        if self.carried:
+            self.carried.expect_losses()
+
+    @property
+    def _exchange(self) -> Exchange:
+        """That of the open round."""
+        return self.carried if self.carried and self._own and self._own.is_carried else self._on_host
+
+    def _is_sending(self) -> bool:
+        return bool(self.carried and self.carried.is_under_way) or bool(self._outbox.backlog())
 
     def _choose_exchange(self) -> None:
         replica, all_gather, peers = self._replica, self._all_gather, len(self.assignment.spans)
         scatters = ReduceScatter.pays(replica.program.width, peers) and not self._settings.shares_memory
-        self._exchange: Exchange = (
+        self._on_host: Exchange = (
             ReduceScatter(self._context, replica, all_gather) if scatters else all_gather
         )
 
     def _begin(self, limit: int, now_s: float) -> None:
-        if not self.assignment.partners and self._contacts.is_admitted(self._rank):
+        if self._is_stale and not (self._replica.is_past_first_round and self.assignment.partners):
+            self._assign()
+        if self.feeder.followers:
+            self.feeder.provide_base(bool(self.assignment.partners), now_s)
+        elif not self.assignment.partners and self._contacts.is_admitted(self._rank):
             self._early.clear()
             self._count(Path.ALONE, self._replica.run_alone(limit), limit)
             return
@@ -176,7 +271,8 @@ class Rounds:
         replica, auditor = self._replica, self._auditor
         replica.heading = replica.step + 1
         # It is the last chance for an audit, or for a peer that wants the state that we reached alone.
-        if not replica.is_in_step and (self._audit_now or not (auditor.settled and auditor.sources)):
+        is_unaided = not auditor.sources and self.assignment.own != (0, replica.shards)
+        if not replica.is_in_step and (self._wants_audit() or is_unaided):
             replica.snapshot()
         if replica.begin():
             self._count(Path.ALONE, 1, limit)
@@ -196,7 +292,7 @@ class Rounds:
         auditor, page, step = self._auditor, self._all_gather.page, self._replica.step
         return (
             auditor.settled
-            and not self._audit_now
+            and not (self._audit_now or self.feeder.followers or self.assignment.retiring)
             and now_s < auditor.due_s
             and self._contacts.is_admitted(self._rank)
             and not any(page.get(rank, step) for rank in self.assignment.partners)
@@ -205,14 +301,24 @@ class Rounds:
     def _publish(self, now_s: float) -> None:
         replica, auditor, step = self._replica, self._auditor, self._replica.serial
         replica.heading = replica.step + 1
-        is_wanted = self._audit_now or not auditor.settled
-        digest = replica.snapshot().mark if is_wanted and self._can_audit() else b""
+        digest = replica.snapshot().mark if self._wants_audit() and self._can_audit() else b""
         audit_next = not digest and now_s >= auditor.due_s
         own = Gradients(step, replica.tag, auditor.alarm.epoch, self.assignment.own, audit_next, digest, b"")
         own.is_marked = bool(digest and auditor.base.unaudited)
-        self._exchange.publish(own)
-        auditor.record(step, own.span, own.payload)
+        if self._rank not in self.assignment.retiring:
+            self.contributed_until = replica.heading
+        carried = self.carried
+        own.is_connected = bool(carried and carried.is_ready)
+        (carried if carried and carried.takes_round() else self._on_host).publish(own)
+        self._record(own)
         self._own = own
+
+    def _record(self, own: Gradients) -> None:
+        if self.assignment.partners and not own.is_carried:
+            self._auditor.record(own.step, own.span, own.payload)
+
+    def _wants_audit(self) -> bool:
+        return bool(self.assignment.partners) and (self._audit_now or not self._auditor.settled)
 
     def _can_audit(self) -> bool:
         return self._replica.has_state and not self._replica.is_past_first_round
@@ -230,7 +336,7 @@ class Rounds:
         return True
 
     def _resend(self, ranks: Sequence[int]) -> None:
-        self._all_gather.expect_losses()
+        self._expect_losses()
         if self._own:
             self._outbox.send(ranks, self._own)
 
@@ -242,14 +348,15 @@ class Rounds:
                 digests[rank] = PeerDigest(header.digest, header.is_marked)
         if self._settings.recheck and self._rng.random() < self._settings.recheck:
             ours = self._all_gather.own_parts(own.step)
-            if not auditor.recheck(
-                ((n, g) for n, g in gathered.parts.items() if ours.get(n) is not g), now_s
-            ):
+            theirs = (
+                (node, part) for node, part in self._parts(gathered).items() if ours.get(node) is not part
+            )
+            if not auditor.recheck(theirs, now_s):
                 return False
         if digests and self._can_audit():
             if not auditor.compare(digests, now_s):
                 return False
-            auditor.record(own.step, own.span, own.payload)
+            self._record(own)
         if self._replica.stepwise:
             # Whoever was asked for its digest too late gives it at the next step.
             attached = len(digests) + bool(own.digest)
@@ -257,9 +364,25 @@ class Rounds:
         self._audit_now = audit_next
         return True
 
-    def _apply(self, gathered: Gathered, limit: int, now_s: float) -> None:
-        self._auditor.rely_on(self.assignment.partners)
-        done, spans = self._replica.apply(gathered.parts), self.assignment.spans
+    def _parts(self, gathered: Gathered) -> dict[Span, Floats]:
+        """On the host."""
+        if self.carried and gathered.path is Path.CARRIED:
+            total = self._replica.activity.call("copying gradients", self.carried.carrier.total)
+            return {(0, self._replica.shards): total}
+        return gathered.parts
+
+    def _apply(self, own: Gradients, gathered: Gathered, limit: int, now_s: float) -> None:
+        replica, carried, parts, spans = self._replica, self.carried, gathered.parts, self.assignment.spans
+        self._auditor.rely_on(gathered.sources)
+        if self.feeder.followers:
+            self.feeder.feed(total := replica.total(self._parts(gathered)), now_s)
+            parts, self.contributed_until = {(0, replica.shards): total}, replica.step + 1
+        if carried and gathered.path is Path.CARRIED:
+            done = carried.finish()
+        else:
+            if carried:
+                carried.note_host_round(own, gathered)
+            done = replica.apply(parts)
         if not self._replica.fault:
             self._own = None
             if self._replica.stepwise and any(h.span != spans[r] for r, h in gathered.headers.items()):
@@ -267,11 +390,23 @@ class Rounds:
                 self._all_gather.expect_losses()
         else:
             # Training has diverged only if the gradients were right. If not, the replay lifts the halt.
-            self._auditor.recheck(gathered.parts.items(), now_s)
+            self._auditor.recheck(self._parts(gathered).items(), now_s)
+        self.is_counted_on = gathered.path is not Path.ALL_GATHER or all(
+            header.span == spans[rank] for rank, header in gathered.headers.items()
+        )
         self.timer.since_s = None
         self._count(gathered.path, done, limit)
 
     def _count(self, path: Path, done: int, limit: int) -> None:
         self.steps[path] += done
+        if path is Path.ALONE and not self.assignment.partners:
+            self.contributed_until = self._replica.step
+            # Feeding a follower slows us down only for a while.
+            self.meter.count(done, None if self.feeder.followers else self._alone)
+        elif path is Path.FUSED:
+            self.contributed_until = self._replica.step + 1
+            self.meter.count(done, None)
+        elif done:
+            self.meter.count(done, None if self._fused else self._load)
         if self._replica.page.err:
             self.timer.note_steps(done, limit)

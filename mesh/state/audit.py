@@ -139,9 +139,11 @@ class Auditor:
 
     def concede(self, rank: int, now_s: float) -> None:
         """Let a peer start from our present state, which it would take too long to compute again."""
+        is_news = not (self.base.unaudited and self._contacts.is_spare(rank))
         if not self.sources and self._replica.step > self.base.step and self._replica.has_state:
             stretch = StepRange(self.base.step, self._replica.step)
-            self._outbox.warnings.append(f"{stretch} stay unaudited: rank {rank} copies their result")
+            if is_news:
+                self._outbox.warnings.append(f"{stretch} stay unaudited: rank {rank} copies their result")
             self._rebase(replace(self._replica.snapshot(), is_base=True, unaudited=self.unaudited), now_s)
 
     def fall_back(self, ranks: list[int], now_s: float) -> None:
@@ -152,7 +154,7 @@ class Auditor:
         self._go_back(self._unaided or self.base, now_s)
         self._published = {at: sent for at, sent in self._published.items() if at < self._replica.serial}
         self._has_record = False
-        self._outbox.warnings.append(
+        (self._outbox.events if self._contacts.own.is_spare else self._outbox.warnings).append(
             f"going back from step {left} to step {self._replica.step}, "
             f"because no audit can now confirm the gradients of {name_ranks(ranks)}"
         )

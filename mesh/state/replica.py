@@ -1,7 +1,7 @@
 """One copy of the training state, advanced under the control log."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import chain
 
@@ -91,6 +91,10 @@ class Replica:
         """Whether the program still holds the state before the present step."""
         return self.stepwise is None or self.stepwise.is_regular or not self.stepwise.is_in_step
 
+    def accepts(self, tag: int, step: int) -> bool:
+        """Whether a step's gradients under that log hold here. A loop may use the rate before a round."""
+        return self.log.supports(tag, step + bool(self.stepwise))
+
     def losses(self, most: int) -> list[float]:
         """Those of the latest steps, as far as the work in hand leaves them in the ring."""
         if self._is_jumping or not self.run:
@@ -158,7 +162,24 @@ class Replica:
         """Finish a round, computing whichever gradients are not known. Return the steps done."""
         nodes = _tiling(self.shards, tuple(known))
         parts = [known[node] if node in known else self.compute(node) for node in nodes]
-        is_finite = self._call("updating", self.program.apply, self.step, nodes, parts)
+        return self._end_round(self._call("updating", self.program.apply, self.step, nodes, parts))
+
+    def total(self, known: Mapping[Span, Floats]) -> Floats:
+        """What `apply` would make of the gradients, in memory of its own."""
+        nodes, out = _tiling(self.shards, tuple(known)), np.empty(self.program.width, np.float32)
+        parts = [known[node] if node in known else self.compute(node) for node in nodes]
+        self.activity.call_once("adding gradients", self.program.reduce, nodes, parts, out)
+        return out
+
+    def compute_with(self, start: Callable[[int], None], span: Span) -> None:
+        """As `compute`, by a function that keeps the gradients on the device."""
+        self._call(f"{_computing(span[1] - span[0])} on its device", start, self.step)
+
+    def apply_with(self, apply: Callable[[int], bool]) -> int:
+        """As `apply`, by a function that has the total on the device."""
+        return self._end_round(self._call("updating on its device", apply, self.step))
+
+    def _end_round(self, is_finite: bool) -> int:
         if is_finite and self.stepwise and self.stepwise.is_in_step:
             self.serial, self.is_past_first_round = self.stepwise.serial, True
             return 0

@@ -119,6 +119,12 @@ def evict(
     print(f"evicted rank {', '.join(map(str, ranks))}")
 
 
+@app.command(epilog="Example: mesh leave --to tcp://127.0.0.1:7702")
+def leave(to: To, keys: KeysDir = None) -> None:
+    """Have that peer hand its shards over, stop being a member, and exit."""
+    print(f"rank {Client(to, keys=keys).leave()} has left")
+
+
 @app.command(epilog="Example: mesh status --to tcp://127.0.0.1:7700 --json")
 def status(
     to: To,

@@ -11,6 +11,7 @@ from mesh.limits import MAX_PEERS
 from mesh.peers import logs
 from mesh.peers.cli.options import (
     AuditEvery,
+    Balance,
     CheckpointEvery,
     ClusterKind,
     JobFile,
@@ -106,6 +107,7 @@ def run(
     checkpoint_every: CheckpointEvery = 10.0,
     audit_every: AuditEvery = 1.0,
     recheck: Recheck = 0.0,
+    balance: Balance = True,
     log_format: Logs = LogFormat.TEXT,
     as_json: Json = False,
 ) -> None:
@@ -128,7 +130,9 @@ def run(
 
     def arguments(rank: int) -> list[str]:
         own = {"metrics": f"{metrics.rpartition(':')[0]}:{first + rank}"} if metrics else {}
-        return [f"--{name}={value}" for name, value in (passed | own).items()]
+        return [f"--{name}={value}" for name, value in (passed | own).items()] + ["--no-balance"] * (
+            not balance
+        )
 
     # With --json, standard output has the result alone.
     script = ScriptRun(script_arguments(job, given), 2 if as_json else 1)

@@ -35,6 +35,7 @@ class OnLoss(StrEnum):
 class LinkKind(StrEnum):
     ZMQ = "zmq"
     SHM = "shm"
+    NCCL = "nccl"
 
 
 class LogFormat(StrEnum):
@@ -71,7 +72,13 @@ OneDevice = Annotated[
     str,
     Option(metavar="D", callback=take_card, help="cpu, cuda, cuda:N, or auto for a GPU if one is usable."),
 ]
-Linked = Annotated[LinkKind, Option(help="What carries gradients: ZeroMQ, or on one host, shared memory.")]
+Linked = Annotated[
+    LinkKind,
+    Option(help="What carries gradients: ZeroMQ; on one host, shared memory; or between GPUs, NCCL."),
+]
+Balance = Annotated[
+    bool, Option(help="Give quicker peers more shards, and one that would only slow the rest none.")
+]
 Timeout = Annotated[
     float, Option(metavar="SECONDS", help="How long a peer may be silent. A slow step is no silence.")
 ]

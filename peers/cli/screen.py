@@ -65,6 +65,8 @@ def render(sightings: Sequence[Sighting], history: LossHistory, width: int) -> R
         "loss",
         "counters",
         "flags",
+        "shards",
+        "compute/send/wait",
     ):
         table.add_column(
             title, justify="left" if title in ("state", "device", "flags") else "right", overflow="fold"
@@ -116,9 +118,19 @@ def _row(sighting: Sighting, sightings: Sequence[Sighting]) -> list[Text]:
         "" if status["loss"] is None else f"{status['loss']:.4g}",
         "{steps}/{timeouts}/{inits}".format(**status["counters"]),
         " ".join(flags) or "-",
+        str(status["shares"][status["rank"]]) if "shares" in status else "",
+        _shares_of_time(status.get("step_time", {})) if status["state"] == "running" else "",
     ]
     styles = {1: _STYLES.get(status["state"], "yellow"), 8: "bold red" if flags else "dim"}
     return [Text(printable(cell), styles.get(column, "")) for column, cell in enumerate(cells)]
+
+
+def _shares_of_time(seconds: dict[str, float]) -> str:
+    """An update counts as computing."""
+    if not (total := sum(seconds.values())):
+        return ""
+    parts = seconds["computing"] + seconds["updating"], seconds["sending"], seconds["waiting"]
+    return "/".join(f"{100 * part / total:.0f}" for part in parts) + "%"
 
 
 def _remarks(sighting: Sighting) -> list[Text]:

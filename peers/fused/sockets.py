@@ -60,7 +60,7 @@ class SocketSteps:
         routes = {rank: both.data for rank, both in self._handshake.routes.items() if rank in spans}
         if len(routes) != len(spans) - 1:
             return 0, True
-        if self._laid_out != (spans, era, routes, self._loop.shards):
+        if self._laid_out != self._layout(spans, era, routes):
             self._lay_out(spans, era, routes)
         outcome = self._rounds(self._address, step, min(count, _RUN_STEPS - step % _RUN_STEPS))
         done, is_begun, span = max(outcome, ~outcome), outcome < 0, spans[self._rank]
@@ -82,9 +82,13 @@ class SocketSteps:
     def forget(self) -> None:
         self._last = None
 
+    def _layout(self, spans: Mapping[int, Span], era: Era, routes: Mapping[int, bytes]) -> object:
+        """A rank that is dialled anew has other sockets."""
+        return spans, era, routes, self._loop.shards, [self._link.handle(rank) for rank in routes]
+
     def _lay_out(self, spans: Mapping[int, Span], era: Era, routes: Mapping[int, bytes]) -> None:
         link, shards, members, inboxes = self._link, self._loop.shards, list[int](), []
-        self._laid_out, self._kept_alive = (spans, era, routes, shards), list[Array]()
+        self._laid_out, self._kept_alive = self._layout(spans, era, routes), list[Array]()
 
         def address(array: Array) -> int:
             self._kept_alive.append(array)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import mesh
+from mesh.errors import LEFT_WORDS
 from mesh.peers.logs import parse_line
 from mesh.peers.tether import EXIT_WAIT_S
 
@@ -124,7 +125,7 @@ class Child:
             for line in lines:
                 self._heard_s = time.monotonic()
                 message, is_fatal = parse_line(line)
-                if is_fatal:
+                if is_fatal or message.endswith(LEFT_WORDS):
                     self._error = message
                 elif message:
                     self._say(message)

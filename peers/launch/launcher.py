@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mesh.errors import Evicted, MeshError
+from mesh.errors import LEFT_WORDS, Evicted, MeshError
 from mesh.peers.launch.cards import kind_of
 from mesh.peers.launch.child import Child, Exit, ScriptRun
 from mesh.peers.launch.script import REFUSED_STATUS, SCRIPT_FAILED
@@ -81,6 +81,10 @@ class Launcher:
         """Restart whoever crashed, or raise MeshError with the cause."""
         for rank in list(self.present):
             if (end := self._exit_of(rank)) is None:
+                continue
+            if not end.status and end.cause.endswith(LEFT_WORDS):
+                self.present.remove(rank)
+                _log.warning("%s; the others go on without it", end.cause)
                 continue
             if not end.status:
                 self.was_stopped = True

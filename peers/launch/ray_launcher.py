@@ -39,6 +39,7 @@ class RayLauncher(Launcher):
         self._exits = ExitStack()
         self._hosts: dict[int, Any] = {}
         self._polls: dict[int, Any] = {}
+        self._moved: set[int] = set()
         self._collect_s = time.monotonic() + _COLLECT_EVERY_S
 
     def start(self) -> None:
@@ -87,13 +88,10 @@ class RayLauncher(Launcher):
         return Exit(*end) if end else None
 
     def _restart(self, rank: int) -> None:
-        if rank in self._hosts:
-            self._start(rank)
-        else:
-            # The newcomer has another address, which the others learn by starting again.
+        if rank not in self._hosts:
             self._place(rank, {})
-            for other in self.present:
-                self._start(other)
+            self._moved.add(rank)
+        self._start(rank)
 
     def _place(self, rank: int, state: Files) -> None:
         """Find a slot for a rank, and learn its address."""
@@ -119,8 +117,10 @@ class RayLauncher(Launcher):
     def _start(self, rank: int) -> None:
         """A slot that is lost meanwhile shows at the next poll."""
         self._polls.pop(rank, None)
+        address = [f"--address={self.endpoints[rank]}"] * (rank in self._moved)
         with suppress(RayError):
-            call = self._hosts[rank].start.remote(self._arguments(rank, self._threads), self._launch.job)
+            arguments = [*self._arguments(rank, self._threads), *address]
+            call = self._hosts[rank].start.remote(arguments, self._launch.job)
             self.pids[rank] = ray.get(call, timeout=_CALL_S)
 
     def _collect(self, timeout_s: float) -> bool:

@@ -281,6 +281,12 @@ class Run:
             raise MeshError("the script ended without running a loop over mesh.torch.join")
         if self._launcher.was_stopped:
             raise MeshError(f"the run was stopped before its end{self._how_to_resume()}")
+        if not self._launcher.present:
+            others = [self._latest["peers"][rank] for rank in self._latest.get("members", ())]
+            raise MeshError(
+                f"every peer that this command started has left, and the run goes on at {others[-1]}; "
+                "`mesh export --to` saves its weights"
+            )
         return list(self._launcher.present)
 
     def _initialise(self, paused: bool) -> None:

@@ -65,6 +65,8 @@ class PeerOrders:
     #: If `mesh run` started it: a folder that all its peers share, and its --out.
     scratch: str | None
     out: str | None
+    #: A member of the group to join, which then gives the rank and the endpoints.
+    join: str | None = None
 
 
 @dataclass(frozen=True)

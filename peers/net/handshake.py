@@ -5,13 +5,14 @@ import math
 import os
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from mesh import wire
 from mesh.errors import MeshError
 from mesh.messages import Hello, Rejection
 from mesh.peers.fingerprint import first_difference
+from mesh.peers.net.directory import Directory, is_dialable
 from mesh.peers.net.link import Link, Routes, routes_of
 from mesh.peers.net.shared_memory import SharedPages
 
@@ -29,26 +30,49 @@ class _Remote:
     heard_s: float = -math.inf
     greet_s: float = -math.inf
     problem: str = ""
+    is_dialled: bool = True
 
 
 class Handshake:
     """When two peers do not match, the newcomer exits with the cause. One that is settled only reports it."""
 
-    def __init__(self, link: Link, rank: int, endpoints: Sequence[str]) -> None:
-        self._link, self._rank = link, rank
+    def __init__(self, link: Link, rank: int, directory: Directory) -> None:
+        self._link, self._rank, self.directory = link, rank, directory
         self.boot = secrets.randbits(64)
         self.fingerprint: dict[str, str] = {}
-        self.has_run = False
+        self.has_run, self.group = False, 0
+        #: Told a rank and its new address.
+        self.relocate: Callable[[int, str], None] | None = None
         self.shared: SharedPages | None = None
         #: Where to send to each rank that we know and that knows us.
         self.routes: dict[int, Routes] = {}
-        self.remotes = {other: _Remote(endpoint) for other, endpoint in enumerate(endpoints) if other != rank}
-        self._started_s = time.monotonic()
+        self.remotes: dict[int, _Remote] = {}
+        self._started_s, self._has_dialled = time.monotonic(), False
         # When each connection first reached us while we had our fingerprint, by its route.
         self._callers: dict[bytes, float] = {}
 
+    def redial(self, now_s: float) -> None:
+        """Follow the directory. Raises MeshError only for an address that was given at the start."""
+        wanted, is_first = self.directory.to_dial(now_s), not self._has_dialled
+        self._has_dialled = True
+        for rank in [rank for rank, remote in self.remotes.items() if wanted.get(rank) != remote.endpoint]:
+            self._link.hang_up(rank)
+            del self.remotes[rank]
+            self._update_routes()
+        for rank in wanted.keys() - self.remotes.keys():
+            self.remotes[rank] = remote = _Remote(wanted[rank])
+            try:
+                self._link.dial(rank, remote.endpoint, self.boot)
+            except MeshError as error:
+                if is_first and not self.directory.announced:
+                    raise
+                remote.is_dialled = False
+                self._report(rank, str(error))
+
     def greet(self, now_s: float) -> None:
         for rank, remote in self.remotes.items():
+            if not remote.is_dialled:
+                continue
             if now_s >= remote.greet_s and self._link.greet(rank, self._hello(now_s)):
                 remote.greet_s = now_s + (_LINKED_INTERVAL_S if remote.holder else _SEEKING_INTERVAL_S)
             elif self._link.is_refused(rank):
@@ -74,6 +98,7 @@ class Handshake:
                 self._link.send(route, wire.encode(Rejection(reason)))
                 return
             remote.greet_s = min(remote.greet_s, now_s)
+        self._consider(hello, now_s)
         self._link.send(route, self._hello(now_s))
 
     def hear(self, rank: int, hello: Hello, now_s: float) -> bool:
@@ -85,7 +110,10 @@ class Handshake:
             raise MeshError(
                 f"duplicate rank: --peers gives {remote.endpoint} to rank {rank}, but that is this peer"
             )
-        if hello.rank != rank:
+        if hello.rank not in (rank, self._rank) and hello.has_moved:
+            # It has taken over the address of a rank that is gone.
+            self._consider(hello, now_s)
+        elif hello.rank != rank:
             kind = "duplicate rank: " if hello.rank == self._rank else ""
             self._mismatch(rank, f"{kind}it is rank {hello.rank}, not {rank}", hello, now_s)
         elif hello.protocol != wire.PROTOCOL_VERSION:
@@ -108,6 +136,20 @@ class Handshake:
             raise MeshError(f"cannot join the peer at {self.remotes[rank].endpoint}: {reason}")
         self._report(rank, reason)
 
+    def _consider(self, hello: Hello, now_s: float) -> None:
+        """Dial a peer of our group that we may not be dialling, or not where it is."""
+        directory, remote = self.directory, self.remotes.get(hello.rank)
+        is_ours = hello.facts == self.fingerprint and hello.protocol == wire.PROTOCOL_VERSION
+        is_of_another_run = hello.group and self.group and hello.group != self.group
+        if not (self.relocate and is_ours) or is_of_another_run or hello.rank == self._rank:
+            return
+        is_held = remote and remote.holder and now_s - remote.heard_s < 2 * _LINKED_INTERVAL_S
+        # Peers may have been given different addresses for one rank, so a mere difference is no move.
+        is_announced = hello.has_moved or hello.rank in directory.announced
+        if is_announced and not is_held and is_dialable(hello.address):
+            self.relocate(hello.rank, hello.address)
+        directory.note_call(hello.rank, now_s)
+
     def _mismatch(self, rank: int, cause: str, theirs: Hello, now_s: float) -> None:
         if not self._settled() and (theirs.settled or theirs.uptime_s >= now_s - self._started_s):
             raise MeshError(f"cannot join the peer at {self.remotes[rank].endpoint}: {cause}")
@@ -126,8 +168,9 @@ class Handshake:
     def _hello(self, now_s: float) -> wire.Frame:
         uptime_s, page = now_s - self._started_s, self.shared.descriptor if self.shared else 0
         who = self._rank, self.boot, os.getpid()
+        where = self.directory.address, self._rank in self.directory.announced, self.group
         return wire.encode(
-            Hello(*who, uptime_s, self._settled(), self.fingerprint, page, wire.PROTOCOL_VERSION)
+            Hello(*who, uptime_s, self._settled(), self.fingerprint, page, wire.PROTOCOL_VERSION, *where)
         )
 
     def _update_routes(self) -> None:

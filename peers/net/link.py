@@ -23,7 +23,7 @@ from mesh.limits import CHUNK_BYTES, MAX_REQUEST_BYTES
 from mesh.peers.net.addresses import bindable, is_elsewhere, name_in, needs_ipv6
 from mesh.peers.net.descriptors import require_descriptors
 from mesh.peers.net.dialer import Dialer
-from mesh.peers.net.keys import Keys, Role
+from mesh.peers.net.keys import ZAP_DOMAIN, Keys, Role
 from mesh.peers.net.watchdog import Watchdog
 from mesh.wire import Frame
 
@@ -135,18 +135,29 @@ class Link:
             cause = zmq.strerror(error.errno or 0) + hints.get(error.errno or 0, "")
             raise MeshError(f"cannot listen on {bind}: {cause}") from error
 
-    def dial(self, endpoints: dict[int, str], boot: int, slot_bytes: int) -> None:
-        require_descriptors(len(endpoints) + 1)
+    def expect(self, slot_bytes: int) -> None:
+        """Before any rank is dialled."""
         self._large = slot_bytes >= LARGE_FRAME_BYTES
         self.frame_limit = max(slot_bytes, CHUNK_BYTES) + 4096
-        for rank, endpoint in endpoints.items():
-            for lines, route in zip((self._control, self._data), routes_of(boot), strict=True):
-                try:
-                    lines[rank] = self._line(endpoint, route)
-                except zmq.ZMQError as error:
-                    cause = zmq.strerror(error.errno or 0)
-                    raise BadValue(f"cannot dial rank {rank} at {endpoint}: {cause}") from error
-            self._warn_if_cut_off(rank, self._control[rank].dialer.address)
+
+    def dial(self, rank: int, endpoint: str, boot: int) -> None:
+        require_descriptors(len(self._control) + 2)
+        for lines, route in zip((self._control, self._data), routes_of(boot), strict=True):
+            try:
+                lines[rank] = self._line(endpoint, route)
+            except zmq.ZMQError as error:
+                self.hang_up(rank)
+                cause = zmq.strerror(error.errno or 0)
+                raise BadValue(f"cannot dial rank {rank} at {endpoint}: {cause}") from error
+        self._warn_if_cut_off(rank, self._control[rank].dialer.address)
+
+    def hang_up(self, rank: int) -> None:
+        for lines in (self._control, self._data):
+            if line := lines.pop(rank, None):
+                self._poller.unregister(line.dealer)
+                line.dealer.disable_monitor()
+                line.events.close(0)
+                line.dealer.close(0)
 
     def handle(self, rank: int | None) -> int:
         """libzmq's own, of the socket that hears a rank's gradients, or of the one that sends."""
@@ -213,14 +224,14 @@ class Link:
         return frame.buffer, _recv(dealer, _NOBLOCK, False).buffer if frame.more else b""
 
     def has_frame(self, rank: int) -> bool:
-        return bool(_get(self._data[rank].dealer, _EVENTS) & _POLLIN)
+        return rank in self._data and bool(_get(self._data[rank].dealer, _EVENTS) & _POLLIN)
 
     def spin(self, ranks: Sequence[int], now_s: float) -> int | None:
         """Poll briefly for a frame on the data connection of one of `ranks`, and say whose came."""
         lines, until_s = self._data, now_s + (_LARGE_SPIN_S if self._large else _SPIN_S)
         while True:
             for rank in ranks:
-                if _get(lines[rank].dealer, _EVENTS) & _POLLIN:
+                if rank in lines and _get(lines[rank].dealer, _EVENTS) & _POLLIN:
                     return rank
             if time.monotonic() > until_s:
                 return None
@@ -244,10 +255,8 @@ class Link:
         return self._router in sockets, control, data
 
     def close(self) -> None:
-        for line in (*self._control.values(), *self._data.values()):
-            line.dealer.disable_monitor()
-            line.events.close(0)
-            line.dealer.close(0)
+        for rank in list(self._control):
+            self.hang_up(rank)
         self._watchdog.close()
         # Long enough for a last reply and heartbeat to leave.
         self._router.close(200)
@@ -320,7 +329,7 @@ class Link:
 
         authenticator = ThreadAuthenticator(self._context, log=logging.getLogger("zmq.auth"))
         authenticator.start()
-        authenticator.configure_curve_callback("lockstep-mesh", _AllowList(self._roles))
+        authenticator.configure_curve_callback(ZAP_DOMAIN, _AllowList(self._roles))
         return authenticator
 
 

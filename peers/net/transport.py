@@ -7,7 +7,7 @@ from typing import Protocol
 
 from mesh import wire
 from mesh.errors import BadMessage, WrongVersion
-from mesh.messages import Gradients, Heartbeat, Hello, PeerMessage, Rejection, Reply, Request
+from mesh.messages import Gradients, Heartbeat, Hello, PeerMessage, Rejection, Reply, Request, Total
 from mesh.peers.net.handshake import Handshake
 from mesh.peers.net.link import LARGE_FRAME_BYTES, Link
 
@@ -36,11 +36,15 @@ class Transport:
         self._complaints: dict[int, str] = {}
 
     def send(self, ranks: Sequence[int], message: PeerMessage) -> None:
+        if self._handshake.routes.keys().isdisjoint(ranks):
+            return
         if self._shared and type(message) is Gradients:
             message = self._shared.deposit(message)
         if type(message) is Gradients and len(message.payload) >= LARGE_FRAME_BYTES:
             frame: wire.Frame = wire.gradients_header(message)
             payload = message.payload
+        elif type(message) is Total and len(message.payload) >= LARGE_FRAME_BYTES:
+            frame, payload = wire.total_header(message), message.payload
         else:
             frame, payload = wire.encode(message), None
         for rank in ranks:
@@ -57,6 +61,8 @@ class Transport:
     def deliver(self, receiver: Receiver, rank: int, frame: wire.Frame, payload: wire.Frame = b"") -> bool:
         """Pass on one frame from a rank. Return whether a tick must follow."""
         handshake, now_s = self._handshake, time.monotonic()
+        if rank not in handshake.remotes:
+            return False
         try:
             message = wire.decode(frame, payload)
             if type(message) is Gradients and handshake.remotes[rank].holder:
@@ -73,6 +79,7 @@ class Transport:
                 handshake.rejected(rank, message.reason)
             elif handshake.remotes[rank].holder and not isinstance(message, Request | Reply):
                 receiver.receive(rank, message, now_s)
+                return type(message) is not Total
         except WrongVersion as error:
             handshake.rejected(rank, str(error))
         except BadMessage as error:

@@ -9,11 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import numpy as np
 
+from mesh import wire
 from mesh.core import Lockstep
 from mesh.errors import BadValue, Refused
-from mesh.limits import MAX_PEERS, MAX_STEP, Rank, Shards, Step
+from mesh.limits import MAX_PEERS, MAX_STEP, Endpoint, Rank, Shards, Step
 from mesh.log import Entry
 from mesh.ops import UNKNOWN_OP_RESULT, Op
+from mesh.peers.fingerprint import FOUNDERS_KEY, first_difference
+from mesh.peers.net.descriptors import require_descriptors
+from mesh.peers.net.directory import is_dialable
+from mesh.peers.net.handshake import Handshake
 from mesh.peers.net.keys import Role
 from mesh.peers.store import initial
 from mesh.program import Stepwise
@@ -46,9 +51,14 @@ class RequestContext:
 
     core: Lockstep
     program: "Workload"
-    peers: int
+    handshake: Handshake
     request: str
     now_s: float
+
+    @property
+    def founders(self) -> int:
+        """How many ranks the group began with."""
+        return int(self.handshake.fingerprint[FOUNDERS_KEY])
 
     @property
     def serving(self) -> "Serving":
@@ -108,7 +118,9 @@ class Init(Command):
 
     def run(self, context: RequestContext) -> Result:
         steps = context.program.default_steps if self.steps is None else self.steps
-        shards = self.shards or context.program.default_shards or context.peers
+        status = context.core.status(context.now_s)
+        peers = context.founders if status.ranks == context.founders else len(status.members)
+        shards = self.shards or context.program.default_shards or peers
         end = None if steps is None else self.first_step + steps
         if (end or 0) > MAX_STEP:
             raise BadValue(f"a run must end by step {MAX_STEP}")
@@ -158,6 +170,54 @@ class Evict(Command):
 
     def run(self, context: RequestContext) -> Result:
         context.core.submit(Entry(Op.ROSTER, request=context.request), context.now_s, evict=self.ranks)
+        return None
+
+
+@dataclass(frozen=True)
+class Members(Command):
+    """What a peer that wants to join asks first."""
+
+    role = Role.PEER
+    protocol: int
+
+    def run(self, context: RequestContext) -> Result:
+        if self.protocol != wire.PROTOCOL_VERSION:
+            raise Refused(f"protocol version differs: got {self.protocol}, expected {wire.PROTOCOL_VERSION}")
+        status, directory = context.core.status(context.now_s), context.handshake.directory
+        endpoints = [directory.endpoint(rank) * (rank in status.members) for rank in range(status.ranks)]
+        return {
+            "rank": directory.rank,
+            "peers": context.founders,
+            "group": status.group,
+            "endpoints": endpoints,
+        }
+
+
+@dataclass(frozen=True)
+class Join(Command):
+    """Set a rank aside. A newcomer at a member's address has lost that member's folder, and gets its rank."""
+
+    role = Role.PEER
+    address: Endpoint
+    facts: dict[str, str]
+
+    def run(self, context: RequestContext) -> Result:
+        directory, members = context.handshake.directory, context.core.status(context.now_s).members
+        ours = {key: value for key, value in context.handshake.fingerprint.items() if key != FOUNDERS_KEY}
+        if difference := first_difference(self.facts, ours):
+            raise Refused(difference)
+        if not is_dialable(self.address) or self.address == directory.address:
+            raise Refused(f"the others cannot reach a newcomer at {self.address}")
+        if holder := [rank for rank in members if directory.endpoint(rank) == self.address]:
+            return {"rank": holder[0]}
+        require_descriptors(len(members) + 1)
+        context.core.submit(Entry(Op.ROSTER, request=context.request, joiner=0), context.now_s)
+        return None
+
+
+class Leave(Command):
+    def run(self, context: RequestContext) -> Result:
+        context.core.leave(context.request, context.now_s)
         return None
 
 
@@ -290,6 +350,9 @@ COMMANDS: dict[str, type[Command]] = {
     "set_lr": SetLr,
     "op": RawOp,
     "evict": Evict,
+    "members": Members,
+    "join": Join,
+    "leave": Leave,
     "pause": Pause,
     "resume": Resume,
     "stop": Stop,

@@ -34,10 +34,8 @@ _DIGEST_WAIT_S = 0.5
 class ControlServer:
     """For the thread that holds the peer's lock."""
 
-    def __init__(
-        self, link: Link, handshake: Handshake, reporter: Reporter, peers: int, folder: Path
-    ) -> None:
-        self._peers, self._folder = peers, folder
+    def __init__(self, link: Link, handshake: Handshake, reporter: Reporter, folder: Path) -> None:
+        self._folder = folder
         self._link, self._handshake, self._reporter = link, handshake, reporter
         self._served: tuple[Lockstep, Workload] | None = None
         self._queue: dict[str, Command] = {}
@@ -80,7 +78,9 @@ class ControlServer:
             if request in self._queue and self._is_due(command, is_main):
                 del self._queue[request]
                 self._run(
-                    request, command, RequestContext(*self._served, self._peers, request, time.monotonic())
+                    request,
+                    command,
+                    RequestContext(*self._served, self._handshake, request, time.monotonic()),
                 )
                 must_tick = True
         if self._statuses:

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from mesh.core import Status
+from mesh.peers import logs
 from mesh.peers.node.heap import tune_for_training
 from mesh.peers.node.peer import Peer, PeerOptions
 from mesh.peers.tether import Tether
@@ -44,6 +45,7 @@ def run_daemon(options: PeerOptions, load: Callable[[], "Workload"], is_tethered
         tether.start()
     with suppress(KeyboardInterrupt), Peer(options, loaded := cache(load)) as peer:
         _on_signals(terminate)
+        logs.name_rank(peer.rank)
         tether.is_working = lambda: is_working(peer.status)
         job = loaded().job
         tune_for_training(bool(job and job.model.layers) and loaded().width >= _LARGE_WIDTH)

@@ -17,7 +17,9 @@ _log = logging.getLogger("mesh")
 _LOOK_INTERVAL_S = 0.002
 _TICK_INTERVAL_S = 0.05
 _FLUSH_INTERVAL_S = 0.5
+_DIAL_INTERVAL_S = 0.1
 _FRAMES_A_TURN = 32
+_CARRIER_POLL_S = 5e-5
 
 
 class EventLoop:
@@ -38,7 +40,7 @@ class EventLoop:
         self._server, self._reporter, self._loss_writer = server, reporter, loss_writer
         self._control_thread = control_thread
         self._tick_interval_s = min(_TICK_INTERVAL_S, core.tick_interval_s)
-        self._look_due_s = self._tick_due_s = self._flush_due_s = 0.0
+        self._look_due_s = self._tick_due_s = self._flush_due_s = self._dial_due_s = 0.0
         #: As of the latest tick. Any thread may read it.
         self.status: Status = core.status(time.monotonic())
 
@@ -52,8 +54,10 @@ class EventLoop:
                 now_s = clock()
                 self._look_due_s = now_s + _LOOK_INTERVAL_S
             if not self._work(now_s):
+                if core.awaits_carrier:
+                    time.sleep(_CARRIER_POLL_S)
                 # A small round is over before a sleeper would wake.
-                if (awaited := core.awaited) is None or (rank := link.spin(awaited, now_s)) is None:
+                elif (awaited := core.awaited) is None or (rank := link.spin(awaited, now_s)) is None:
                     self._idle(min(self._tick_interval_s, seconds))
                 elif deliver(core, rank, *link.receive(rank)):
                     self.tick()
@@ -81,7 +85,7 @@ class EventLoop:
         """Take the core's status, and carry out its output."""
         now_s = time.monotonic()
         self.status = self._core.status(now_s)
-        self._handshake.has_run = bool(self.status.run)
+        self._follow_members(now_s)
         self._reporter.observe(self.status, now_s)
         if output := self._core.drain():
             self._carry_out(output)
@@ -90,6 +94,18 @@ class EventLoop:
             self._loss_writer.flush()
             if self.status.training:
                 self._loss_writer.write_validations(self.status.run)
+
+    def _follow_members(self, now_s: float) -> None:
+        handshake, directory, status = self._handshake, self._handshake.directory, self.status
+        handshake.has_run, handshake.group = bool(status.run), status.group
+        known = status.members, status.endpoints, status.is_admitted
+        if (
+            known != (directory.members, directory.announced, directory.is_admitted)
+            or now_s >= self._dial_due_s
+        ):
+            directory.members, directory.announced, directory.is_admitted = known
+            self._dial_due_s = now_s + _DIAL_INTERVAL_S
+            handshake.redial(now_s)
 
     def _work(self, now_s: float) -> bool:
         core, held = self._core, self._transport.held
@@ -126,9 +142,9 @@ class EventLoop:
         needs_tick = (called or server.has_work) and server.serve(is_main=True)
         for rank in data:
             for _ in range(_FRAMES_A_TURN):
-                needs_tick |= deliver(core, rank, *link.receive(rank))
                 if not link.has_frame(rank):
                     break
+                needs_tick |= deliver(core, rank, *link.receive(rank))
         if needs_tick or core.has_news or time.monotonic() >= self._tick_due_s:
             self.tick()
 

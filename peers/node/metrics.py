@@ -19,7 +19,8 @@ _GAUGES = {
     "err": ("err", "1 if the latest task had a timeout"),
     "pending": ("pending", "1 while a round that timed out is open"),
     "waiting_s": ("waiting_seconds", "How long the open round has waited"),
-    "members": ("members", "Ranks that are not evicted"),
+    "members": ("members", "Ranks that have not left or been evicted"),
+    "standby": ("spare_peers", "Members that stay out of the rounds"),
     "covering": ("covered_peers", "Lost peers whose shards are computed in their place"),
     "trouble": ("troubles", "Present faults, which `mesh status` names"),
     "checkpoint_step": ("checkpoint_step", "The step of the newest checkpoint on disk"),
@@ -43,6 +44,14 @@ class _Collector:
                 gauge = GaugeMetricFamily(f"mesh_{name}", meaning, labels=["rank"])
                 gauge.add_metric([rank], len(value) if isinstance(value, list) else value)
                 yield gauge
+        if shares := status.get("shares"):
+            own = GaugeMetricFamily("mesh_own_shards", "The shards that this peer computes", labels=["rank"])
+            own.add_metric([rank], shares[status["rank"]])
+            yield own
+            times = GaugeMetricFamily("mesh_step_seconds", "A step's time, by work", labels=["rank", "work"])
+            for work, seconds in status["step_time"].items():
+                times.add_metric([rank, work], seconds)
+            yield times
         states = GaugeMetricFamily("mesh_state", "1 for the peer's state", labels=["rank", "state"])
         for phase in Phase:
             states.add_metric([rank, phase.value], phase == status["state"])

@@ -7,15 +7,19 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from mesh import wire
+from mesh.carrier import Carrier
 from mesh.core import Lockstep, Settings, Status
-from mesh.errors import BadValue, Evicted, MeshError, OutOfStep
+from mesh.errors import LEFT_WORDS, BadValue, Evicted, MeshError, OutOfStep
 from mesh.limits import MAX_SHARDS
 from mesh.messages import Phase
+from mesh.peers.fingerprint import FOUNDERS_KEY
+from mesh.peers.net.directory import Directory, is_dialable
 from mesh.peers.net.handshake import Handshake
 from mesh.peers.net.keys import Keys
 from mesh.peers.net.link import Link
@@ -24,6 +28,7 @@ from mesh.peers.net.transport import Transport
 from mesh.peers.node.commands import Init, RequestContext
 from mesh.peers.node.control_server import ControlServer
 from mesh.peers.node.control_thread import ControlThread
+from mesh.peers.node.joining import Place, Sponsor
 from mesh.peers.node.loop import EventLoop
 from mesh.peers.node.status import Reporter
 from mesh.peers.store.folder import StateFolder
@@ -43,7 +48,7 @@ _BETWEEN_POLLS = "in its caller's code"
 @dataclass(frozen=True)
 class PeerOptions:
     settings: Settings
-    #: Every rank's address.
+    #: Every rank's address. With `join`, the group gives these, the rank and the number of peers.
     endpoints: Sequence[str]
     state: Path
     bind: str | None = None
@@ -55,6 +60,8 @@ class PeerOptions:
     job_folder: str = ""
     #: For a script, how to run it again.
     script: dict[str, Any] | None = None
+    #: A member of the group to join.
+    join: str | None = None
 
 
 class Peer:
@@ -62,20 +69,26 @@ class Peer:
 
     def __init__(self, options: PeerOptions, load: Callable[[], "Workload"]) -> None:
         """It binds and answers first, and only then calls `load`, which may take minutes."""
-        self._options, self._rank, self._is_broken = options, options.settings.rank, False
-        self._settings = settings = replace(options.settings, clock_offset_s=time.time() - time.monotonic())
+        self._options, self._is_broken, load = options, False, cache(load)
+        settings = replace(options.settings, clock_offset_s=time.time() - time.monotonic())
+        address = settings.address or options.endpoints[settings.rank]
         with ExitStack() as stack:
-            address = options.bind or options.endpoints[self._rank]
             keys = Keys(options.keys) if options.keys else None
-            self._link = link = Link(address, keys, options.insecure, settings.timeout_s, settings.peers)
+            self._link = link = Link(
+                options.bind or address, keys, options.insecure, settings.timeout_s, settings.peers
+            )
             stack.callback(link.close)
             self._folder = StateFolder(options.state)
             stack.callback(self._folder.close)
-            self._handshake = Handshake(link, self._rank, options.endpoints)
-            self._reporter = Reporter(self._rank, options.endpoints, self._folder, self._handshake)
-            self._server = server = ControlServer(
-                link, self._handshake, self._reporter, settings.peers, options.state
-            )
+            self._place = place = Place(settings.rank, settings.peers, tuple(options.endpoints), False)
+            if options.join:
+                sponsor = Sponsor(options.join, options.keys, max(settings.timeout_s, 5.0))
+                self._place = place = sponsor.find_place(address, self._folder, lambda: self._facts(load()))
+            self.rank = place.rank
+            self._settings = replace(settings, rank=place.rank, peers=place.peers, address=address)
+            self._handshake = Handshake(link, place.rank, Directory(place.rank, place.endpoints, address))
+            self._reporter = Reporter(place.rank, len(place.endpoints), self._folder, self._handshake)
+            self._server = server = ControlServer(link, self._handshake, self._reporter, options.state)
             stack.push(lambda _kind, error, _trace: server.close(str(error or "") or "it was told to stop"))
             if options.metrics:
                 from mesh.peers.node.metrics import serve_metrics
@@ -102,7 +115,9 @@ class Peer:
         assert program
         self._core.acquire()
         try:
-            Init().run(RequestContext(self._core, program, 1, os.urandom(16).hex(), time.monotonic()))
+            Init().run(
+                RequestContext(self._core, program, self._handshake, os.urandom(16).hex(), time.monotonic())
+            )
         finally:
             self._core.release(_BETWEEN_POLLS)
         deadline_s = time.monotonic() + 2 * self._settings.timeout_s
@@ -148,7 +163,10 @@ class Peer:
             self._loss_writer.write_validations(self.status.run if self.status.training else 0)
             core.call("writing a checkpoint", self._folder.drain)
             if self.status.phase is Phase.EVICTED:
-                raise Evicted(self._rank)
+                raise Evicted(self.rank)
+            if self.status.phase is Phase.LEFT:
+                _log.warning("rank %d %s", self.rank, LEFT_WORDS)
+                return
             _log.info("stopping at step %d", self.status.training.step if self.status.training else 0)
 
     def _wait_for_partners_to_halt(self) -> None:
@@ -158,6 +176,13 @@ class Peer:
             if (status := self.status).phase is Phase.HALTED and status.is_over:
                 return
             time.sleep(0.02)
+
+    def _facts(self, program: "Workload") -> dict[str, str]:
+        """All that a newcomer must have in common with the group. A peer without NCCL only slows it down."""
+        facts = {"--link": "shm" if self._options.settings.shares_memory else "zmq"}
+        if program.length is not None:
+            facts["the run's length"] = str(program.length)
+        return facts | program.fingerprint
 
     def _start(self, program: "Workload", stack: ExitStack) -> None:
         # This brings Numba in, which is slow, so it comes only once the control thread answers.
@@ -169,28 +194,30 @@ class Peer:
             program.backend,
             self._control_thread.lock,
         )
-        folder.claim(
-            RunIdentity(self._rank, settings.peers, program.fingerprint, job, self._options.job_folder)
-        )
+        carrier = _open_carrier(program, stack) if settings.uses_nccl else None
+        pairs = enumerate(zip(folder.listed, self._place.endpoints, strict=False))
+        relisted = {rank: new for rank, (old, new) in pairs if new != old and is_dialable(new)}
+        settings = replace(settings, has_moved=settings.has_moved or self.rank in relisted)
+        identity = RunIdentity(self.rank, settings.peers, program.fingerprint, job, self._options.job_folder)
+        folder.claim(identity, self._place.endpoints, self._place.is_new)
         slot_bytes = wire.GRADIENTS_HEADER_BYTES + most_subtrees(MAX_SHARDS) * program.width * 4
         if settings.shares_memory:
-            handshake.shared = SharedPages(self._rank, handshake.boot, slot_bytes)
+            handshake.shared = SharedPages(self.rank, handshake.boot, slot_bytes)
             stack.callback(handshake.shared.close)
         transport = Transport(link, handshake, backend.staging, is_on_host=backend.name == "cpu")
         fused = open_fused_steps(settings, program, link, handshake, transport)
         lock.acquire()
         self._core = core = Lockstep(
-            settings, program, folder, transport, random.Random(), time.monotonic(), fused, lock
+            settings, program, folder, transport, random.Random(), time.monotonic(), fused, lock, carrier
         )
+        # What the operator has just changed goes before what the ranks said earlier.
+        for rank in relisted.keys() & core.status(time.monotonic()).endpoints.keys() - {self.rank}:
+            core.relocate(rank, relisted[rank])
         self._reporter.program = program
-        self._loss_writer = LossLogWriter(folder.path, self._rank, validator_of(program))
-        link.dial(
-            {rank: remote.endpoint for rank, remote in handshake.remotes.items()}, handshake.boot, slot_bytes
-        )
-        group = {"the number of peers": str(settings.peers), "--link": "shm" if handshake.shared else "zmq"}
-        if program.length is not None:
-            group["the run's length"] = str(program.length)
-        handshake.fingerprint = group | program.fingerprint
+        self._loss_writer = LossLogWriter(folder.path, self.rank, validator_of(program))
+        link.expect(slot_bytes)
+        handshake.fingerprint = {FOUNDERS_KEY: str(settings.peers)} | self._facts(program)
+        handshake.relocate = core.relocate
         _log.info("listening on %s, with %s", link.address, backend.description)
         self._loop = loop = EventLoop(
             core,
@@ -216,3 +243,11 @@ class Peer:
         self._server.open(core, program)
         loop.tick()
         core.release(_BETWEEN_POLLS)
+
+
+def _open_carrier(program: "Workload", stack: ExitStack) -> Carrier:
+    from mesh.views.programs import open_carrier
+
+    carrier = open_carrier(program)
+    stack.callback(carrier.abort)
+    return carrier

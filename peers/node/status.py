@@ -3,7 +3,7 @@
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
     from mesh.views.spec.workload import Workload
 
 _RATE_WINDOW_S = 2.0
+# For a rank whose address is not known. Earlier clients dial every one that is listed.
+_NOWHERE = "ipc:///nowhere"
 _RESTING = (Phase.STARTING, Phase.IDLE, Phase.PAUSED, Phase.FINISHED, Phase.HALTED)
 
 
 class Reporter:
-    def __init__(
-        self, rank: int, endpoints: Sequence[str], folder: StateFolder, handshake: Handshake
-    ) -> None:
-        self._rank, self._endpoints, self._folder, self._handshake = rank, list(endpoints), folder, handshake
+    def __init__(self, rank: int, ranks: int, folder: StateFolder, handshake: Handshake) -> None:
+        self._rank, self._ranks, self._folder, self._handshake = rank, ranks, folder, handshake
         self.program: Workload | None = None
         self._published: dict[str, Any] = {}
         self._phase, self._observed_s, self._training_s = Phase.STARTING, 0.0, 0.0
@@ -57,6 +57,7 @@ class Reporter:
 
     def fields(self, status: Status | None, digest: bool = False, losses: bool = False) -> dict[str, Any]:
         """With no status, those of a peer that is still loading."""
+        ranks = range(max(self._ranks, self._rank + 1, status.ranks if status else 0))
         fields: dict[str, Any] = {
             "rank": self._rank,
             "pid": os.getpid(),
@@ -71,7 +72,7 @@ class Reporter:
             "pending": 0,
             "round": 0,
             "counters": {"steps": 0, "timeouts": 0, "inits": 0},
-            "peers": self._endpoints,
+            "peers": [self._handshake.directory.endpoint(rank) or _NOWHERE for rank in ranks],
             "trouble": [remote.problem for remote in self._handshake.remotes.values() if remote.problem],
         }
         if status is None:
@@ -82,6 +83,8 @@ class Reporter:
             "counters": {"steps": status.steps, "timeouts": status.timeouts, "inits": status.inits},
             "paths": {**status.steps_by_path, "shared_memory": shared.deposits if shared else 0},
             "members": list(status.members),
+            "standby": list(status.spares),
+            **({"nccl": status.linking.value} if status.linking else {}),
             "activity": status.activity,
             "stuck": status.is_stuck,
             "trouble": [*fields["trouble"], *status.troubles, *filter(None, [self._folder.trouble])],
@@ -111,6 +114,8 @@ class Reporter:
             "waiting_for": training.wait.cause,
             "waiting_s": training.waiting_s,
             "covering": training.covering,
+            "shares": [end - first for rank in ranks for first, end in [training.spans.get(rank, (0, 0))]],
+            "step_time": training.step_time._asdict(),
             "checkpoint_step": self._folder.saved_step,
             "audits": [[step, value] for tag, step, value in self._audits if tag == training.run_tag],
             "agreed_step": training.agreed_step,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mesh.errors import StorageError, Unreachable
 from mesh.peers.client import Client
+from mesh.peers.net.keys import Role
 from mesh.peers.node.peer import PeerOptions
 from mesh.peers.store import initial
 from mesh.peers.store.history import read_history
@@ -28,11 +29,8 @@ def settle_initial(program: LoopProgram, options: PeerOptions, is_wanted: Callab
     if (path := initial.find([folder])) and read_history([folder]) is None:
         path.unlink()
         path = None
-    others = [
-        _Donor(endpoint, keys=options.keys, timeout=1)
-        for at, endpoint in enumerate(options.endpoints)
-        if at != rank
-    ]
+    listed = (endpoint for at, endpoint in enumerate(options.endpoints) if at != rank)
+    others = [_Donor(ep, keys=options.keys, timeout=1) for ep in ([options.join] if options.join else listed)]
     own, warning_s = [] if path else program.state.save(), time.monotonic() + _WARNING_S
     digest = initial.digest_of(own)
     while path is None:
@@ -45,7 +43,7 @@ def settle_initial(program: LoopProgram, options: PeerOptions, is_wanted: Callab
                 answered += 1
             except Unreachable:
                 continue
-        if path is None and rank == 0 and answered == len(others):
+        if path is None and rank == 0 and not options.join and answered == len(others):
             path = initial.write(folder, own)
         elif path is None:
             if not is_wanted():
@@ -60,6 +58,8 @@ def settle_initial(program: LoopProgram, options: PeerOptions, is_wanted: Callab
 
 
 class _Donor(Client):
+    _roles = (Role.PEER,)
+
     def fetch(self, own: list[Piece], own_digest: str) -> list[Piece] | None:
         """None if that peer has no initial state yet."""
         head = self._call("initial_state", offset=None)

@@ -120,5 +120,5 @@ def _report(kind: type[BaseException], error: BaseException, trace: TracebackTyp
 _PLACE = Place(parse(Orders, json.loads(os.environ.pop(ORDERS_VARIABLE, "{}"))))
 _usual_report = sys.excepthook
 if _peer := _PLACE.orders.peer:
-    logs.configure(_peer.logs_json, _PLACE.rank, _peer.is_quiet)
+    logs.configure(_peer.logs_json, None if _peer.join else _PLACE.rank, _peer.is_quiet)
     sys.excepthook = _report

@@ -17,6 +17,7 @@ from typing import Any
 from mesh.core import Settings
 from mesh.errors import BadValue, MeshError
 from mesh.messages import Phase
+from mesh.peers import logs
 from mesh.peers.launch.replay import write_kept, write_model
 from mesh.peers.launch.script import OWN_OUT, PeerOrders, Script
 from mesh.peers.net.addresses import split_host_port
@@ -90,7 +91,8 @@ class Session:
             return
         if self._signal == signal.SIGINT and not orders:
             raise KeyboardInterrupt
-        raise SystemExit(0 if orders else f"{_STOPPED}{self._how_to_resume()}")
+        has_left = self._peer is not None and self._peer.status.phase is Phase.LEFT
+        raise SystemExit(0 if orders or has_left else f"{_STOPPED}{self._how_to_resume()}")
 
     def _how_to_resume(self) -> str:
         return f"; the same command resumes it from {self._out}" if self._out else ""
@@ -122,11 +124,15 @@ class Session:
             orders.metrics and split_host_port(orders.metrics, "--metrics"),
         )
         place = orders.settings, orders.endpoints, Path(orders.state), orders.bind
-        options = PeerOptions(*place, keys or None, orders.insecure, metrics or None, **self._origin())
+        options = PeerOptions(
+            *place, keys or None, orders.insecure, metrics or None, join=orders.join, **self._origin()
+        )
         tether = Tether()
         if orders.scratch:
             tether.start()
         with self._open(options) as peer:
+            logs.name_rank(peer.rank)
+            self._place.rank = peer.rank
             tether.is_working = lambda: is_working(peer.status)
             tune_for_training()
             # A launcher takes the results from a peer that is still there.

@@ -22,7 +22,7 @@ from mesh.peers.launch.cluster.task import Task
 from mesh.peers.launch.cluster.worker import Worker
 from mesh.peers.node.peer import PeerOptions
 from mesh.peers.store.outdir import OutDir
-from mesh.schema import Range, parse
+from mesh.schema import Range, choose, parse
 
 _log = logging.getLogger("mesh")
 #: The time between the checkpoints of a run that has no `out`.
@@ -49,12 +49,17 @@ class TaskGroup:
     @contextmanager
     def run(self, out: Path | None, shards: int | None) -> Iterator["TaskRun"]:
         """A failure inside the block stops the other tasks too, unless they cover for this one."""
-        if (on_loss := os.environ.get("MESH_ON_LOSS") or "wait") not in ("wait", "cover"):
-            raise BadValue(f"MESH_ON_LOSS cannot be {on_loss!r}; expected wait or cover")
+        wanted = Settings(
+            self.task.rank,
+            self.task.size,
+            cover=_choice("MESH_ON_LOSS", "wait", "cover") == "cover",
+            uses_nccl=_choice("MESH_LINK", "zmq", "nccl") == "nccl",
+            balances=_choice("MESH_BALANCE", "1", "0", "true", "false") in ("1", "true"),
+        )
         rendezvous = self._meet(out)
         try:
             with ExitStack() as stack:
-                yield TaskRun(rendezvous, out, shards, on_loss == "cover", stack)
+                yield TaskRun(rendezvous, out, shards, wanted, stack)
             if isinstance(rendezvous, Coordinator):
                 rendezvous.announce(stage="close")
             else:
@@ -87,9 +92,9 @@ class TaskRun:
     """One task's part in a run. Task 0 also does what `mesh run` would: it keeps the folder, and begins."""
 
     def __init__(
-        self, rendezvous: Rendezvous, out: Path | None, shards: int | None, covers: bool, stack: ExitStack
+        self, rendezvous: Rendezvous, out: Path | None, shards: int | None, wanted: Settings, stack: ExitStack
     ) -> None:
-        self._rendezvous, self._covers, self._stack = rendezvous, covers, stack
+        self._rendezvous, self._covers, self._stack = rendezvous, wanted.cover, stack
         self._has_begun, self._is_over, self._trouble = False, threading.Event(), ""
         rendezvous.tell(out=str(out.resolve()) if out else "")
         path = out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mesh-")))
@@ -98,7 +103,7 @@ class TaskRun:
         stack.callback(rendezvous.tell, is_closed=True)
         _wait_for_task_0(rendezvous, lambda: rendezvous.plan.generation, "start its loop")
         task, plan = rendezvous.task, rendezvous.plan
-        settings = Settings(task.rank, task.size, rendezvous.cluster.timeout_s, covers)
+        settings = replace(wanted, timeout_s=rendezvous.cluster.timeout_s)
         self.options = PeerOptions(
             settings if out else replace(settings, checkpoint_s=NEVER_S),
             plan.endpoints,
@@ -181,3 +186,8 @@ def _seconds(name: str, default: float, least: float) -> float:
         return float(parse(kind, float(os.environ.get(name) or default), name))
     except ValueError as error:
         raise BadValue(f"{name} must be a number of seconds; got {os.environ[name]!r}") from error
+
+
+def _choice(variable: str, *choices: str) -> str:
+    """The first is the default."""
+    return choose(os.environ.get(variable) or choices[0], choices, variable)

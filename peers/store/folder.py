@@ -8,19 +8,28 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from mesh.core import HardState, new_identity
 from mesh.errors import StorageError
-from mesh.log import Entry
+from mesh.log import ControlLog, Entry
 from mesh.peers.files import PARTIAL_SUFFIX, lock_folder, sync_folder
 from mesh.peers.fingerprint import difference_from_stored, reader_advice
 from mesh.peers.store import checkpoints
-from mesh.peers.store.ledger import DigestRecord, Ledger, RunIdentity, Seal
+from mesh.peers.store.ledger import DigestRecord, Ledger, Listing, RunIdentity, Seal
 from mesh.peers.store.spill import Spilled
 from mesh.snapshot import Content, Snapshot
 
 _log = logging.getLogger("mesh")
 _RETRY_S = 1.0
+
+
+class Membership(NamedTuple):
+    rank: int
+    peers: int
+    #: The control log's.
+    group: int
+    has_left: bool
 
 
 class StateFolder:
@@ -44,13 +53,26 @@ class StateFolder:
         self._writer = threading.Thread(target=self._write_checkpoints, name="checkpoints", daemon=True)
         self._writer.start()
 
-    def claim(self, run_identity: RunIdentity) -> None:
-        """Refuse a folder that holds another job's or another rank's run."""
+    @property
+    def listed(self) -> tuple[str, ...]:
+        """The addresses that its peer was last given, if it has a run."""
+        listing = self._ledger.listing()
+        return listing.endpoints if listing and self._ledger.entries() else ()
+
+    def membership(self) -> Membership | None:
+        """None without a run."""
+        stored, hard_state = self._ledger.run_identity(), self._ledger.hard_state()
+        if not (stored and hard_state and (log := ControlLog(self._ledger.entries())).run):
+            return None
+        return Membership(stored.rank, stored.peers, log.group, hard_state.identity in log.leavers)
+
+    def claim(self, run_identity: RunIdentity, listed: Sequence[str] = (), is_newcomer: bool = False) -> None:
+        """Refuse a folder that holds another job's or another rank's run. A newcomer starts as a spare."""
         stored, hard_state = self._ledger.run_identity(), self._ledger.hard_state()
         length = len(self._ledger.entries())
         sealed, seal = self._ledger.seal(), Seal(os.fstat(self._lock.fileno()).st_ctime_ns)
         if stored and hard_state and (hard_state.promises or length):
-            if (stored.rank, stored.peers) != (run_identity.rank, run_identity.peers):
+            if (stored.rank, stored.peers) != (run_identity.rank, run_identity.peers) and not is_newcomer:
                 raise StorageError(
                     f"{self.path} belongs to rank {stored.rank} of {stored.peers} peers, "
                     f"not rank {run_identity.rank} of {run_identity.peers}"
@@ -61,13 +83,14 @@ class StateFolder:
                     "Undo that, or choose another folder; a job's model.weights can take the earlier weights"
                     + reader_advice(difference, stored.job)
                 )
-        if hard_state is None:
-            hard_state = HardState(new_identity(random.SystemRandom()))
+        if hard_state is None or is_newcomer:
+            hard_state = HardState(new_identity(random.SystemRandom()), is_spare=is_newcomer)
         elif sealed not in (None, seal):
             _log.warning("%s is a copy, which may have forgotten promises; joining afresh", self.path)
             hard_state = replace(hard_state, identity=new_identity(random.SystemRandom()), promises=())
-        if (stored, sealed) != (run_identity, seal):
-            self._ledger.write(hard_state, length, (), run_identity, seal)
+        records = run_identity, seal, Listing(tuple(listed))
+        if (stored, sealed, self._ledger.listing()) != records or is_newcomer:
+            self._ledger.write(hard_state, length, (), *records)
 
     def read(self) -> tuple[HardState, list[Entry]]:
         hard_state = self._ledger.hard_state()

@@ -18,7 +18,7 @@ from mesh.wire import pack, unpack
 T = TypeVar("T")
 
 LEDGER_NAME = "ledger.sqlite"
-LEDGER_VERSION = 2
+LEDGER_VERSION = 3
 
 _TABLES = (
     "CREATE TABLE records (name TEXT PRIMARY KEY, body BLOB NOT NULL)",
@@ -34,6 +34,7 @@ class RunIdentity:
     """Whose folder this is, and for which job."""
 
     rank: Rank
+    #: How many the group began with.
     peers: int
     facts: dict[str, str]
     #: The job as it was read, and the folder that its paths start from. None for the cubic.
@@ -49,6 +50,13 @@ class Seal:
 
 
 @dataclass(frozen=True)
+class Listing:
+    """The ranks' addresses as the peer was last given them, to tell which its operator has changed since."""
+
+    endpoints: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class DigestRecord:
     """The digest of a checkpoint, kept after the checkpoint is gone."""
 
@@ -57,7 +65,7 @@ class DigestRecord:
     digest: bytes
 
 
-_RECORD_NAMES: dict[type, str] = {HardState: "vows", RunIdentity: "charter", Seal: "seal"}
+_RECORD_NAMES: dict[type, str] = {HardState: "vows", RunIdentity: "charter", Seal: "seal", Listing: "listing"}
 
 
 class Ledger:
@@ -97,6 +105,9 @@ class Ledger:
     def seal(self) -> Seal | None:
         return self._record(Seal)
 
+    def listing(self) -> Listing | None:
+        return self._record(Listing)
+
     def entries(self) -> list[Entry]:
         return self._select(Entry, "log ORDER BY place")
 
@@ -104,11 +115,15 @@ class Ledger:
         return self._select(DigestRecord, "marks WHERE run = ? ORDER BY step", run)
 
     def write(
-        self, hard_state: HardState, kept: int, entries: Sequence[Entry], *records: RunIdentity | Seal
+        self,
+        hard_state: HardState,
+        kept: int,
+        entries: Sequence[Entry],
+        *records: RunIdentity | Seal | Listing,
     ) -> None:
         """Replace the hard state, and all entries but the first `kept`."""
         with self._transaction() as database:
-            # Version 1's records are valid as they are, but its readers would not know our new fields.
+            # Earlier versions' records are valid as they are, but their readers lack our new fields.
             database.execute(f"PRAGMA user_version = {LEDGER_VERSION}")
             for record in (hard_state, *records):
                 name = _RECORD_NAMES[type(record)]

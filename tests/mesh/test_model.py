@@ -24,16 +24,25 @@ BUGS = {
         *("a newcomer that meets an evicted peer", "different control logs"),
         *("hear", "heartbeat.identity in p.entry.roster", "heartbeat.identity != 4"),
     ),
+    "a last member that leaves": (
+        *("both of a pair leave", "every member has left"),
+        *("_obstacle", "not self._staying(pending)", "False"),
+    ),
+    "a rank that is set aside and yet stays free": (
+        *("two joins and a crash", "given out twice"),
+        *("_propose", "(*roster[:rank], VACANT, *roster[rank + 1 :])", "roster"),
+    ),
 }
 
 
 @pytest.mark.parametrize("name", WORLDS)
 def test_no_order_of_events_breaks_an_invariant(name):
     world = WORLDS[name]
-    _, acknowledged = Search(world).run()
-    for _, event, *arguments in world.events:
-        assert event != "ask" or arguments[0] in acknowledged
-    assert acknowledged
+    _, acknowledged = (search := Search(world)).run()
+    for rank, event, *arguments in world.events:
+        assert event not in ("ask", "join") or arguments[0] in acknowledged
+        assert event != "leave" or rank in search.left
+    assert acknowledged or search.left
 
 
 @pytest.mark.parametrize("bug", BUGS)

@@ -9,6 +9,7 @@ import pytest
 from mesh.messages import Heartbeat, Phase
 from mesh.ops import Op
 from mesh.page import STEPS_PER_TASK
+from mesh.peers.net.directory import Directory
 from mesh.peers.node.status import Reporter
 from mesh.state import audit
 from tests.support.cluster import SLICED, TICK_S, TIMEOUT_S, Cluster
@@ -170,9 +171,8 @@ def test_a_hold_for_a_dead_origin_ends_or_names_it():
     assert cluster.run(1, lambda: all(node.machine.phase is Phase.HOLDING for node in nodes))
     cluster.crash(nodes[2])
     cluster.run(30 * TIMEOUT_S)
-    reporter = Reporter(
-        0, [], SimpleNamespace(trouble="", saved_step=None), SimpleNamespace(remotes={}, shared=None)
-    )
+    handshake = SimpleNamespace(remotes={}, shared=None, directory=Directory(0, [], ""))
+    reporter = Reporter(0, 3, SimpleNamespace(trouble="", saved_step=None), handshake)
     status = reporter.fields(nodes[0].machine.status(cluster.now))
     shown = {key: status[key] for key in ("state", "trouble", "waiting_on", "covering")}
     assert step(nodes[0]) > held or 2 in shown["waiting_on"] or "rank 2" in str(shown["trouble"]), shown

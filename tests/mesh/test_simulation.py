@@ -6,8 +6,10 @@ from mesh.control.agreement import Agreement
 from mesh.control.heartbeats import Heartbeats
 from mesh.core.lockstep import Lockstep
 from mesh.core.recovery import Recovery
-from mesh.errors import BadMessage
+from mesh.core.standby import Standby
+from mesh.errors import BadMessage, OutOfStep
 from mesh.exchange.rounds import Rounds
+from mesh.exchange.totals import Feeder
 from mesh.messages import Gradients, Phase
 from mesh.ops import Op
 from mesh.state.replica import Replica
@@ -38,25 +40,30 @@ BUGS = {
     "never asking for lost gradients": (Rounds, "_wait", "self._resend(self.missing)", "pass"),
     "never welcoming a peer back": (Rounds, "welcome", "self.lost.remove(rank)", "pass"),
     "believing only older beacons": (Heartbeats, "hear", "<= earlier.sequence", "> earlier.sequence"),
-    "trusting a folder from a backup": (Heartbeats, "hear", "self._renounce(rank)", "pass"),
+    "trusting a folder from a backup": (Heartbeats, "hear", "heartbeat.restored ==", "None =="),
     "resting at a wrong early stop": (Recovery, "keep_up", "replica.step >= replica.early_end", "False"),
+    "a total of another round": (Feeder, "feed", "serial, replica.step,", "serial + 1, replica.step + 1,"),
+    "never coming out of standby": (Standby, "_enter", "is_spare=False", "is_spare=True"),
     "offering an unaudited state": (Transfer, "serve", "auditor.base, 0", "self._replica.snapshot(), 0"),
 }
 #: Seeds that are tried first, for the bugs that few seeds catch. A stale one only costs time.
 LIKELY_SEEDS = {
-    "passing a promised step": [205],
-    "promising a step that is being computed": [50],
-    "acknowledging what is not on disk": [18],
-    "taking gradients of another history": [21],
-    "trusting a folder from a backup": [85],
-    "resting at a wrong early stop": [6046],
+    "passing a promised step": [34],
+    "promising a step that has begun": [20],
+    "promising a step that is being computed": [94],
+    "taking gradients of another history": [24],
+    "never asking for lost gradients": [178],
+    "never welcoming a peer back": [31],
+    "trusting a folder from a backup": [264],
+    "resting at a wrong early stop": [10276],
+    "offering an unaudited state": [23],
 }
 
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_the_simulator_catches_a_planted_bug(monkeypatch, bug):
     plant(monkeypatch, *BUGS[bug])
-    with pytest.raises((AssertionError, BadMessage)):
+    with pytest.raises((AssertionError, BadMessage, OutOfStep)):
         for seed in (*LIKELY_SEEDS.get(bug, ()), *range(2000)):
             Chaos(seed).play()
 

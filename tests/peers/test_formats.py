@@ -53,7 +53,7 @@ def test_spliced_bytes_are_read_or_cleanly_refused(target, data):
 
 
 @settings(max_examples=300)
-@given(st.sampled_from(MESSAGES[1:]), st.data(), VALUES)
+@given(st.sampled_from(MESSAGES[2:]), st.data(), VALUES)
 def test_any_value_in_any_field_is_read_or_cleanly_refused(message, data, value):
     fields = plain(message)
     fields[data.draw(st.sampled_from(sorted(fields)))] = value
@@ -124,14 +124,22 @@ def stored_frames(version):
     return {RENAMED.get(p.stem, p.stem): p.read_bytes() for p in (STORED / f"{version}/frames").iterdir()}
 
 
-def test_frames_are_written_as_format_2_has_them():
-    assert {type(message).__name__: bytes(wire.encode(message)) for message in MESSAGES} == stored_frames(2)
+def test_frames_are_written_as_format_3_has_them():
+    assert {type(message).__name__: bytes(wire.encode(message)) for message in MESSAGES} == stored_frames(3)
+
+
+def test_frames_of_format_2_are_read_and_whole_gradients_are_still_written_so():
+    frames = stored_frames(2)
+    read = {name: wire.decode(frame) for name, frame in frames.items()}
+    assert all(type(message).__name__ == name for name, message in read.items())
+    assert (read["Heartbeat"].progress.base_step, read["Hello"].protocol) == (5, 2)
+    assert all(wire.encode(read[name]) == frames[name] for name in ("Gradients", "Chunk", "Request", "Reply"))
 
 
 def test_frames_of_format_1_are_read_and_a_clients_are_still_written_so():
     frames = stored_frames(1)
     read = {name: wire.decode(frame) for name, frame in frames.items()}
-    assert sorted(read) == sorted(type(message).__name__ for message in MESSAGES)
+    assert sorted([*read, "Total"]) == sorted(type(message).__name__ for message in MESSAGES)
     assert all(type(message).__name__ == name for name, message in read.items())
     assert (read["Heartbeat"].progress.frontier, read["Heartbeat"].tail[0].step, read["Hello"].protocol) == (
         8,
@@ -141,8 +149,9 @@ def test_frames_of_format_1_are_read_and_a_clients_are_still_written_so():
     assert all(wire.encode(read[name]) == frames[name] for name in ("Request", "Reply", "Rejection"))
 
 
-def test_a_request_of_format_1_is_served_and_a_peer_of_it_is_refused_by_name(make_group):
-    lone, frames = make_group(1), stored_frames(1)
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_formats_request_is_served_and_its_peer_is_refused_by_name(make_group, version):
+    lone, frames = make_group(1), stored_frames(version)
     pair = make_group(2, start=False)
     with zmq.Context() as context, context.socket(zmq.DEALER) as client, context.socket(zmq.ROUTER) as old:
         client.linger = old.linger = 0
@@ -151,7 +160,7 @@ def test_a_request_of_format_1_is_served_and_a_peer_of_it_is_refused_by_name(mak
         assert client.recv().startswith(b"LM\x01\x08") and lone.agree("finished")["step"] == 5
         old.bind(pair.endpoints[1])
         pair.start(0)
-        while "protocol version differs: got 1, expected 2" not in pair.log(0):
+        while f"protocol version differs: got {version}, expected 3" not in pair.log(0):
             if old.poll(50):
                 old.send_multipart([old.recv_multipart()[0], frames["Hello"]])
 
@@ -222,3 +231,18 @@ def test_a_stored_pair_goes_on_from_where_it_was_stopped(make_group, version):
     group.until(0, lambda status: status["step"] > rates[-1][0])
     status = group.settle()
     assert status["digest"] == undisturbed(None, status["step"], 3, rates)
+
+
+def test_a_stored_group_that_has_changed_its_members_goes_on_at_other_addresses(make_group):
+    """Rank 0 has left, rank 1 began the group with it, and rank 2 has joined."""
+    group = make_group(2, start=False)
+    for rank in range(3):
+        shutil.copytree(STORED / f"3/cubic/{rank}", group.state(rank))
+    assert json.loads(mesh("verify", group.state(2), "--json"))["step"] == 192
+    group.start(1)
+    group.ready(1)
+    assert group.join(1) == 2
+    group[2].resume(until=300)
+    group.until(1, lambda status: status["step"] == 300)
+    status = group.agree("paused", 1, 2)
+    assert (status["digest"], status["members"]) == (undisturbed(None, 300, 3, [(64, 0.01)]), [1, 2])

@@ -97,7 +97,7 @@ def test_a_run_survives_a_lost_node_and_comes_back_whole(cluster, job, tmp_path)
             control = "--to", endpoint, "--keys", keys
             cluster.call(*MESH, "pause", *control)
             cluster.call(*MESH, "set-lr", 0.0002, "--at-step", 19_000, *control)
-            assert len(cluster.daemons(HEAD)) == len(cluster.daemons(WORKER)) == 1
+            assert len(survivor := cluster.daemons(HEAD)) == len(cluster.daemons(WORKER)) == 1
             cluster.call(*MESH, "resume", *control)
             cluster.kill_node(WORKER)
             output, log = driver.communicate(timeout=200)
@@ -107,6 +107,7 @@ def test_a_run_survives_a_lost_node_and_comes_back_whole(cluster, job, tmp_path)
     result, rates = json.loads(output), [(19_000, 0.0002)]
     assert result["digest"] == undisturbed(job, 20_000, rates=rates) and result["restarts"] == 1
     assert all(peer.startswith(f"tcp://{HEAD}:") for peer in result["peers"][0]["peers"])
+    assert survivor[0].pid in [status["pid"] for status in result["peers"]]
     assert eventually(lambda: not cluster.daemons(HEAD))
     resumed = json.loads(cluster.call(*command, "--steps", 20_100, "--peers", 1))
     assert resumed["peers"][0]["counters"]["steps"] == 100

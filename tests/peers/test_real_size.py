@@ -30,7 +30,9 @@ LAYERS = [
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("options", [(), ("--on-loss", "cover")], ids=["default", "cover"])
+@pytest.mark.parametrize(
+    "options", [(), ("--on-loss", "cover"), ("--link", "nccl")], ids=["default", "cover", "nccl"]
+)
 def test_a_pair_takes_a_rate_and_a_kill_and_reports_the_lone_peers_digest(tmp_path, options):
     np.save(tmp_path / "tokens.npy", (np.random.default_rng(0).zipf(1.2, 1 << 21) % 50257).astype(np.uint16))
     fields = {
@@ -55,5 +57,6 @@ def test_a_pair_takes_a_rate_and_a_kill_and_reports_the_lone_peers_digest(tmp_pa
     print(status, rates, log, output, sep="\n")
     result = json.loads(output)
     assert (result["step"], result["restarts"], result["unaudited"]) == (STEPS, 1, None)
+    assert all(bool(peer["paths"]["nccl"]) == ("nccl" in options) for peer in result["peers"])
     assert result["digest"] == undisturbed(job, STEPS, rates=rates, device="cuda")
     assert (tmp_path / "out/weights.safetensors").stat().st_size > 4 * 160e6

@@ -270,7 +270,7 @@ def test_a_link_that_runs_out_of_descriptors_says_so_and_closes(stack):
         sockets[0].close()
         time.sleep(0.1)
         with pytest.raises(MeshError, match=r"cannot dial rank 1 .*: Too many open files"):
-            link.dial({1: free_endpoint()}, 1, 64)
+            link.dial(1, free_endpoint(), 1)
 
 
 @pytest.mark.parametrize(("ipc", "limit"), [(False, 128), (True, 4096)])

@@ -194,3 +194,46 @@ def test_a_compiled_bf16_model_with_ragged_batches_on_1_and_2_peers(tmp_path, ma
     logs = [fleet.wait().log(0) for fleet in fleets]
     assert files_in(tmp_path / "1") == files_in(tmp_path / "2") != {} and "mismatch" not in logs[1]
     assert int(logs[0].rpartition("graphs:")[2]) >= 3
+
+
+def test_a_scripts_peers_join_move_and_leave(tmp_path, make_fleet, device):
+    """The newcomer starts with other weights."""
+    (script := tmp_path / "train.py").write_text(
+        LINE.replace("rows = ", "model.to(init().device).bias.data += 0 if init().leader else 1\nrows = ")
+        .replace("steps=30", "steps=600")
+        .replace("0.9)", "0.999)")
+    )
+    make_fleet(1, script, tmp_path / "one", device=device).begin().wait()
+    fleet = make_fleet(1, script, tmp_path / "two", device=device).begin(paused=True)
+    fleet[0].resume(until=5)
+    fleet.until(newcomer := fleet.join(0), lambda status: "run" in status)
+    fleet[0].resume(until=300)
+    fleet.until(newcomer, lambda status: status["step"] == 300 and status["paths"]["all_gather"])
+    fleet.move(newcomer)
+    fleet[0].resume(until=590)
+    fleet.until(newcomer, lambda status: status["step"] > 300)
+    assert fleet[0].leave() == 0
+    fleet[newcomer].resume()
+    fleet.wait()
+    assert files_in(tmp_path / "one") == files_in(tmp_path / "two") != {}
+    assert "mismatch" not in fleet.log(0) + fleet.log(newcomer)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gan", "classifier"])
+def test_the_same_bytes_over_nccl_and_through_a_kill(tmp_path, make_fleet, name):
+    script, argument = SCRIPTS / f"{name}.py", int(name == "gan")
+    make_fleet(1, script, tmp_path / "one", argument, device="cuda").begin().wait()
+    pair = make_fleet(2, script, tmp_path / "two", argument, device="cuda", link="nccl").begin(paused=True)
+    for until in (5, 10):
+        for rank in (1, 0):
+            pair.until(rank, lambda status: status.get("nccl") == "up")
+        pair[0].resume(until=until)
+        assert pair.until(1, lambda status, until=until: status["step"] == until)["paths"]["nccl"]
+        pair[0].resume(until=until + 2)
+        pair.kill(1)
+        pair.start(1)
+        pair.until(1, lambda status, until=until: status["step"] == until + 2)
+    pair[0].resume()
+    pair.wait()
+    assert files_in(tmp_path / "one") == files_in(tmp_path / "two") != {}

@@ -12,6 +12,7 @@ from tests.support.cluster import SLICED, TIMEOUT_S, Cluster
 from tests.support.toy import LoopToy, Toy, ValidatedToy
 
 CHAOS_S = 5.0
+MOST_RANKS = 9
 
 
 class Chaos:
@@ -26,12 +27,16 @@ class Chaos:
             seed % 128 == 0,
             rng.choice((1, 1, 0.01)),
             LoopToy if seed % 5 == 3 else ValidatedToy if seed % 10 == 6 else Toy,
+            seed % 7 == 2,
+            balances=rng.random() < 0.6,
             cover=rng.random() < 0.6,
             shares_memory=seed % 4 == 1,
         )
         cluster.loss, cluster.duplication = rng.choice((0, 0, 0.02, 0.2)), rng.choice((0, 0.1))
         cluster.straggling, cluster.latency_s = rng.choice((0, 0, 0.03)), rng.choice((0.005, 0.05))
         cluster.step_s = rng.choice((0.03, 0.12, 0.12, 0.2))
+        if cluster.fabric:
+            cluster.fabric.failing = rng.choice((0, 0, 0.2))
         self.sent, self.backups, self.is_corrupt = [], {}, False
         #: The longest that one call of the program takes.
         self.slowest_s = rng.choice((0, 0, 0, 0, 0, 0, 0.3, 1.5)) * TIMEOUT_S
@@ -48,15 +53,24 @@ class Chaos:
             self.evict,
             self.crash_all,
             self.restore,
+            self.move,
             *(self.corrupt, self.corrupt_then_fault, self.corrupt_unheard) * (rng.random() < 0.4),
         )
         ops = (
             *(self.set_lr, self.init, self.run_control, self.retry, self.two_rates),
             *(self.op_then_fault, self.evict_beside_op, self.back_up),
+            *(
+                self.join,
+                self.join_then_fault,
+                self.leave,
+                self.leave_then_fault,
+                self.two_leave,
+                self.slow_down,
+            ),
         )
         # Each seed has its own mix, so that rare combinations are common in some.
         self.actions = [action for action in faults + ops if rng.random() < 0.6] + [self.set_lr]
-        self.faults = [action for action in faults[:9] if action in self.actions] or [self.crash]
+        self.faults = [action for action in faults[:10] if action in self.actions] or [self.crash]
 
     def play(self):
         cluster = self.cluster
@@ -77,6 +91,9 @@ class Chaos:
     def init(self, node=None):
         first = self.rng.choice((0, 0, 2**32 - 5))
         node, shards = node or self.somebody(), self.rng.randint(1, 9)
+        # If all the first peers have lost their folders, it would begin a second group beside the others.
+        if not node.store.entries and self.has_grown():
+            return
         end = self.rng.choice((None, None, first + self.rng.randint(0, 40)))
         self.cluster.submit(node, Op.INIT, step=first, shards=shards, end=end, paused=self.rng.random() < 0.1)
 
@@ -96,6 +113,40 @@ class Chaos:
         self.set_lr(node)
         self.cluster.run(self.rng.random() * 3 * self.cluster.latency_s)
         self.strike(node)
+
+    def join(self, node):
+        if len(self.cluster.nodes) < MOST_RANKS:
+            self.cluster.newcomers_shard_s = self.rng.choice((0, 0, 0.1))
+            self.cluster.join(node)
+
+    def join_then_fault(self, node):
+        self.join(node)
+        self.cluster.run(self.rng.random() * self.rng.choice((3 * self.cluster.latency_s, 1)))
+        self.strike(self.rng.choice((node, self.cluster.nodes[-1])))
+
+    def leave(self, node):
+        """Not in favour of peers that are gone for good, but for the odd heartbeat."""
+        if self.survivors_hold_the_log(node) or len(self.cluster.members()) == len(self.cluster.nodes):
+            self.cluster.leave(node)
+
+    def leave_then_fault(self, node):
+        self.leave(node)
+        self.cluster.run(self.rng.random(), lambda: not node.machine or node.machine.agreement.has_request)
+        self.cluster.run(self.rng.random() * 4 * self.cluster.latency_s)
+        self.strike(node)
+
+    def two_leave(self, node):
+        self.leave(node)
+        self.cluster.run(self.rng.random() * 2 * self.cluster.latency_s)
+        if other := self.somebody():
+            self.leave(other)
+
+    def move(self, node):
+        self.cluster.move(node)
+        self.restart_later(node)
+
+    def slow_down(self, node):
+        node.shard_s = self.rng.choice((0, 0.03, 0.1))
 
     def strike(self, node):
         if (victim := self.rng.choice((node, self.somebody()))) and victim.machine and not victim.evicted:
@@ -158,10 +209,26 @@ class Chaos:
         """Losing the last folder that recorded the log would lose it, whatever the protocol."""
         log = self.cluster.longest_log()
         recorded = max(self.cluster.acknowledged, default=0)
-        others = [other.store for other in self.cluster.members() if other is not node]
+        others = [
+            other.store for other in self.cluster.members() if other is not node and not is_leaving(other)
+        ]
+        if self.has_grown() and any(self.is_outdated(other, log) for other in self.cluster.nodes):
+            return False
         return not node.evicted and any(
-            len(store.entries) > recorded and store.hard_state.identity in log[-1].roster for store in others
+            len(store.entries) > recorded
+            and all(store.hard_state.identity in its[-1].roster for its in (log, store.entries))
+            for store in others
         )
+
+    def has_grown(self):
+        return len(self.cluster.nodes) > self.cluster.settings.peers
+
+    def is_outdated(self, node, log):
+        """Whether it may speak for an earlier roster. Then one of that roster's real members must stay."""
+        if node.evicted:
+            return bool(node.machine and not node.machine.evicted)
+        entries, identity = node.store.entries, node.store.hard_state.identity
+        return bool(entries) and len(entries) < len(log) and identity not in log[-1].roster
 
     def wipe(self, node):
         if self.survivors_hold_the_log(node):
@@ -179,7 +246,8 @@ class Chaos:
 
     def haunt(self, node):
         """The operator was wrong: the peer is not gone for good."""
-        if node.evicted and node.machine is None and self.cluster.now < CHAOS_S:
+        is_down = node.evicted and node.machine is None
+        if is_down and self.cluster.now < CHAOS_S and self.is_within_reach(node, node.store):
             self.cluster.start(node)
 
     def back_up(self, node):
@@ -189,17 +257,25 @@ class Chaos:
         cluster, backup = self.cluster, self.backups.get(node.rank)
         if backup is None:
             self.back_up(node)
-        elif self.survivors_hold_the_log(node):
+        elif self.survivors_hold_the_log(node) and self.is_within_reach(node, backup):
             is_noticed = self.rng.random() < 0.5 or not self.has_witness(node, backup)
             cluster.restore(node, backup, is_noticed)
             node.store.full, node.store.fates = False, []
             if is_noticed:
                 self.restart_later(node)
                 return
+            cluster.relist(node)
             cluster.start(node)
             assert cluster.run(
                 TIMEOUT_S, lambda: node.store.hard_state.identity != backup.hard_state.identity
             ), "a folder from a backup went unnoticed"
+
+    def is_within_reach(self, node, store):
+        """Whether the folder's log has another member that still is one. Else it may begin a second group."""
+        if not store.entries or not self.has_grown():
+            return True
+        stayers = [other for other in self.cluster.members() if other is not node and not is_leaving(other)]
+        return any(other.store.hard_state.identity in store.entries[-1].roster for other in stayers)
 
     def has_witness(self, node, backup):
         """Whether the others have all seen the folder's later state, and will be heard at once."""
@@ -211,11 +287,12 @@ class Chaos:
             and heartbeat.identity == backup.hard_state.identity
             and heartbeat.writes > backup.hard_state.writes
             for other in cluster.nodes
-            if other is not node
+            if other is not node and (other.machine or not other.evicted)
         )
 
     def ask_eviction(self, node):
-        gone = [rank for rank in node.machine.storage.members if self.cluster.nodes[rank].evicted]
+        members = (self.cluster.nodes[rank] for rank in node.machine.storage.members)
+        gone = [other.rank for other in members if other.evicted and not other.has_left]
         return gone and self.cluster.submit(node, Op.ROSTER, evict=gone)
 
     def stall(self, node):
@@ -250,6 +327,8 @@ class Chaos:
         cluster.loss = cluster.straggling = 0
         cluster.cuts.clear()
         cluster.tap = lambda *_: True
+        if cluster.fabric:
+            cluster.fabric.failing = 0
         for node in cluster.nodes:
             node.store.full, node.store.fates = False, []
             if node.evicted and not node.misled:
@@ -258,17 +337,25 @@ class Chaos:
         # An OP_INIT that is still undecided would undo the pause below.
         cluster.run(6 * TIMEOUT_S, lambda: not any(n.machine.agreement._pending for n in cluster.members()))
         self.insist(lambda node: self.ask_eviction(node) if node.store.entries else None)
+        assert cluster.run(self.patience_s(40), lambda: not any(map(is_leaving, cluster.members()))), (
+            "a peer neither leaves nor stays"
+        )
         self.require_unaided_progress()
         if not cluster.longest_log():
             self.insist(lambda node: cluster.submit(node, Op.INIT, shards=3))
         for node in cluster.nodes:
+            if node.evicted and self.has_grown():
+                cluster.run(3 * TIMEOUT_S, lambda: all(n.machine.log.run for n in cluster.members()))
+                cluster.run(TIMEOUT_S / 2)
             if node.evicted:
                 self.return_after_eviction(node)
         self.replace_the_misled()
         self.insist(lambda node: cluster.submit(node, Op.SET_LR, rate=0.125))
         machines = [node.machine for node in cluster.members()]
         # A pause that has waited for a slow peer's start would undo the resume.
-        cluster.run(self.patience_s(3), lambda: all(m.phase is not Phase.STARTING for m in machines))
+        cluster.run(
+            self.patience_s(3), lambda: all(m.phase not in (Phase.STARTING, Phase.IDLE) for m in machines)
+        )
         assert not cluster.reply_to(cluster.run_control(self.somebody(), "resume"), self.patience_s(3)).error
         goal = furthest(machines) + 3
         assert cluster.run(self.patience_s(40), lambda: all(self.has_reached(m, goal) for m in machines)), (
@@ -320,10 +407,13 @@ class Chaos:
 
     def return_after_eviction(self, node):
         cluster = self.cluster
-        if node.misled or not any(
-            node.store.hard_state.identity in entry.roster for entry in cluster.longest_log()
+        if (
+            node.misled
+            or node.has_left
+            or not any(node.store.hard_state.identity in entry.roster for entry in cluster.longest_log())
         ):
             return
+        cluster.relist(node)
         cluster.start(node)
         # A folder that was evicted before it was ever admitted may have joined afresh since.
         if node.store.hard_state.identity in cluster.longest_log()[-1].roster:
@@ -345,16 +435,27 @@ class Chaos:
             cluster.wipe(node)
             cluster.start(node)
 
+    def fitness(self, node):
+        """To take a request."""
+        is_member = node.rank in node.machine.storage.members
+        return not is_leaving(node), len(node.store.entries), is_member, self.rng.random()
+
     def insist(self, send):
         """A request may meet the last stragglers and stalls, but not for ever."""
         cluster = self.cluster
         for _ in range(6):
-            node = max(cluster.members(), key=lambda node: (len(node.store.entries), self.rng.random()))
+            node = max(cluster.members(), key=self.fitness)
             request = send(node)
             if not request or not cluster.reply_to(request, 6 * TIMEOUT_S).error:
                 return
             cluster.run(0.3)
         raise AssertionError(f"an op never commits after healing: {cluster.replies[request].error}")
+
+
+def is_leaving(node):
+    entries = node.machine.log.entries if node.machine else node.store.entries
+    is_recorded = any(entry.leaver == node.store.hard_state.identity for entry in entries)
+    return is_recorded or bool(node.machine and node.machine.contacts.own.is_leaving)
 
 
 def furthest(machines):
@@ -371,8 +472,17 @@ def main(first, count):
             print(f"seed {seed}: {traceback.format_exc().splitlines()[-1]}", flush=True)
             tally["failed"] += 1
             continue
-        tally.update(clean=1, ops=len(cluster.acknowledged))
-        for word in ("covering", "copied", "timed out", "going back", "repaired", "unaudited", "backup"):
+        tally.update(clean=1, ops=len(cluster.acknowledged), **cluster.tally)
+        for word in (
+            "covering",
+            "copied",
+            "timed out",
+            "going back",
+            "repaired",
+            "unaudited",
+            "backup",
+            "standing",
+        ):
             tally[word] += sum(word in note for node in cluster.nodes for note in node.notes)
     print(dict(tally))
     return bool(tally["failed"])

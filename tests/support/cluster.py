@@ -4,6 +4,7 @@ import copy
 import heapq
 import itertools
 import random
+from collections import Counter
 from dataclasses import replace
 from unittest import mock
 from unittest.mock import patch
@@ -15,12 +16,14 @@ from mesh import wire
 from mesh.core import Lockstep, Settings
 from mesh.errors import Refused
 from mesh.exchange import reduce_scatter
+from mesh.exchange.interface import Path
 from mesh.log import Entry
-from mesh.messages import Gradients, Heartbeat, Reply
-from mesh.ops import rate_to_bits
+from mesh.messages import Gradients, Heartbeat, Phase, Reply, Total
+from mesh.ops import Op, rate_to_bits
 from mesh.snapshot import LARGE_STATE_BYTES
 from mesh.state.replica import Replica
 from mesh.tree import subtrees
+from tests.support.carrier import Fabric, ToyCarrier
 from tests.support.invariants import Invariants
 from tests.support.toy import MemoryStore, Toy
 
@@ -88,7 +91,13 @@ class Node:
         self.known_boots = {}
         self.stalled_until = 0.0
         self.working, self.rested_at = False, None
-        self.evicted = False
+        #: Whether it is gone for good, and whether that is because it has left.
+        self.evicted = self.has_left = False
+        self.address, self.has_moved = f"home {rank}", False
+        #: Where its options say that the others are, and the ranks for which that has just been changed.
+        self.listed, self.relisted = {other: f"home {other}" for other in range(cluster.settings.peers)}, ()
+        #: The seconds that a shard takes, on top of a step's usual time.
+        self.shard_s = 0.0
         #: Whether it joined afresh, and took its log from an evicted peer.
         self.misled = False
         self.notes = []
@@ -99,6 +108,9 @@ class Node:
 
     def send(self, ranks, message):
         self._cluster.send(self, ranks, message)
+
+    def dials(self, other):
+        return self.machine.heartbeats.book.endpoints.get(other.rank, self.listed.get(other.rank))
 
     def buffer(self, _step, size):
         return np.empty(size, np.uint8).data
@@ -117,10 +129,14 @@ class Node:
 class Cluster:
     """After every event it checks the invariants of docs/protocol.md."""
 
-    def __init__(self, seed, peers, width=1, through_wire=False, recomputing=1, toy=Toy, **settings):
+    def __init__(
+        self, seed, peers, width=1, through_wire=False, recomputing=1, toy=Toy, carries=False, **settings
+    ):
         self.rng = random.Random(seed)
         self.now = 0.0
-        self.settings = Settings(0, peers, TIMEOUT_S, **{"checkpoint_s": 0.7, "audit_s": 0.5, **settings})
+        usual = {"checkpoint_s": 0.7, "audit_s": 0.5, "balances": False}
+        self.settings = Settings(0, peers, TIMEOUT_S, **usual | settings)
+        self.fabric = Fabric(self.rng) if carries else None
         self.width, self.through_wire = width, through_wire
         self.toy, self.whole_step = toy, toy(width).whole_step
         self.loss = self.duplication = self.straggling = 0.0
@@ -130,7 +146,10 @@ class Cluster:
         self.recomputing = recomputing
         self.tap = lambda sender, receiver, message: True
         self.states_must_be_right = True
-        self.replies = {}
+        self.replies, self._joins = {}, {}
+        self.newcomers_shard_s = 0.0
+        #: How often some things have happened, to show that a search reaches them.
+        self.tally = Counter()
         self.invariants = Invariants(self)
         self.acknowledged = self.invariants.acknowledged
         self._board, self._large_bytes = {}, 0 if seed % 3 == 2 else LARGE_STATE_BYTES
@@ -155,12 +174,21 @@ class Cluster:
 
     def start(self, node):
         node.boot, node.known_boots, node.working, node.stalled_until = next(self._order), {}, False, 0.0
-        settings = replace(self.settings, rank=node.rank)
+        settings = replace(self.settings, rank=node.rank, address=node.address, has_moved=node.has_moved)
         program, rng, node.machine = self.toy(self.width), random.Random(node.boot), None
         fuses = settings.shares_memory and self.width == 1 and self.toy is Toy
         fused = Words(node.rank, program, self._board) if fuses else None
+        carrier = self.fabric and ToyCarrier(self.fabric, program)
         with mock.patch.object(Replica, "large_bytes", self._large_bytes):
-            node.machine = OpenLockstep(settings, program, node.store, node, rng, self.now, fused, node)
+            node.machine = OpenLockstep(
+                settings, program, node.store, node, rng, self.now, fused, node, carrier
+            )
+        for rank in node.relisted:
+            if rank in node.machine.heartbeats.book.endpoints:
+                node.machine.relocate(rank, node.listed[rank])
+        node.relisted = ()
+        node.machine.contacts.meet(*node.listed, *node.machine.heartbeats.book.endpoints)
+        node.machine.rounds.meter.window_s, node.machine.rounds.meter.probe_window_s = 0.3, 0.1
         node.machine.replica.large_bytes = self._large_bytes
         node.machine.transfer.chunk_bytes = 400
         node.machine.transfer.allowed_timeouts *= self.recomputing
@@ -171,9 +199,44 @@ class Cluster:
     def crash(self, node, lose_checkpoint=False):
         if node.thread:
             node.thread.throw()
+        if node.machine:
+            self.tally.update(carried=node.machine.rounds.steps[Path.CARRIED])
         node.machine, node.boot, node.thread, node.inbox = None, next(self._order), None, []
         if lose_checkpoint and node.store.saved:
             del node.store.saved[max(node.store.saved)]
+
+    def join(self, sponsor):
+        """The newcomer starts once the sponsor has answered with its rank."""
+        request = self.submit(sponsor, Op.ROSTER, joiner=0)
+        self._joins[request] = sponsor
+        return request
+
+    def leave(self, node):
+        request = f"r{next(self._order)}"
+        return self._request(node, request, lambda: node.machine.leave(request, self.now))
+
+    def move(self, node):
+        self.crash(node)
+        node.address, node.has_moved = f"place {next(self._order)}", True
+        self.relist(node)
+        self.tally.update(moves=1)
+
+    def relist(self, node):
+        """For its next start, its operator tells it where the others are."""
+        node.listed = {other.rank: other.address for other in self.nodes}
+        node.relisted = node.listed.keys() - {node.rank}
+
+    def _welcome(self, sponsor, rank):
+        while len(self.nodes) <= rank:
+            self.nodes.append(unused := Node(self, len(self.nodes), self._new_store()))
+            unused.evicted = True
+        node = self.nodes[rank]
+        assert node.evicted and not node.boot, "two newcomers were given one rank"
+        node.store, node.evicted, node.has_moved = self._new_store(is_spare=True), False, True
+        node.listed = {other.rank: sponsor.dials(other) for other in self.nodes}
+        self.tally.update(joins=1)
+        node.listed[sponsor.rank], node.shard_s = sponsor.address, self.newcomers_shard_s
+        self.start(node)
 
     def wipe(self, node):
         self._replace_store(node, self._new_store())
@@ -223,10 +286,10 @@ class Cluster:
     def _replace_store(self, node, store):
         self.crash(node)
         self.invariants.abandon(node.store)
-        node.store, node.evicted, node.misled = store, False, False
+        node.store, node.evicted, node.misled, node.has_left = store, False, False, False
 
-    def _new_store(self):
-        return MemoryStore(1 + self.rng.getrandbits(60))
+    def _new_store(self, is_spare=False):
+        return MemoryStore(1 + self.rng.getrandbits(60), is_spare)
 
     def _deferred(self, node, boot, action, *arguments):
         """Whether the event cannot happen now: its process is dead, or is stalled and takes it later."""
@@ -290,7 +353,11 @@ class Cluster:
         machine = node.machine
         node.working = machine.work(self.now)
         if node.working:
-            self.at(self.step_s * self.rng.random(), self._work, node, node.boot)
+            program = machine.replica.program
+            self.at(
+                self.step_s * self.rng.random() + program.worked * node.shard_s, self._work, node, node.boot
+            )
+            program.worked = 0
         elif machine.has_news or (machine.replica.step, machine.replica.jumps) != node.rested_at:
             if not machine.rounds.missing:
                 node.rested_at = machine.replica.step, machine.replica.jumps
@@ -302,6 +369,8 @@ class Cluster:
         if self._deferred(node, boot, self._deliver, sender, sender_boot, node, boot, message):
             return
         if (sender, node.rank) in self.cuts:
+            return
+        if not self._is_dialled(self.nodes[sender], sender_boot, node):
             return
         # The link's one guarantee: after a rank's new process is heard, its old one's heartbeats never are.
         known, is_heartbeat = node.known_boots.get(sender, -1), type(message) is Heartbeat
@@ -318,9 +387,22 @@ class Cluster:
         else:
             node.inbox.append((sender, message))
 
+    def _is_dialled(self, sender, sender_boot, node):
+        """A peer hears only whom it dials. One that calls from elsewhere may be dialled there instead."""
+        if node.dials(sender) == sender.address:
+            return True
+        is_calling = sender.boot == sender_boot and sender.machine and sender.dials(node) == node.address
+        is_announced = is_calling and any(
+            sender.rank in each.machine.heartbeats.book.endpoints for each in (sender, node)
+        )
+        if is_announced and not (node.thread and self.rng.random() < 0.5):
+            node.machine.relocate(sender.rank, sender.address)
+        return False
+
     def _receive(self, node, sender, message):
         node.machine.receive(sender, message, self.now)
-        if type(message) is not Gradients:
+        self.tally["totals"] += type(message) is Total
+        if type(message) not in (Gradients, Total):
             node.machine.tick(self.now)
         self._settle(node)
 
@@ -330,17 +412,24 @@ class Cluster:
             for reply in output.replies:
                 self.replies[reply.id] = reply
                 self.invariants.check_reply(node, reply)
+                if self._joins.pop(reply.id, None) and not reply.error and not node.evicted:
+                    self._welcome(node, reply.result["rank"])
             node.notes += output.warnings
+        if node.machine.evicted and node.machine.phase is Phase.LEFT and not node.has_left:
+            node.evicted = node.has_left = True
+            self.tally.update(leaves=1)
         if wake and not node.working:
             node.working = True
             self.at(0, self._work, node, node.boot)
 
     def send(self, node, ranks, message):
         chance = self.rng.random
-        if self.through_wire or type(message) is Gradients:
+        if self.through_wire or type(message) in (Gradients, Total):
             message = wire.decode(wire.encode(message))
         for rank in ranks:
             if chance() < self.loss or not self.tap(node.rank, rank, message):
+                continue
+            if rank >= len(self.nodes):
                 continue
             receiver = self.nodes[rank]
             for _ in range(1 + (chance() < self.duplication) if receiver.machine else 0):

@@ -105,7 +105,7 @@ class Group:
         self.endpoints = endpoints or [
             f"ipc://{self._sockets}/{rank}" if ipc else free_endpoint() for rank in self.ranks
         ]
-        self.processes = {}
+        self.processes, self._places = {}, {}
         if start:
             self.start_all()
 
@@ -121,14 +121,15 @@ class Group:
     def start(self, rank, job=..., sabotage=None, prefix=(), **options):
         """`sabotage` names a fault of tests/support/sabotage.py, and its arguments."""
         job = self.job if job is ... else job
-        options = {"peers": ",".join(self.endpoints), "state": self.state(rank), **self.options, **options}
+        place = self._places.get(rank) or {"rank": rank, "peers": self._first_endpoints()}
+        options = {**place, "state": self.state(rank), **self.options, **options}
         flags = [
             f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
             for name, value in options.items()
             if value is not None
         ]
         program = ("tests.support.sabotage", json.dumps(sabotage)) if sabotage else ("mesh",)
-        arguments = *program, "peer", *([job] if job else []), f"--rank={rank}", "--tethered", *flags
+        arguments = *program, "peer", *([job] if job else []), "--tethered", *flags
         with (self.folder / f"{rank}.log").open("a") as log:
             if forks.is_wanted() and not prefix:
                 process = forks.Fork(arguments, environment(), stderr=log.fileno(), lane=rank)
@@ -136,6 +137,29 @@ class Group:
                 command = *prefix, sys.executable, "-m", *arguments
                 process = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=log, env=environment())
         self.processes[rank] = process
+
+    def _first_endpoints(self):
+        return ",".join(self.endpoints[rank] for rank in self.ranks)
+
+    def join(self, sponsor, wait=True, **options):
+        """Start a newcomer, and return its rank."""
+        rank = len(self.endpoints)
+        self.endpoints.append(free_endpoint())
+        self._places[rank] = {"join": self.endpoints[sponsor], "address": self.endpoints[rank]}
+        self.start(rank, **options)
+        if wait:
+            assert self.until(rank, lambda status: rank in status.get("members", ()))["rank"] == rank
+        return rank
+
+    def move(self, rank, **options):
+        """Start a rank that is down at another address. Nobody else is told."""
+        self._places.setdefault(rank, {"rank": rank, "peers": self._first_endpoints()})
+        self.endpoints[rank] = self._places[rank]["address"] = free_endpoint()
+        self.start(rank, **options)
+
+    def leave(self, rank):
+        assert self[rank].leave() == rank and self.exit_status(rank) == 0
+        assert self.log(rank).endswith(f"rank {rank} has left its group\n")
 
     def start_all(self):
         for rank in self.ranks:

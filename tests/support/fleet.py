@@ -73,7 +73,8 @@ class Fleet:
         self.folder, self.ranks, self._cwd = folder, range(peers), cwd or folder
         self.endpoints, self.processes = [free_endpoint() for _ in self.ranks], {}
         self._options = {"device": "cpu", **options}
-        self._arguments = [job, f"--peers={','.join(self.endpoints)}", "--", *arguments]
+        self._arguments = [job, "--", *arguments]
+        self._places = [[f"--rank={rank}", f"--peers={','.join(self.endpoints)}"] for rank in self.ranks]
         for rank in self.ranks:
             self.start(rank)
 
@@ -91,8 +92,21 @@ class Fleet:
             name: value[rank] if isinstance(value, list) else value for name, value in self._options.items()
         }
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in own.items()]
-        place = "peer", f"--rank={rank}", f"--state={self.state(rank)}", *flags
+        place = "peer", *self._places[rank], f"--state={self.state(rank)}", *flags
         self.processes[rank] = spawn([*place, *self._arguments], self._cwd, self.folder / f"{rank}.log")
+
+    def join(self, sponsor):
+        self.endpoints.append(free_endpoint())
+        self._places.append([f"--join={self.endpoints[sponsor]}", f"--address={self.endpoints[-1]}"])
+        self.ranks = range(len(self.endpoints))
+        self.start(self.ranks[-1])
+        return self.ranks[-1]
+
+    def move(self, rank):
+        self.kill(rank)
+        self.endpoints[rank] = free_endpoint()
+        self._places[rank].append(f"--address={self.endpoints[rank]}")
+        self.start(rank)
 
     def kill(self, rank):
         self.processes[rank].kill()

@@ -26,6 +26,13 @@ def require_lawful_promises(hard_state):
         )
 
 
+def require_lawful_members(entries):
+    joiners = [entry.joiner for entry in entries if entry.joiner is not None]
+    assert len(joiners) == len(set(joiners)), "a rank was given out twice"
+    leavers = {entry.leaver for entry in entries}
+    assert not entries or set(entries[-1].roster) - leavers - {0}, "every member has left"
+
+
 class Promises:
     """Every promise that was ever stored, as (identity, place, entry)."""
 
@@ -140,6 +147,7 @@ class Invariants:
             self._promises.require(len(longest) - 1, longest[-1])
         requests = [entry.request for entry in longest if entry.request]
         assert len(requests) == len(set(requests)), "a request was applied twice"
+        require_lawful_members(longest)
         floor = 0
         for entry in longest:
             assert entry.op is not Op.SET_LR or entry.step >= floor, "an older rate overrides a newer one"

@@ -19,7 +19,7 @@ from mesh.control.storage import StableStorage
 from mesh.log import Entry
 from mesh.messages import Phase, Progress
 from mesh.ops import Op
-from tests.support.invariants import require_lawful_promises
+from tests.support.invariants import require_lawful_members, require_lawful_promises
 from tests.support.toy import MemoryStore
 
 PROGRESS = Progress(phase=Phase.PAUSED, step=0, frontier=0)
@@ -37,6 +37,8 @@ class World:
     prologue: tuple = ()
     #: Who can hear whom after those, if not everybody everybody.
     links: tuple = ()
+    #: Further ranks, with empty folders. One is admitted once a rank has been set aside for it.
+    newcomers: int = 0
 
 
 def hears(*pairs):
@@ -64,14 +66,28 @@ WORLDS = {
         ),
         hears("01", "02", "10", "12", "21", "23", "32"),
     ),
+    "two joins and a crash": World(2, ((0, "join", "a"), (1, "join", "b"), (1, "crash")), 2),
+    "a lone peer's newcomer beside an op": World(
+        1, ((0, "join", "a"), (0, "ask", "b"), (0, "crash"), (1, "crash"), (1, "fill")), 3, newcomers=1
+    ),
+    "an admission beside an op": World(
+        2, ((1, "ask", "b"),), prologue=((0, "join", "a"), *hears("10", "01", "10", "01")), newcomers=1
+    ),
+    "both of a pair leave": World(2, ((0, "leave", "a"), (1, "leave", "b"), (0, "crash"), (1, "give_up")), 3),
+    "a leave beside an op": World(3, ((2, "leave", "a"), (0, "ask", "b"))),
+    "a leaver that is evicted": World(3, ((2, "leave", "a"), (0, "evict", 2))),
+    "moves beside an op": World(
+        2, ((0, "ask", "a"), (1, "move", "there"), (1, "move", "yonder"), (0, "move", "hither")), 2
+    ),
 }
 
 
 class Peer:
     """Time stands still, so whoever has been heard stays live. `give_up` stands for every timeout."""
 
-    def __init__(self, rank, peers, store):
-        self.settings, self.store = Settings(rank, peers), store
+    def __init__(self, rank, world, store):
+        self.settings, self.store = Settings(rank, world.peers), store
+        self._ranks = range(world.peers + world.newcomers)
         self.crash()
 
     def crash(self):
@@ -79,13 +95,14 @@ class Peer:
         self.storage = StableStorage(self.store, self.settings.peers, self.outbox)
         context = Context(self.settings, self.storage, self.outbox)
         self.contacts = Contacts(context)
+        self.contacts.meet(*self._ranks)
         self.agreement = Agreement(context, self.contacts)
         self.control = Heartbeats(context, self.contacts, self.agreement, None)
 
     def send(self, ranks, heartbeat):
-        self.sent[ranks[0]] = replace(heartbeat, sequence=0, writes=0, opened_at=0)
+        self.sent[ranks[0]] = self.settings.address, replace(heartbeat, sequence=0, writes=0, opened_at=0)
 
-    buffer = None
+    buffer = backlog = None
 
     def wipe(self):
         self.store = MemoryStore(NEWCOMER)
@@ -97,13 +114,28 @@ class Peer:
     def ask(self, request):
         self.agreement.submit(Entry(Op.SET_LR, request=request), 0, False, ())
 
+    def join(self, request):
+        self.agreement.submit(Entry(Op.ROSTER, request=request, joiner=0), 0, False, ())
+
+    def leave(self, request):
+        self.agreement.submit(Entry(Op.ROSTER, request=request, leaver=1), 0, False, ())
+
+    def move(self, address):
+        self.settings = replace(self.settings, address=address, has_moved=True)
+        self.crash()
+
     def evict(self, rank):
         self.agreement.submit(Entry(Op.ROSTER, request=f"evict {rank}"), 0, False, (rank,))
 
     def give_up(self):
         self.control.poll(1e9, 0, True)
 
-    def hear(self, rank, heartbeat):
+    def hear(self, rank, sent):
+        """From another address than we dial, it is only a call."""
+        address, heartbeat = sent
+        if address != self.control.book.endpoints.get(rank, ""):
+            self.control.book.relocate(rank, address)
+            return
         earlier = self.contacts.all[rank].heartbeat
         self.control.hear(rank, replace(heartbeat, sequence=earlier.sequence + 1 if earlier else 0), 0)
 
@@ -117,7 +149,7 @@ class Peer:
     def key(self):
         storage, contacts = self.storage, self.contacts.all.values()
         return (
-            *(self.settings.rank, self.store.full, self.control.evicted, storage.trouble),
+            *(self.settings, self.store.full, self.control.evicted, storage.trouble),
             *(replace(hard_state, writes=0) for hard_state in (storage.hard_state, self.store.hard_state)),
             *(tuple(storage.log.entries), len(self.store.entries), tuple(self.agreement._pending)),
             *((contact.heartbeat and fields(contact.heartbeat), contact.objection) for contact in contacts),
@@ -140,6 +172,8 @@ class Search:
 
     def __init__(self, world):
         self.world, self.peers, self.sent, self._numbers, self._heartbeats = world, [], [], {}, {}
+        #: The ranks that have been told, in some state, that they have left.
+        self.left = set()
         self.move = functools.cache(self._move)
         self._check_logs = functools.cache(self._check_logs)
         everything = (*world.prologue, *world.events)
@@ -147,13 +181,13 @@ class Search:
 
     def run(self):
         """Return the number of states, and the requests that were acknowledged in some of them."""
-        world, ranks = self.world, range(self.world.peers)
+        world, ranks = self.world, range(self.world.peers + self.world.newcomers)
         links = [(rank, "hear", other) for rank, other in itertools.permutations(ranks, 2)]
-        init = Entry(Op.INIT, roster=tuple(rank + 1 for rank in ranks))
+        init = Entry(Op.INIT, roster=tuple(rank + 1 for rank in range(world.peers)))
         stores = [MemoryStore(rank + 1) for rank in ranks]
-        for store in stores:
+        for store in stores[: world.peers]:
             store.entries = [init]
-        state = tuple(self._number(Peer(rank, world.peers, stores[rank])) for rank in ranks)
+        state = tuple(self._number(Peer(rank, world, stores[rank])) for rank in ranks)
         self.acknowledged = set()
         for event in (*links, *links, *world.prologue):
             state = self._after(state, event)
@@ -190,7 +224,11 @@ class Search:
         getattr(peer, name)(*arguments)
         peer.control.poll(0, 0, True)
         require_lawful_promises(peer.store.hard_state)
+        own = peer.control.book.endpoints.get(peer.settings.rank, "")
+        assert own == peer.settings.address, "a peer gives out an address at which it is not"
         acknowledged = [reply.id for reply in peer.outbox.replies if not reply.error]
+        if peer.control.evicted and peer.control.is_leaver:
+            self.left.add(peer.settings.rank)
         peer.outbox.replies.clear()
         peer.outbox.warnings.clear()
         return self._number(peer), range(length, len(peer.storage.log)), acknowledged
@@ -202,9 +240,9 @@ class Search:
             self.sent.append({rank: self._heartbeat_number(b) for rank, b in peer.heartbeats().items()})
         return number
 
-    def _heartbeat_number(self, heartbeat):
-        number = self._numbers.setdefault(fields(heartbeat), len(self._heartbeats))
-        self._heartbeats.setdefault(number, heartbeat)
+    def _heartbeat_number(self, sent):
+        number = self._numbers.setdefault((sent[0], fields(sent[1])), len(self._heartbeats))
+        self._heartbeats.setdefault(number, sent)
         return number
 
     def _check(self, state, peer, committed, acknowledged):
@@ -238,6 +276,7 @@ class Search:
     def _check_logs(self, logs):
         longest = max(logs, key=len)
         assert all(log == longest[: len(log)] for log in logs), "two members have different control logs"
+        require_lawful_members(longest)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import numpy as np
 
 from mesh import wire
 from mesh.control.storage import StableStorage
+from mesh.exchange.meter import Meter
 from mesh.peers import cli
 from mesh.peers.fused import sockets
 from mesh.peers.fused.sockets import SocketSteps
@@ -79,6 +80,23 @@ def before_each_call(delay):
 
 def slow(seconds):
     before_each_call(lambda _: time.sleep(seconds))
+
+
+def slow_shards(path):
+    """Each shard takes as many seconds longer as the file says."""
+
+    def compute(self, step, node, *rest, honest=Trainer.compute):
+        time.sleep(float(Path(path).read_text() or 0) * (node[1] - node[0]))
+        honest(self, step, node, *rest)
+
+    def run_alone(self, step, count, honest=Trainer.run_alone):
+        time.sleep(float(Path(path).read_text() or 0) * self.schedule.shards)
+        return honest(self, step, count)
+
+    swap(Trainer, "compute", compute)
+    swap(Trainer, "run_alone", run_alone)
+    Trainer.burst = property(lambda _: 1, lambda *_: None)
+    swap(Meter, "window_s", 0.3)
 
 
 def braked(path):

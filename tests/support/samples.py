@@ -6,13 +6,17 @@ from mesh import wire
 from mesh.errors import BadMessage, StorageError
 from mesh.log import Entry
 from mesh.messages import (
+    Address,
     Alarm,
     Chunk,
+    Connection,
     Finding,
     Gradients,
     Heartbeat,
     Hello,
+    Linking,
     Move,
+    Pace,
     PausePoint,
     Phase,
     Progress,
@@ -20,6 +24,8 @@ from mesh.messages import (
     Rejection,
     Reply,
     Request,
+    Standing,
+    Total,
     WantGradients,
     WantState,
 )
@@ -29,7 +35,8 @@ from mesh.snapshot import InHand, Snapshot, StepRange
 
 ENTRY = Entry(Op.SET_LR, 2**40, (5, 6), "request", 0x3A83126F, is_immediate=True)
 MESSAGES = [
-    Gradients(2**33, 9, 1, (2, 5), True, bytes(range(32)), bytes(40)),
+    Gradients(2**33, 9, 1, (2, 5), True, bytes(range(32)), bytes(40), 3, is_connected=True, layout=2**63 + 1),
+    Total(2**33, 2**32, 9, 1, frozenset({0, 63}), bytes(range(40))),
     Heartbeat(
         sequence=1,
         identity=5,
@@ -41,7 +48,7 @@ MESSAGES = [
         length=2,
         stored=1,
         tag=4,
-        tail=(ENTRY,),
+        tail=(ENTRY, Entry(Op.ROSTER, 8, (5, 6, 0), joiner=2), Entry(Op.ROSTER, 9, (5, 6, 7), leaver=6)),
         tail_after=3,
         serial=1,
         writes=9,
@@ -60,12 +67,19 @@ MESSAGES = [
             finding=Finding(3, False, (1,), True),
             unaudited=StepRange(2, 4),
             activity="updating",
+            serial=14,
+            connection=Connection(Linking.UP, b"ticket", (0, 2)),
         ),
+        standing=Standing(True, True, Pace(0.5, 0.25, 0.125, True), 2, 7, True),
+        hearing=5,
+        is_admitted=True,
+        addresses_tag=11,
+        addresses=(Address(2, 1, "tcp://[::1]:7702"),),
     ),
-    WantGradients(3),
-    WantState(bytes(32), 10, 6),
+    WantGradients(3, True),
+    WantState(bytes(32), 10, 6, 99),
     Chunk(1, 2, 3, bytes(32), 0, b"state", StepRange(0, 1)),
-    Hello(1, 2, 3, 0.5, False, {"job": "the cubic"}, 0, 2),
+    Hello(1, 2, 3, 0.5, False, {"job": "the cubic"}, 0, 3, "ipc:///tmp/mesh1", True, 4),
     Rejection("no"),
     Request("id", "init", {"steps": 5}),
     Reply("id", {"step": 1}),

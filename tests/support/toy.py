@@ -56,12 +56,15 @@ class Toy:
         self.state = self.shards = 0
         self.corrupt_next_gradients = False
         self.computed = []
+        #: Shards, since the simulator last took their time.
+        self.worked = 0
 
     def reset(self, shards, first_step):
         self.state, self.shards = 0, shards
 
     def compute(self, step, node, out, ready=None):
         self.computed.append((step, node))
+        self.worked += node[1] - node[0]
         total = (
             reduce_by_levels([shard_sum(self.state, step, k) for k in range(*node)])
             ^ self.corrupt_next_gradients
@@ -85,6 +88,7 @@ class Toy:
         return True
 
     def run_alone(self, step, count):
+        self.worked += count * self.shards
         for t in range(step, step + count):
             self._take(t, whole_step(self.state, t, self.shards, self.page.lr))
         return count
@@ -135,9 +139,17 @@ class LoopToy(CallerProgram):
 
     def __init__(self, width=1):
         super().__init__(width, Toy.initial_rate, None)
-        self.widths, self.state = (1, width, width, 3), 0
+        self.widths, self.state, self.worked = (1, width, width, 3), 0, 0
         self.hand_to(self._loop)
         self.is_regular = False
+
+    def compute(self, step, node, out, ready=None):
+        self.worked += node[1] - node[0]
+        super().compute(step, node, out, ready)
+
+    def run_alone(self, step, count):
+        self.worked += self.shards
+        return super().run_alone(step, count)
 
     def _reset_state(self, shards, first_step):
         self.state, self.shards = 0, shards
@@ -171,22 +183,28 @@ class LoopToy(CallerProgram):
 
 
 class Unready:
-    """A large state's content, which is ready only once somebody has waited for its digest."""
+    """A large state's content, which is ready once somebody has waited for its digest, or looked often."""
 
     has_failed = False
 
     def __init__(self, data):
-        self.data, self.size, self.is_ready, self._digest = data, len(data), False, digest_of(data)
+        self.data, self.size, self._looks, self._digest = data, len(data), 6, digest_of(data)
+
+    @property
+    def is_ready(self):
+        self._looks -= 1
+        return self._looks < 0
 
     @property
     def digest(self):
-        self.is_ready = True
+        self._looks = 0
         return self._digest
 
 
 class MemoryStore:
-    def __init__(self, identity):
-        self.hard_state, self.entries, self.saved, self.full = HardState(identity), [], {}, False
+    def __init__(self, identity, is_spare=False):
+        self.hard_state = HardState(identity, is_spare=is_spare)
+        self.entries, self.saved, self.full = [], {}, False
         #: The fates of the next writes: "ok", "lost", or "ghost", which is stored and yet reported as failed.
         self.fates = []
 

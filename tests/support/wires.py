@@ -56,6 +56,9 @@ class Stream:
         while self._queue:
             assert self.advance(), "the compute stream would wait for another peer"
 
+    def finish_compute(self):
+        """It has."""
+
     def is_idle(self):
         self.wires.run(0.9)
         return not self._queue

@@ -122,6 +122,8 @@ class TreeCarrier(ABC):
             if connection.communicator.is_connected:
                 self._compute(step, node, index, reduction if node == own[-1] else None)
         reduction.finish()
+        # The time of this call is the peer's pace, by which shards are shared out.
+        self._stream.finish_compute()
         terms = repr((connection.ticket, next(connection.serials), step, nodes, shape, buckets.floats))
         receipt = np.frombuffer(hashlib.sha256(terms.encode()).digest(), np.uint32, _RECEIPT_FLOATS)
         self._round = _Round(connection, step, shards, vectors[0], receipt)

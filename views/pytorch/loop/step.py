@@ -199,7 +199,7 @@ class Step:
             return result, examples
 
         def is_finite(evidence: torch.Tensor) -> bool:
-            if not (program.may_defer and evidence.is_cuda) or is_exact():
+            if not (program.may_defer and program.is_alone and evidence.is_cuda) or is_exact():
                 return math.isfinite(evidence)
             program.hooks.defer(self.number, evidence)
             return True
