@@ -27,6 +27,7 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 from mesh.peers.net.descriptors import first_reserved
+from mesh.peers.net.pacer import TCP_INFO, Flow, Pacer, leads_elsewhere
 
 _log = logging.getLogger("mesh")
 _LOOK_INTERVAL_S = 0.02
@@ -37,6 +38,7 @@ _COMPLAINT_INTERVAL_S = 10.0
 _FRAMING_BYTES, _SLACK_BYTES = 64, 1 << 16
 # Linux's option, and the place of tcpi_bytes_received in its struct tcp_info.
 _SO_PEEK_OFF, _BYTES_RECEIVED = 42, slice(128, 136)
+_PACE_INTERVAL_S = 0.5
 _PEEK_START = 2**31 - 1
 # A socket object would close a descriptor that is ZeroMQ's. PyDLL keeps the GIL, which is slow to get back.
 _getsockopt = ctypes.PyDLL(None).getsockopt
@@ -48,6 +50,7 @@ class _Connection:
     inode: int
     #: The kernel's count at the last look.
     count: int
+    is_remote: bool
     #: Received, and not yet delivered.
     held_bytes: int = 0
     #: Since when ZeroMQ has held more than one request's worth.
@@ -67,7 +70,8 @@ class Watchdog:
         self._delivered: deque[tuple[int, int]] = deque()
         self._connections: dict[int, _Connection] = {}
         self._listener: Any = None
-        self._complained_s = -math.inf
+        self._complained_s = self._paced_s = -math.inf
+        self._pacer = Pacer()
         self._events = router.context.socket(zmq.PAIR)
         # The shorter this queue, the fewer connections ZeroMQ accepts that we have not seen.
         self._events.rcvhwm, self._events.rcvtimeo = 1, int(_LOOK_INTERVAL_S * 1000)
@@ -113,6 +117,7 @@ class Watchdog:
             if time.monotonic() >= due_s:
                 started_s = time.thread_time()
                 is_quiet = self._look()
+                self._pace()
                 # Among thousands of connections, looks must leave time for all else.
                 due_s = time.monotonic() + max(_LOOK_INTERVAL_S / 2, 20 * (time.thread_time() - started_s))
 
@@ -128,7 +133,8 @@ class Watchdog:
             elif descriptor >= self._first_reserved:
                 self._hang_up("too many are connected for this process's `ulimit -n`")
             else:
-                self._connections[descriptor] = _Connection(inode, self._start_count())
+                is_remote = not self._is_ipc and leads_elsewhere(self._grip)
+                self._connections[descriptor] = _Connection(inode, self._start_count(), is_remote)
                 self._arrivals.register(descriptor, select.EPOLLIN | select.EPOLLET)
 
     def _look(self) -> bool:
@@ -145,6 +151,22 @@ class Watchdog:
                 del self._connections[descriptor]
         held = (connection.held_bytes for connection in self._connections.values())
         return max([0, *held, *credits.values()]) <= _SLACK_BYTES
+
+    def _pace(self) -> None:
+        """Only this thread may touch the connections' descriptors."""
+        if time.monotonic() < self._paced_s + _PACE_INTERVAL_S:
+            return
+        self._paced_s, flows, descriptors = time.monotonic(), {}, {}
+        for descriptor, connection in self._connections.items():
+            if connection.is_remote:
+                with suppress(OSError):
+                    info = _raw_option(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO.size)
+                    flows[connection.inode] = Flow(*TCP_INFO.unpack(info))
+                    descriptors[connection.inode] = descriptor
+        for inode, size in self._pacer.buffers(flows).items():
+            with suppress(OSError), self._gripping(descriptors[inode]) as gripped:
+                if gripped == inode:
+                    self._grip.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, size)
 
     def _judge(self, descriptor: int, connection: _Connection, credit: int, drained_s: float) -> None:
         count = self._count(descriptor)
@@ -210,7 +232,11 @@ class Watchdog:
 
 
 def _option(descriptor: int, level: int, name: int, field: slice) -> int:
-    value, size = ctypes.create_string_buffer(field.stop), ctypes.c_uint(field.stop)
+    return int.from_bytes(_raw_option(descriptor, level, name, field.stop)[field], sys.byteorder)
+
+
+def _raw_option(descriptor: int, level: int, name: int, length: int) -> bytes:
+    value, size = ctypes.create_string_buffer(length), ctypes.c_uint(length)
     if _getsockopt(descriptor, level, name, value, ctypes.byref(size)):
         raise ConnectionAbortedError
-    return int.from_bytes(value.raw[field], sys.byteorder)
+    return value.raw

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from mesh.messages import Gradients, Hello
+from mesh.peers.net.pacer import Flow, Pacer
 from mesh.peers.net.shared_memory import SharedPages
 from tests.support.daemons import run
 from tests.support.jobs import MLP, WIDE, undisturbed, write_job
@@ -85,3 +86,18 @@ def test_a_slot_that_was_used_again_is_dropped_and_a_strange_file_is_not_mapped(
     in_place = replace(gradients, step=7, payload=sender.buffer(7, 8192))
     in_place.payload[:] = gradients.payload
     assert receiver.collect(0, sender.deposit(in_place)) == replace(gradients, step=7)
+
+
+def test_only_several_connections_on_a_slow_link_nearby_get_small_buffers():
+    def flows(count, bytes_per_s, round_trip_us=100, seconds=1):
+        return dict.fromkeys(
+            range(count), Flow(bytes_per_s * seconds // count, round_trip_us, 10**6 * seconds)
+        )
+
+    for spared in (flows(1, 25 * 10**6), flows(3, 10**9), flows(3, 25 * 10**6, 20_000), flows(3, 10**5), {}):
+        assert not Pacer().buffers(spared)
+    pacer = Pacer()
+    assert pacer.buffers(slow := flows(4, 24 * 10**6)) == dict.fromkeys(range(4), 30_000)
+    assert not pacer.buffers(slow)
+    # They grow again with the link.
+    assert pacer.buffers(flows(4, 524 * 10**6, seconds=2)) == dict.fromkeys(range(4), 1_280_000)
