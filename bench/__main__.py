@@ -11,7 +11,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from bench import data, large, service
+from bench import data, elastic, large, links, service
 from bench.works import ROOT, SCRATCH, TEXT, Row, Trial, dismiss_rivals, ours, output_of, ranks
 from mesh.kernels import DeviceError
 from mesh.kernels.devices import open_backend
@@ -130,7 +130,9 @@ ROWS: dict[str, Row] = {
     "gpu cross-entropy both / copy": kernel("loss", True, True),
     "gpu sampler draws/s": kernel("sample"),
     **data.ROWS,
+    **elastic.ROWS,
     **large.ROWS,
+    **links.ROWS,
     **service.ROWS,
 }
 
