@@ -55,7 +55,8 @@ def name_rank(rank: int) -> None:
 def parse_line(line: str) -> tuple[str, bool]:
     """The message in a line of a daemon's output, and whether it is the error that ended the daemon."""
     try:
-        fields = json.loads(line)
+        # A script's progress bar leaves its own text before ours.
+        fields = json.loads(line[max(0, line.rfind('{"time": ')) :])
         return str(fields["message"]), fields["level"] == "error"
     except (ValueError, KeyError, TypeError, RecursionError):
         return line.rstrip(), False

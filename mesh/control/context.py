@@ -27,6 +27,8 @@ class Settings:
     #: Where it listens, and whether it was not at that address when the others last learnt it.
     address: str = ""
     has_moved: bool = False
+    #: Why it may not leave, if so.
+    must_stay: str = ""
 
 
 class Context(NamedTuple):

@@ -20,6 +20,8 @@ class Departure:
 
     def ask(self, request: str, now_s: float) -> None:
         parts = self._parts
+        if parts.settings.must_stay:
+            raise Refused(f"rank {self._rank} cannot leave, because {parts.settings.must_stay}")
         if not parts.heartbeats.is_leaver:
             if not self._contacts.is_admitted(self._rank):
                 raise Refused(f"rank {self._rank} has yet to be admitted, so it cannot leave; try again soon")

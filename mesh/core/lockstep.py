@@ -121,7 +121,16 @@ class Lockstep:
 
     @property
     def leads(self) -> bool:
-        """Whether this is the first of the peers that take part, and is not computing old steps."""
+        """Whether this is the first of the peers that take part, and is not computing old steps.
+
+        After the run's end, it is the first of the members that have reached it, spares among them.
+        """
+        parts = self._parts
+        if self.phase is Phase.FINISHED:
+            earlier = (
+                parts.contacts.all[rank] for rank in parts.storage.members if rank < parts.settings.rank
+            )
+            return not any(c.heartbeat and c.heartbeat.progress.phase is Phase.FINISHED for c in earlier)
         is_first = next(iter(self._rounds.assignment.spans), None) == self._parts.settings.rank
         return is_first and self.phase not in (Phase.REPLAYING, Phase.CATCHING_UP)
 
@@ -415,6 +424,7 @@ class Lockstep:
 
     def _progress(self) -> Progress:
         replica, auditor, activity, phase = self._replica, self._auditor, self._parts.activity, self.phase
+        feeder = self._rounds.feeder
         return Progress(
             phase=phase,
             step=replica.step,
@@ -427,7 +437,9 @@ class Lockstep:
             base_step=auditor.base.step,
             unaudited=auditor.base.unaudited,
             has_sources=bool(auditor.sources),
-            activity=activity.name or "sending its gradients" * self._outbox.is_sending,
+            activity=activity.name
+            or "sending its gradients" * self._outbox.is_sending
+            or "waiting for a newcomer" * bool(feeder.followers and feeder.waits_for()),
             is_stuck=activity.is_stuck,
             fault=replica.fault[:2000],
             serial=replica.serial,

@@ -124,7 +124,8 @@ def describe(parts: Parts, phase: Phase, is_at_rest: bool, inits: int, losses: i
 
 
 def _is_over(parts: Parts, phase: Phase, now_s: float) -> bool:
-    auditor, live = parts.auditor, parts.contacts.everyone_live(now_s).values()
+    auditor, heard = parts.auditor, parts.contacts.everyone_live(now_s)
+    live = [heard[rank] for rank in parts.storage.members if rank in heard]
     others = [heartbeat.progress for heartbeat in live if not heartbeat.progress.is_stuck]
     if phase is Phase.HALTED:
         # If another peer gets past this step, our halt was a fault of our own, which a replay lifts.

@@ -13,6 +13,7 @@ from mesh.tree import Span, share, subtrees
 # Peers count as equal below the first ratio of their speeds. From the second on, one may get no shards.
 # One that has none comes back below the third.
 _UNEVEN, _SLOW, _SLOW_SPARE = 1.3, 2.0, 1.7
+_FAR_SLOWER = 8
 # A change must bring a step down to this share of its time.
 _WORTH_IT = 0.9
 #: Less than this in a step is noise, and no round takes less.
@@ -49,6 +50,9 @@ def would_help(shards: int, offers: Sequence[Offer], own: Offer) -> bool:
     if own.pace.shard_s < _SLOW_SPARE * quickest.shard_s or is_noise:
         return True
     joined = dict(sorted({**paces, own.rank: own.pace}.items()))
+    present_s = _step_s(shards, _even(shards, list(paces)), paces)
+    if not _matters(shards / len(joined), quickest.shard_s, own.pace.shard_s, present_s):
+        return True
     with_us, without = (_step_s(shards, _greedy(shards, group), joined) for group in (joined, paces))
     return with_us < _WORTH_IT * without
 
@@ -68,6 +72,9 @@ def _balanced(shards: int, paces: Mapping[int, Pace]) -> dict[int, int] | None:
         return None
     even = _even(shards, list(paces))
     best, best_s = None, _step_s(shards, even, paces)
+    # Where the link is the limit, short computations vary by chance, and any smaller group would be quicker.
+    if not _matters(shards / len(paces), quickest_s, paces[by_speed[-1]].shard_s, best_s):
+        return None
     goal_s = min(_WORTH_IT * best_s, best_s - _FLOOR_S)
     for kept in range(len(by_speed), 0, -1):
         counts = _greedy(shards, {rank: paces[rank] for rank in sorted(by_speed[:kept])})
@@ -76,6 +83,11 @@ def _balanced(shards: int, paces: Mapping[int, Pace]) -> dict[int, int] | None:
         if is_rough or paces[by_speed[kept - 1]].shard_s < _SLOW * quickest_s:
             break
     return best
+
+
+def _matters(shards_each: float, quick_s: float, slow_s: float, step_s: float) -> bool:
+    """Whether a difference in speed shows in a step, or is too large to be chance."""
+    return (slow_s - quick_s) * shards_each >= (1 - _WORTH_IT) * step_s or slow_s >= _FAR_SLOWER * quick_s
 
 
 def _even(shards: int, ranks: Sequence[int]) -> dict[int, int]:

@@ -319,7 +319,11 @@ class Run:
     def _poll_lead(self) -> Status | None:
         """Follow one peer, and the next if that one cannot speak for the run."""
         for rank in sorted(self._present(), key=lambda rank: rank != self._latest["rank"]):
-            if (status := self._poll(rank)) and status["state"] != "starting" and not status["stuck"]:
+            status = self._poll(rank)
+            if status and status["state"] != "starting" and not status["stuck"]:
+                # A spare is far behind until the run ends.
+                if rank in status["standby"] and status["state"] != "finished":
+                    continue
                 self._latest = status
                 self._bar.show(status)
                 return status

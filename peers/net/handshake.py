@@ -19,6 +19,7 @@ from mesh.peers.net.shared_memory import SharedPages
 _log = logging.getLogger("mesh")
 _SEEKING_INTERVAL_S = 0.1
 _LINKED_INTERVAL_S = 1.0
+_ONE_WAY_S = 4.0
 _REMEMBERED_CALLERS = 512
 
 
@@ -31,6 +32,8 @@ class _Remote:
     greet_s: float = -math.inf
     problem: str = ""
     is_dialled: bool = True
+    #: Since when it has answered us without dialling us in turn.
+    one_way_s: float = math.inf
 
 
 class Handshake:
@@ -73,6 +76,12 @@ class Handshake:
         for rank, remote in self.remotes.items():
             if not remote.is_dialled:
                 continue
+            is_one_way = remote.holder and rank not in self.routes and now_s - remote.heard_s < _ONE_WAY_S
+            remote.one_way_s = min(remote.one_way_s, now_s) if is_one_way else math.inf
+            if now_s - remote.one_way_s > _ONE_WAY_S:
+                self._tell(
+                    rank, f"rank {rank} answers, but does not reach this peer at {self.directory.address}"
+                )
             if now_s >= remote.greet_s and self._link.greet(rank, self._hello(now_s)):
                 remote.greet_s = now_s + (_LINKED_INTERVAL_S if remote.holder else _SEEKING_INTERVAL_S)
             elif self._link.is_refused(rank):
@@ -106,11 +115,13 @@ class Handshake:
         remote = self.remotes[rank]
         known, remote.holder, remote.heard_s = remote.holder, None, now_s
         is_new = known is None or known.boot != hello.boot
-        if hello.boot == self.boot:
+        if hello.boot == self.boot and rank in self.directory.announced:
+            self._report(rank, "the address that it gave leads back to this peer")
+        elif hello.boot == self.boot:
             raise MeshError(
                 f"duplicate rank: --peers gives {remote.endpoint} to rank {rank}, but that is this peer"
             )
-        if hello.rank not in (rank, self._rank) and hello.has_moved:
+        elif hello.rank not in (rank, self._rank) and hello.has_moved:
             # It has taken over the address of a rank that is gone.
             self._consider(hello, now_s)
         elif hello.rank != rank:
@@ -124,7 +135,8 @@ class Handshake:
         elif hello.facts and is_new and self.shared and (obstacle := self.shared.attach(hello)):
             self._report(rank, obstacle)
         elif hello.facts:
-            remote.holder, remote.problem = hello, ""
+            remote.holder = hello
+            remote.problem *= now_s - remote.one_way_s > _ONE_WAY_S
         self._update_routes()
         return remote.holder is not None and is_new
 
@@ -156,8 +168,10 @@ class Handshake:
         self._report(rank, cause)
 
     def _report(self, rank: int, cause: str) -> None:
+        self._tell(rank, f"the peer at {self.remotes[rank].endpoint} is not accepted as rank {rank}: {cause}")
+
+    def _tell(self, rank: int, problem: str) -> None:
         remote = self.remotes[rank]
-        problem = f"the peer at {remote.endpoint} is not accepted as rank {rank}: {cause}"
         if problem != remote.problem:
             _log.warning("%s", problem)
         remote.problem = problem

@@ -1,6 +1,7 @@
 """`mesh peer --join`: ask a member of a running group for a rank, and for the others' addresses."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -58,12 +59,11 @@ class Sponsor(Client):
         stored = folder.membership()
         if stored and not stored.has_left and folder.listed:
             self.timeout = _RESTART_WAIT_S
-            try:
-                roll = self._roll()
-            except (Unreachable, Refused):
-                return Place(stored.rank, stored.peers, folder.listed, False)
-        else:
-            roll = self._roll()
+            with suppress(Unreachable, Refused):
+                if (roll := self._roll()).group == stored.group:
+                    return Place(stored.rank, stored.peers, self._endpoints(roll), False)
+            return Place(stored.rank, stored.peers, folder.listed, False)
+        roll = self._roll()
         if stored and stored.group != roll.group:
             raise Refused(f"{folder.path} holds another group's run; give this peer an empty --state folder")
         if stored and not stored.has_left:

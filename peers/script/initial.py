@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from mesh.errors import StorageError, Unreachable
+from mesh.errors import Refused, StorageError, Unreachable
 from mesh.peers.client import Client
 from mesh.peers.net.keys import Role
 from mesh.peers.node.peer import PeerOptions
@@ -29,10 +29,15 @@ def settle_initial(program: LoopProgram, options: PeerOptions, is_wanted: Callab
     if (path := initial.find([folder])) and read_history([folder]) is None:
         path.unlink()
         path = None
-    listed = (endpoint for at, endpoint in enumerate(options.endpoints) if at != rank)
-    others = [_Donor(ep, keys=options.keys, timeout=1) for ep in ([options.join] if options.join else listed)]
+    others = [
+        _Donor(ep, keys=options.keys, timeout=1) for at, ep in enumerate(options.endpoints) if at != rank
+    ]
     own, warning_s = [] if path else program.state.save(), time.monotonic() + _WARNING_S
     digest = initial.digest_of(own)
+    if path is None and options.join:
+        if (pieces := _Donor(options.join, keys=options.keys).fetch(own, digest)) is None:
+            raise Refused("its group does not run a script")
+        path = initial.write(folder, pieces)
     while path is None:
         answered = 0
         for donor in others:
@@ -43,7 +48,7 @@ def settle_initial(program: LoopProgram, options: PeerOptions, is_wanted: Callab
                 answered += 1
             except Unreachable:
                 continue
-        if path is None and rank == 0 and not options.join and answered == len(others):
+        if path is None and rank == 0 and answered == len(others):
             path = initial.write(folder, own)
         elif path is None:
             if not is_wanted():

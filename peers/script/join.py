@@ -119,6 +119,8 @@ class Loop:
                     try:
                         yield step
                     except GeneratorExit:
+                        if session and session.has_left:
+                            raise
                         if program.turn is not step or not was_left_by_break():
                             _log.warning(
                                 "the loop was left in step %d, and not by break, so the run has not ended",

@@ -20,6 +20,7 @@ from mesh.peers.launch.cards import card_variables, has_cuda_started, visible_ca
 from mesh.peers.launch.cluster.task import find_task
 from mesh.peers.launch.script import ORDERS_VARIABLE, REFUSED_STATUS, SCRIPT_FAILED, Orders
 from mesh.peers.script.tasks import TaskGroup
+from mesh.peers.store.history import read_history
 from mesh.schema import parse
 from mesh.views.pytorch.runtime import choose_device
 
@@ -74,7 +75,13 @@ class Place:
             raise BadValue(
                 "after the loop, main_first needs `mesh run`, since peers no longer hear each other"
             )
-        while peer and not self.leader and not (done.exists() if done else self._another_has_joined()):
+        # A newcomer comes after the leader's block, and so does a peer that resumes.
+        is_late = peer and not done and (peer.join or read_history([Path(peer.state)]))
+        while (
+            peer
+            and not (self.leader or is_late)
+            and not (done.exists() if done else self._another_has_joined())
+        ):
             time.sleep(_POLL_S)
         yield
         if done and self.leader:

@@ -69,6 +69,10 @@ class Session:
         if self._out:
             program.on_keep = partial(write_kept, program, self._out)
 
+    @property
+    def has_left(self) -> bool:
+        return self._peer is not None and self._peer.status.phase is Phase.LEFT
+
     def begin_step(self, number: int) -> Callable[[], bool]:
         """Return what tells, during that step, whether this peer leads. It never does in a replay."""
         peer, program = self._peer, self._program
@@ -91,8 +95,7 @@ class Session:
             return
         if self._signal == signal.SIGINT and not orders:
             raise KeyboardInterrupt
-        has_left = self._peer is not None and self._peer.status.phase is Phase.LEFT
-        raise SystemExit(0 if orders or has_left else f"{_STOPPED}{self._how_to_resume()}")
+        raise SystemExit(0 if orders or self.has_left else f"{_STOPPED}{self._how_to_resume()}")
 
     def _how_to_resume(self) -> str:
         return f"; the same command resumes it from {self._out}" if self._out else ""
@@ -158,6 +161,9 @@ class Session:
             except SystemExit:
                 # From the wait for the initial state.
                 has_finished = False
+            if self.has_left:
+                run.note_left()
+                raise SystemExit(0)
             if not has_finished:
                 cause = (
                     f"task {self._place.rank} got {signal.Signals(self._signal).name}" if self._signal else ""

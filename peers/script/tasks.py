@@ -103,7 +103,8 @@ class TaskRun:
         stack.callback(rendezvous.tell, is_closed=True)
         _wait_for_task_0(rendezvous, lambda: rendezvous.plan.generation, "start its loop")
         task, plan = rendezvous.task, rendezvous.plan
-        settings = replace(wanted, timeout_s=rendezvous.cluster.timeout_s)
+        must_stay = "" if task.rank else "task 0 keeps the folder, and the other tasks depend on it"
+        settings = replace(wanted, timeout_s=rendezvous.cluster.timeout_s, must_stay=must_stay)
         self.options = PeerOptions(
             settings if out else replace(settings, checkpoint_s=NEVER_S),
             plan.endpoints,
@@ -115,10 +116,15 @@ class TaskRun:
     def failure(self) -> str:
         """Why this peer must stop, if it must."""
         plan = self._rendezvous.plan
-        if self._rendezvous.task.rank:
+        if not isinstance(self._rendezvous, Coordinator):
             return self._rendezvous.failure or ("task 0 has stopped" if plan.stage == "release" else "")
-        lost = "" if self._covers and self._has_begun else next(filter(None, plan.gone), "")
+        reports = self._rendezvous.reports
+        causes = (cause for rank, cause in enumerate(plan.gone) if cause and not reports[rank].has_left)
+        lost = "" if self._covers and self._has_begun else next(causes, "")
         return lost or self._trouble or self._rendezvous.failure
+
+    def note_left(self) -> None:
+        self._rendezvous.tell(has_left=True)
 
     def begin(self) -> None:
         """This task's peer is up. It must be polled to take part in OP_INIT, so a thread sends that."""

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mesh.exchange import totals
 from mesh.exchange.balance import Offer, assign, would_help
 from mesh.exchange.interface import Path
 from mesh.limits import MAX_PEERS
@@ -51,6 +52,16 @@ def test_the_others_train_on_while_a_newcomer_copies_for_long(peers, width, toy)
     pause_s = longest_pause(cluster, nodes[0], lambda: sum(nodes[-1].machine.rounds.steps.values()) > 5)
     assert pause_s < 0.6 * TIMEOUT_S and len(shares(nodes[0])) == peers + 1
     assert not any(word in note for note in notes(cluster) for word in ("timed out", "going back"))
+
+
+def test_the_others_wait_for_a_newcomer_that_holds_too_much_and_count_no_timeout(monkeypatch):
+    monkeypatch.setattr(totals, "_MOST_BYTES", 0)
+    cluster, nodes = started(2)
+    cluster.reply_to(cluster.join(nodes[0]))
+    nodes[2].durations = {"loading": 5 * TIMEOUT_S}
+    assert longest_pause(cluster, nodes[1], lambda: len(shares(nodes[1])) == 3) > 2 * TIMEOUT_S
+    assert nodes[1].machine.replica.step - nodes[2].machine.replica.landed < 24
+    assert not nodes[1].machine.rounds.timer.timeouts
 
 
 def test_all_whose_gradients_are_in_a_total_become_the_followers_sources():
@@ -149,6 +160,17 @@ def test_a_lone_founder_hands_over_to_a_slow_spare():
     assert cluster.run(10, lambda: nodes[1].machine.replica.step > reached + 2)
 
 
+def test_the_first_member_leads_after_the_end_even_as_a_spare():
+    cluster = Cluster(0, 2, balances=True)
+    slow, quick = cluster.nodes
+    cluster.step_s, slow.shard_s, quick.shard_s = 0.01, 0.2, 0.01
+    cluster.submit(slow, Op.INIT, shards=4, end=200)
+    assert cluster.run(30, lambda: slow.machine.phase is Phase.STANDBY and shares(quick) == [4])
+    assert (slow.machine.leads, quick.machine.leads) == (False, True)
+    assert cluster.run(60, lambda: all(node.machine.status(cluster.now).is_over for node in cluster.nodes))
+    assert (slow.machine.leads, quick.machine.leads) == (True, False)
+
+
 def test_a_spare_takes_over_under_cover():
     cluster, nodes = started(2, shard_s=0.01, balances=True, cover=True)
     nodes[1].shard_s = 0.2
@@ -229,6 +251,14 @@ def test_the_split_is_near_the_best_of_all(shards, times):
     spans = assign(shards, tuple(Offer(rank, Pace(s)) for rank, s in enumerate(times)), 0).spans.values()
     splits = (c for c in itertools.product(range(shards + 1), repeat=3) if sum(c) == shards)
     assert step_s([end - first for first, end in spans]) <= 1.3 * min(map(step_s, splits))
+
+
+def test_on_a_slow_link_only_a_far_slower_peer_is_left_out():
+    def retiring(slowest_s):
+        paces = [Pace(seconds, 0.002, 0.5) for seconds in (0.004, 0.009, slowest_s)]
+        return assign(3, tuple(Offer(rank, pace) for rank, pace in enumerate(paces)), 0).retiring
+
+    assert not retiring(0.02) and 2 in retiring(0.04)
 
 
 def test_a_spare_enters_unless_it_is_known_to_be_too_slow():

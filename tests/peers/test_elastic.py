@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from mesh.peers import Client, Refused
+from mesh.peers.logs import parse_line
 from tests.support.daemons import MESH, environment, eventually, free_endpoint, launched, mesh
 from tests.support.jobs import WIDE, undisturbed, write_job
 
@@ -170,6 +171,27 @@ def test_refusals_name_their_cause_and_leave_the_group_as_it_was(make_group, job
 def test_options_that_give_no_place(tmp_path, options, words):
     assert words in mesh("peer", "--state", tmp_path / "state", *options.split(), fails=True)
     assert not (tmp_path / "state").exists()
+
+
+def test_a_wrong_address_harms_no_member_and_is_named(make_group):
+    group = make_group(2)
+    group[0].init(paused=True)
+    own, alias = free_endpoint(), group.endpoints[0].replace("127.0.0.1", "localhost")
+    group.kill(1)
+    group.start(1, address=alias, bind=own)
+    group.endpoints[1] = own
+    group.until(0, lambda status: "leads back to this peer" in str(status["trouble"]))
+    group.until(1, lambda status: f"does not reach this peer at {alias}" in str(status["trouble"]))
+    group.kill(1)
+    group.move(1)
+    group[0].resume()
+    takes_part(group, 1)
+    group.until(0, lambda status: not status["trouble"])
+
+
+def test_a_progress_bar_does_not_hide_a_daemons_last_line():
+    line = json.dumps({"time": "now", "level": "warning", "rank": 1, "message": 'a {"time": "quoted"} word'})
+    assert parse_line(f" 40%|####   | 4/10{line}\n") == ('a {"time": "quoted"} word', False)
 
 
 def test_shards_follow_speed_down_to_none_and_back(make_group, tmp_path):

@@ -220,8 +220,20 @@ def test_scripts_that_are_tasks_themselves(make_task, tmp_path):
     assert [first.end(), second.end()] == [0, 0] and "resuming" in first.log
     assert [first.output, second.output] == ["the end True True\n", "the end False True\n"]
     assert [task.end() for task in start(2)] == [0, 0]
+    (tmp_path / "crawl").touch()
+    stayer, leaver = start(2, "less")
+    client, keys = stayer.client()
+    status_past(client, 11)
+    with pytest.raises(MeshError, match="task 0 keeps the folder"):
+        client.leave()
+    assert Client(client.status()["peers"][1], keys=keys).leave() == 1
+    assert (leaver.end(), leaver.output) == (0, "") and "not by break" not in leaver.log
+    (tmp_path / "crawl").unlink()
+    assert (stayer.end(), stayer.output) == (0, "the end True True\n")
     assert [task.end() for task in start(2, "own{}", MESH_CLUSTER="none")] == [0, 0]
-    weights = {(tmp_path / out / "weights.safetensors").read_bytes() for out in ("out", "own0", "own1")}
+    weights = {
+        (tmp_path / out / "weights.safetensors").read_bytes() for out in ("out", "less", "own0", "own1")
+    }
     assert len(weights) == 1
     (tmp_path / "broken.py").write_text(SCRIPT.replace("    optimizer.step()", "    1 / init().leader"))
     first, second = start(2, "broken", "broken.py")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.daemons import eventually, mesh
+from tests.support.daemons import eventually, free_endpoint, mesh
 from tests.support.fleet import finish, spawn
 
 torch = pytest.importorskip("torch")
@@ -200,6 +200,7 @@ def test_a_scripts_peers_join_move_and_leave(tmp_path, make_fleet, device):
     """The newcomer starts with other weights."""
     (script := tmp_path / "train.py").write_text(
         LINE.replace("rows = ", "model.to(init().device).bias.data += 0 if init().leader else 1\nrows = ")
+        .replace("torch.manual_seed(0)", "with init().main_first():\n    torch.manual_seed(0)")
         .replace("steps=30", "steps=600")
         .replace("0.9)", "0.999)")
     )
@@ -213,10 +214,23 @@ def test_a_scripts_peers_join_move_and_leave(tmp_path, make_fleet, device):
     fleet[0].resume(until=590)
     fleet.until(newcomer, lambda status: status["step"] > 300)
     assert fleet[0].leave() == 0
+    # The member that its --join names is gone.
+    fleet.kill(newcomer)
+    fleet.start(newcomer)
+    fleet.until(newcomer, lambda status: "run" in status)
     fleet[newcomer].resume()
     fleet.wait()
     assert files_in(tmp_path / "one") == files_in(tmp_path / "two") != {}
     assert "mismatch" not in fleet.log(0) + fleet.log(newcomer)
+
+
+def test_a_script_cannot_join_a_group_that_runs_none(tmp_path, make_group):
+    (group := make_group(1))[0].init(paused=True)
+    place = f"--join={group.endpoints[0]}", f"--address={free_endpoint()}", f"--state={tmp_path / 'state'}"
+    log = finish(
+        "peer", script_with(tmp_path), *place, "--device=cpu", "--", "out", folder=tmp_path, fails=True
+    )
+    assert "does not run a script" in log
 
 
 @pytest.mark.gpu

@@ -29,6 +29,8 @@ class Report:
     is_closed: bool = False
     #: The `out` of a script that has reached its loop.
     out: str | None = None
+    #: Whether its script's peer has left the group in good order, so that the others go on.
+    has_left: bool = False
     #: Why it leaves.
     farewell: str = ""
 
