@@ -43,7 +43,7 @@ class Rounds:
         self.carried = Carried(context, contacts, replica, carrier) if carrier else None
         self.timer, self.meter = RoundTimer(context, contacts, replica), Meter(context, contacts)
         self.feeder = Feeder(context, contacts, replica, auditor)
-        self.steps = dict.fromkeys(Path, 0)
+        self.steps, self._step_path = dict.fromkeys(Path, 0), Path.ALL_GATHER
         #: Members whose shards the rest of us are covering.
         self.lost: set[int] = set()
         self.restart()
@@ -373,6 +373,7 @@ class Rounds:
 
     def _apply(self, own: Gradients, gathered: Gathered, limit: int, now_s: float) -> None:
         replica, carried, parts, spans = self._replica, self.carried, gathered.parts, self.assignment.spans
+        was_past_first_round = replica.is_past_first_round
         self._auditor.rely_on(gathered.sources)
         if self.feeder.followers:
             self.feeder.feed(total := replica.total(self._parts(gathered)), now_s)
@@ -395,7 +396,10 @@ class Rounds:
             header.span == spans[rank] for rank, header in gathered.headers.items()
         )
         self.timer.since_s = None
-        self._count(gathered.path, done, limit)
+        # A loop's small rounds take the plain path, and its step counts by the one that its gradients took.
+        if gathered.path is not Path.ALL_GATHER or not was_past_first_round:
+            self._step_path = gathered.path
+        self._count(self._step_path, done, limit)
 
     def _count(self, path: Path, done: int, limit: int) -> None:
         self.steps[path] += done

@@ -216,6 +216,16 @@ def test_rounds_return_to_the_carrier_after_every_kind_of_change(toy):
     assert carries() and not cluster.reply_to(cluster.leave(nodes[2])).error and carries()
 
 
+def test_a_step_counts_as_carried_if_any_of_its_rounds_was():
+    cluster, nodes = started(2, width=600, toy=LoopToy, carries=True)
+    machine, carried = nodes[0].machine, set()
+    cluster.reply_to(cluster.run_control(nodes[0], "pause"))
+    before, apply = machine.rounds.steps[Path.CARRIED], machine.rounds.carried.carrier.apply
+    machine.rounds.carried.carrier.apply = lambda step: carried.add(step) or apply(step)
+    cluster.reply_to(cluster.run_control(nodes[0], "task"), 60)
+    assert machine.rounds.steps[Path.CARRIED] - before == len(carried) > 20
+
+
 def test_a_carrier_that_cannot_connect_is_named_and_training_goes_on():
     cluster = Cluster(0, 2, carries=True)
     cluster.fabric.failing = 1

@@ -88,7 +88,9 @@ def launched(*arguments, under=(), past=10):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": environment()}
     with subprocess.Popen(command, **pipes) as launcher:
         try:
-            hint = next(line for line in launcher.stderr if "mesh monitor" in line)
+            said = []
+            hint = next((line for line in launcher.stderr if said.append(line) or "mesh monitor" in line), "")
+            assert hint, "".join(said)
             client = Client(hint.split()[-1], timeout=60)
             eventually(lambda: client.status()["step"] > past, 3 * PATIENCE_S)
             yield launcher, client, psutil.Process(launcher.pid).children()

@@ -73,6 +73,9 @@ def evaluate(op, sample, change, device="cpu"):
 
     args, kwargs = tree_map(convert, ((sample.input, *sample.args), sample.kwargs))
     results = [each for each in tree_leaves(op(*args, **kwargs)) if each is not None]
+    if device == "cuda":
+        # A sample may copy to the host with non_blocking.
+        torch.cuda.synchronize()
     inputs = [each for each in tree_leaves((args, kwargs)) if getattr(each, "requires_grad", False)]
     outputs = [each for each in results if getattr(each, "requires_grad", False)]
     if inputs and outputs and torch.is_grad_enabled():
