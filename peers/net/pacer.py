@@ -15,7 +15,7 @@ _BULK_BYTES = 1 << 20
 # A quicker link, or a more distant peer, needs the large buffers that Linux would give.
 _SLOW_BYTES_PER_S, _NEAR_US = 125e6, 1000
 # All buffers together hold this much of the link's time, which Linux doubles.
-_IN_FLIGHT_S, _LEAST_BYTES = 0.003, 16 << 10
+_IN_FLIGHT_S, _LEAST_BYTES = 0.003, 24 << 10
 
 
 class Flow(NamedTuple):

@@ -97,7 +97,7 @@ def test_only_several_connections_on_a_slow_link_nearby_get_small_buffers():
     for spared in (flows(1, 25 * 10**6), flows(3, 10**9), flows(3, 25 * 10**6, 20_000), flows(3, 10**5), {}):
         assert not Pacer().buffers(spared)
     pacer = Pacer()
-    assert pacer.buffers(slow := flows(4, 24 * 10**6)) == dict.fromkeys(range(4), 18_000)
+    assert pacer.buffers(slow := flows(4, 24 * 10**6)) == dict.fromkeys(range(4), 24 << 10)
     assert not pacer.buffers(slow)
     # They grow again with the link.
     assert pacer.buffers(flows(4, 524 * 10**6, seconds=2)) == dict.fromkeys(range(4), 768_000)
