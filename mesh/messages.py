@@ -176,7 +176,8 @@ class Progress:
     #: Of the state that it offers for copying.
     base_step: Step = 0
     unaudited: StepRange | None = None
-    #: Whether others' gradients have gone into its state since the base.
+    #: Whether others' gradients have gone into its state since the base, or a loop's step has begun to change
+    #: it. Either way, it cannot give that state for copying.
     has_sources: bool = False
     #: The long call that it is inside, in words; and whether that takes far longer than it should.
     activity: Sentence = ""

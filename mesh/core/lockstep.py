@@ -436,7 +436,7 @@ class Lockstep:
             is_settled=auditor.settled,
             base_step=auditor.base.step,
             unaudited=auditor.base.unaudited,
-            has_sources=bool(auditor.sources),
+            has_sources=bool(auditor.sources) or not replica.has_state,
             activity=activity.name
             or "sending its gradients" * self._outbox.is_sending
             or "waiting for a newcomer" * bool(feeder.followers and feeder.waits_for()),

@@ -64,6 +64,20 @@ def test_the_others_wait_for_a_newcomer_that_holds_too_much_and_count_no_timeout
     assert not nodes[1].machine.rounds.timer.timeouts
 
 
+def test_a_peer_that_is_far_behind_does_not_wait_for_a_state_that_a_begun_step_has_spoilt():
+    """The donor has begun its step while it fed a follower, which then comes back on an empty folder."""
+    cluster, nodes = started(1, shard_s=0.02, toy=LoopToy, width=600, recomputing=0.01)
+    cluster.reply_to(cluster.join(nodes[0]))
+    nodes[1].durations, donor = {"loading": 5 * TIMEOUT_S}, nodes[0].machine
+    assert cluster.run(5, lambda: nodes[1].thread)
+    cluster.run(3)
+    assert cluster.run(1, lambda: donor.replica.is_past_first_round)
+    cluster.wipe(nodes[1])
+    nodes[1].durations, nodes[0].stalled_until = {}, cluster.now + TIMEOUT_S / 4
+    cluster.start(nodes[1])
+    assert cluster.run(60, lambda goal=donor.replica.step + 5: donor.replica.step > goal)
+
+
 def test_all_whose_gradients_are_in_a_total_become_the_followers_sources():
     cluster, nodes = started(2, cover=True, audit_s=1000)
     cluster.reply_to(cluster.join(nodes[0]))
