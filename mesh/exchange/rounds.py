@@ -302,7 +302,8 @@ class Rounds:
         replica, auditor, step = self._replica, self._auditor, self._replica.serial
         replica.heading = replica.step + 1
         digest = replica.snapshot().mark if self._wants_audit() and self._can_audit() else b""
-        audit_next = not digest and now_s >= auditor.due_s
+        # A partner that has settled takes our digest in each round, and so is never due to give its own.
+        audit_next = not auditor.settled or (not digest and now_s >= auditor.due_s)
         own = Gradients(step, replica.tag, auditor.alarm.epoch, self.assignment.own, audit_next, digest, b"")
         own.is_marked = bool(digest and auditor.base.unaudited)
         if self._rank not in self.assignment.retiring:

@@ -78,6 +78,12 @@ def test_a_peer_that_is_far_behind_does_not_wait_for_a_state_that_a_begun_step_h
     assert cluster.run(60, lambda goal=donor.replica.step + 5: donor.replica.step > goal)
 
 
+def test_a_peer_that_is_unsettled_alone_gets_its_partners_digest():
+    cluster, nodes = started(2)
+    nodes[1].machine.auditor.settled = False
+    assert cluster.run(3, lambda: nodes[1].machine.auditor.settled)
+
+
 def test_all_whose_gradients_are_in_a_total_become_the_followers_sources():
     cluster, nodes = started(2, cover=True, audit_s=1000)
     cluster.reply_to(cluster.join(nodes[0]))

@@ -319,7 +319,8 @@ class Chaos:
 
     def patience_s(self, timeouts):
         """Slow peers may have many steps to compute again."""
-        return timeouts * TIMEOUT_S + 400 * self.slowest_s
+        replay_s = 9 * max(node.shard_s for node in self.cluster.nodes) * self.is_corrupt
+        return timeouts * TIMEOUT_S + 400 * (self.slowest_s + replay_s)
 
     def heal(self):
         """With the faults gone, ops must commit, and all must train on and come to rest in one state."""
@@ -419,7 +420,14 @@ class Chaos:
         if node.store.hard_state.identity in cluster.longest_log()[-1].roster:
             node.evicted = False
             return
-        assert cluster.run(3 * TIMEOUT_S, lambda: node.machine.evicted), "an evicted peer was not told so"
+        earlier = node.store.hard_state.identity
+        assert cluster.run(
+            3 * TIMEOUT_S, lambda: node.machine.evicted or node.store.hard_state.identity != earlier
+        ), "an evicted peer was not told so"
+        # One that never learnt of its admission may become somebody else first, as on an empty folder.
+        if not node.machine.evicted:
+            node.evicted = False
+            return
         cluster.crash(node)
         if self.rng.random() < 0.5:
             cluster.wipe(node)

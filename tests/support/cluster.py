@@ -184,7 +184,7 @@ class Cluster:
                 settings, program, node.store, node, rng, self.now, fused, node, carrier
             )
         for rank in node.relisted:
-            if rank in node.machine.heartbeats.book.endpoints:
+            if rank in node.machine.heartbeats.book.endpoints and node.listed[rank]:
                 node.machine.relocate(rank, node.listed[rank])
         node.relisted = ()
         node.machine.contacts.meet(*node.listed, *node.machine.heartbeats.book.endpoints)
@@ -248,6 +248,8 @@ class Cluster:
             store.hard_state = replace(
                 store.hard_state, identity=self._new_store().hard_state.identity, promises=()
             )
+        # The folder also has the options of its time, so it takes the present ones for changed.
+        node.relisted = node.listed.keys() - {node.rank} if node.has_moved else ()
         self._replace_store(node, store)
 
     def submit(self, node, op, request=None, pinned=False, evict=(), rate=0.0, **fields):
