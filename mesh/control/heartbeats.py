@@ -176,6 +176,7 @@ class Heartbeats:
         """An evicted peer may hold a commit that nobody else heard of, and teach it to a newcomer."""
         log, identity = self._log, self._storage.hard_state.identity
         is_later = heartbeat.is_admitted and not log.has_admitted(heartbeat.identity)
+        is_later &= heartbeat.length >= len(log)
         return (
             (heartbeat.forked == identity or log.conflicts(heartbeat.length, heartbeat.tag))
             and heartbeat.group == log.group

@@ -17,6 +17,7 @@ from mesh.state.transfer import Transfer
 from tests.support.chaos import Chaos
 from tests.support.cluster import SLICED, TIMEOUT_S, Cluster
 from tests.support.invariants import plant
+from tests.support.toy import ValidatedToy
 
 
 @pytest.mark.parametrize("first", range(0, 400, 40))
@@ -41,7 +42,6 @@ BUGS = {
     "never welcoming a peer back": (Rounds, "welcome", "self.lost.remove(rank)", "pass"),
     "believing only older beacons": (Heartbeats, "hear", "<= earlier.sequence", "> earlier.sequence"),
     "trusting a folder from a backup": (Heartbeats, "hear", "heartbeat.restored ==", "None =="),
-    "resting at a wrong early stop": (Recovery, "keep_up", "replica.step >= replica.early_end", "False"),
     "a total of another round": (Feeder, "feed", "serial, replica.step,", "serial + 1, replica.step + 1,"),
     "never coming out of standby": (Standby, "_enter", "is_spare=False", "is_spare=True"),
     "offering an unaudited state": (Transfer, "serve", "auditor.base, 0", "self._replica.snapshot(), 0"),
@@ -55,7 +55,6 @@ LIKELY_SEEDS = {
     "never asking for lost gradients": [178],
     "never welcoming a peer back": [31],
     "trusting a folder from a backup": [264],
-    "resting at a wrong early stop": [10276],
     "offering an unaudited state": [23],
 }
 
@@ -73,6 +72,19 @@ def started(peers, shards=4, **settings):
     assert not cluster.reply_to(cluster.submit(cluster.nodes[0], Op.INIT, shards=shards)).error
     cluster.run(1)
     return cluster, [node.machine for node in cluster.nodes]
+
+
+@pytest.mark.parametrize("is_planted", [False, True])
+def test_a_peer_does_not_rest_at_a_wrong_early_stop_though_nobody_hears_it(monkeypatch, is_planted):
+    """Few seeds come here, so the planted bug is shown to matter on the spot."""
+    if is_planted:
+        plant(monkeypatch, Recovery, "keep_up", "replica.step >= replica.early_end", "False")
+    cluster = Cluster(0, 2, toy=ValidatedToy, cover=True)
+    cluster.submit(cluster.nodes[0], Op.INIT, shards=4)
+    replica = cluster.nodes[1].machine.replica
+    assert cluster.run(5, lambda: replica.step == 5)
+    cluster.cuts, replica.validator.end = {(1, 0)}, 5
+    assert cluster.run(10, lambda: replica.step > 5) != is_planted
 
 
 def test_a_resumed_round_is_neither_recomputed_nor_applied_twice():
