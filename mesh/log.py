@@ -59,6 +59,10 @@ def next_tag(tag: int, entry: Entry) -> int:
     return int.from_bytes(hashlib.sha256(packed).digest()[:8], "little")
 
 
+def identity_at(roster: tuple[int, ...], rank: int) -> int:
+    return roster[rank] if rank < len(roster) else VACANT
+
+
 class ControlLog:
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
         self.entries: list[Entry] = []
@@ -121,6 +125,10 @@ class ControlLog:
 
     def index_of(self, request: str) -> int | None:
         return self._requests.get(request)
+
+    def is_leaver(self, rank: int) -> bool:
+        """Whether the rank's member is about to be dropped, at its own wish."""
+        return bool(self.leavers) and identity_at(self.roster, rank) in self.leavers
 
     def has_admitted(self, identity: int) -> bool:
         return identity in self._identities

@@ -13,7 +13,7 @@ class AddressBook:
     """A rank that is not in it is dialled where the peer's own options say."""
 
     def __init__(self, context: Context) -> None:
-        self._settings, self._storage, self._outbox = context
+        self._settings, self._storage, _ = context
         self._index()
         rank = self._settings.rank
         if self._settings.has_moved or rank in self.endpoints:

@@ -15,7 +15,7 @@ from mesh.control.contacts import Contacts
 from mesh.control.context import Context
 from mesh.errors import name_ranks
 from mesh.limits import MAX_PEERS, MAX_STEP, NEVER
-from mesh.log import VACANT, Entry
+from mesh.log import VACANT, Entry, identity_at
 from mesh.messages import Heartbeat, Proposal, Reply
 from mesh.ops import Op
 
@@ -140,7 +140,7 @@ class Agreement:
 
     def _present(self, roster: tuple[int, ...], live: dict[int, Heartbeat]) -> bool:
         """Whether we hear exactly the roster's folders. Once so, no earlier one of theirs can speak."""
-        return _identity_at(roster, self._rank) == self._storage.hard_state.identity and all(
+        return identity_at(roster, self._rank) == self._storage.hard_state.identity and all(
             rank in live and live[rank].identity == roster[rank] for rank in self._others(roster)
         )
 
@@ -190,7 +190,7 @@ class Agreement:
 
     def _drops(self, entry: Entry, rank: int, identity: int) -> bool:
         is_replaced = identity in self._log.roster and identity not in entry.roster
-        return _identity_at(entry.roster, rank) == VACANT or is_replaced
+        return identity_at(entry.roster, rank) == VACANT or is_replaced
 
     def _roster(self, pending: _Pending, live: dict[int, Heartbeat]) -> tuple[int, ...] | None:
         """The members as we hear them now, with any newcomer; None while one is away or knows more."""
@@ -213,13 +213,11 @@ class Agreement:
 
     def _staying(self, pending: _Pending) -> list[int]:
         """The other members, but for those that the request evicts and those that leave."""
-        log, gone = self._log, {self._rank, *pending.evict}
-        members = (rank for rank in self._storage.members if rank not in gone)
-        return [rank for rank in members if _identity_at(log.roster, rank) not in log.leavers]
+        return self._storage.stayers(but={self._rank, *pending.evict})
 
     def _obstacle(self, pending: _Pending) -> str:
         """Why the request cannot be proposed, however long it waits."""
-        if self._storage.hard_state.identity in self._log.leavers:
+        if self._storage.is_leaver:
             return f"rank {self._rank} is leaving; send this to a member that stays"
         if pending.entry.leaver and not self._staying(pending):
             return LAST_MEMBER.format(rank=self._rank)
@@ -327,7 +325,3 @@ class Agreement:
 
 def _hear_each_other(live: dict[int, Heartbeat], one: int, other: int) -> bool:
     return bool(live[one].hearing >> other & live[other].hearing >> one & 1)
-
-
-def _identity_at(roster: tuple[int, ...], rank: int) -> int:
-    return roster[rank] if rank < len(roster) else VACANT

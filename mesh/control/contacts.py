@@ -64,8 +64,7 @@ class Contacts:
         return self.own if rank == self._rank else self.all[rank].standing
 
     def is_spare(self, rank: int) -> bool:
-        log = self._storage.log
-        return self.standing(rank).is_spare or not log.leavers.isdisjoint(log.roster[rank : rank + 1])
+        return self.standing(rank).is_spare or self._storage.log.is_leaver(rank)
 
     def believe(self, rank: int, now_s: float) -> None:
         """Take the rank's latest heartbeat as a sign of life."""

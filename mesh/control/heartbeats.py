@@ -34,11 +34,6 @@ class Heartbeats:
         # By identity: the most writes that its folder has shown, or infinity once it has shown fewer.
         self._writes: dict[int, float] = {}
 
-    @property
-    def is_leaver(self) -> bool:
-        """Whether the log says that we leave."""
-        return self._storage.hard_state.identity in self._log.leavers
-
     def hear(self, rank: int, heartbeat: Heartbeat, now_s: float) -> bool:
         """Return whether the heartbeat is believed."""
         log, contact = self._log, self._contacts.all[rank]

@@ -1,7 +1,7 @@
 """What a peer must remember through a crash, and the rule that it is stored before it is believed."""
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -70,6 +70,15 @@ class StableStorage:
         self.members = self._members()
         #: Why the latest write failed, if it did.
         self.trouble = ""
+
+    @property
+    def is_leaver(self) -> bool:
+        """Whether the log says that we leave, or have left."""
+        return self.hard_state.identity in self.log.leavers
+
+    def stayers(self, but: Container[int]) -> list[int]:
+        """The members that do not leave."""
+        return [rank for rank in self.members if rank not in but and not self.log.is_leaver(rank)]
 
     def keep(self, entries: Sequence[Entry] = (), **changes: Any) -> bool:
         """Store entries and changed hard state, and only then believe them. Return whether that worked."""

@@ -22,7 +22,7 @@ class Departure:
         parts = self._parts
         if parts.settings.must_stay:
             raise Refused(f"rank {self._rank} cannot leave, because {parts.settings.must_stay}")
-        if not parts.heartbeats.is_leaver:
+        if not parts.storage.is_leaver:
             if not self._contacts.is_admitted(self._rank):
                 raise Refused(f"rank {self._rank} has yet to be admitted, so it cannot leave; try again soon")
             if not self._others():
@@ -39,10 +39,10 @@ class Departure:
         refusal = self._take_reply()
         away = [rank for rank in self._others() if not self._is_there(rank, now_s)]
         if parts.heartbeats.evicted:
-            self._answer("" if parts.heartbeats.is_leaver else f"rank {self._rank} was evicted meanwhile")
+            self._answer("" if parts.storage.is_leaver else f"rank {self._rank} was evicted meanwhile")
         elif parts.agreement.is_pending(self._proposed):
             self._deadline_s = now_s + timeout_s
-        elif parts.heartbeats.is_leaver:
+        elif parts.storage.is_leaver:
             if now_s >= self._deadline_s:
                 causes = "; ".join(contacts.describe(rank, now_s) for rank in away or self._others())
                 self._answer(f"the leaving is recorded, and ends once every member can store it: {causes}")
@@ -61,9 +61,7 @@ class Departure:
             self._answer(f"rank {self._rank} stays, because it could not hand its shards over: {causes}")
 
     def _others(self) -> list[int]:
-        log = self._parts.log
-        members = (rank for rank in self._parts.storage.members if rank != self._rank)
-        return [rank for rank in members if log.roster[rank] not in log.leavers]
+        return self._parts.storage.stayers(but={self._rank})
 
     def _is_there(self, rank: int, now_s: float) -> bool:
         heartbeat = self._contacts.live(rank, now_s)
@@ -83,4 +81,4 @@ class Departure:
         result = {} if error else {"rank": self._rank, "step": self._parts.replica.step}
         self._parts.outbox.replies += [Reply(request, result, error) for request in self._requests]
         self._requests, self._proposed = [], ""
-        self._contacts.declare(is_leaving=self._parts.heartbeats.is_leaver)
+        self._contacts.declare(is_leaving=self._parts.storage.is_leaver)

@@ -11,6 +11,7 @@ from mesh.control.storage import StableStorage, Store
 from mesh.core.departure import Departure
 from mesh.core.losses import Losses, LossFeed
 from mesh.core.parts import Parts
+from mesh.core.position import AT_REST, Position
 from mesh.core.recovery import Recovery
 from mesh.core.standby import Standby
 from mesh.core.status import Status, describe
@@ -24,7 +25,6 @@ from mesh.messages import (
     Heartbeat,
     PeerMessage,
     Phase,
-    Progress,
     Reply,
     Total,
     WantGradients,
@@ -37,8 +37,8 @@ from mesh.state.replica import HASHING
 
 T = TypeVar("T")
 
-_AT_REST = (Phase.PAUSED, Phase.FINISHED)
 _OUT_OF_ROUNDS = (Phase.COPYING, Phase.CATCHING_UP, Phase.STANDBY)
+_AT_A_STANDSTILL = (*AT_REST, Phase.WAITING, Phase.HOLDING, Phase.HALTED)
 
 
 class Output(NamedTuple):
@@ -82,57 +82,18 @@ class Lockstep:
         self._recovery, self._feed = Recovery(parts), LossFeed(parts.replica)
         self._standby, self._departure = Standby(parts), Departure(parts)
         self._losses: list[Losses] = []
-        # The step at which to rest, and the one up to which we may go now.
-        self._limit = self._reach = 0
-        self._announced = Phase.STARTING, False, False
+        self._position = Position(parts, self._recovery)
         if self._log.run:
             self._recovery.restore(now_s)
-            self._limit = self._reach = parts.run_control.limit(0)
+            self._position.note_restore()
 
     @property
     def phase(self) -> Phase:
-        parts, replica = self._parts, self._replica
-        if parts.heartbeats.evicted:
-            return Phase.LEFT if parts.heartbeats.is_leaver else Phase.EVICTED
-        if self._recovery.run != self._log.run:
-            return Phase.STARTING
-        if not replica.run:
-            return Phase.IDLE
-        if self._auditor.suspect:
-            return Phase.REPLAYING
-        if replica.fault:
-            return Phase.HALTED
-        if parts.transfer.donor is not None:
-            return Phase.COPYING
-        if parts.transfer.target is not None:
-            return Phase.CATCHING_UP
-        if replica.step >= replica.end:
-            return Phase.FINISHED
-        if replica.step >= self._limit:
-            return Phase.PAUSED
-        if replica.step >= self._reach:
-            return Phase.HOLDING
-        if parts.contacts.own.is_spare:
-            return Phase.CATCHING_UP if parts.contacts.own.follows else Phase.STANDBY
-        if replica.page.pending:
-            is_paused = parts.run_control.pause_at is not None and not parts.run_control.in_task
-            return Phase.PAUSED if is_paused else Phase.WAITING
-        return Phase.RUNNING
+        return self._position.phase
 
     @property
     def leads(self) -> bool:
-        """Whether this is the first of the peers that take part, and is not computing old steps.
-
-        After the run's end, it is the first of the members that have reached it, spares among them.
-        """
-        parts = self._parts
-        if self.phase is Phase.FINISHED:
-            earlier = (
-                parts.contacts.all[rank] for rank in parts.storage.members if rank < parts.settings.rank
-            )
-            return not any(c.heartbeat and c.heartbeat.progress.phase is Phase.FINISHED for c in earlier)
-        is_first = next(iter(self._rounds.assignment.spans), None) == self._parts.settings.rank
-        return is_first and self.phase not in (Phase.REPLAYING, Phase.CATCHING_UP)
+        return self._position.leads
 
     @property
     def is_intact(self) -> bool:
@@ -160,7 +121,9 @@ class Lockstep:
         return self._parts.heartbeats.interval_s
 
     def status(self, now_s: float, losses: int = 1) -> Status:
-        return describe(self._parts, self.phase, self._is_at_rest, self._recovery.inits, losses, now_s)
+        return describe(
+            self._parts, self.phase, self._position.is_at_rest, self._recovery.inits, losses, now_s
+        )
 
     def drain(self) -> Output | None:
         outbox = self._outbox
@@ -281,7 +244,7 @@ class Lockstep:
         if self._recovery.needs_tick:
             self.tick(now_s)
             return True
-        if (replica.step >= self._reach or replica.fault) and not self._auditor.suspect:
+        if (replica.step >= self._position.reach or replica.fault) and not self._auditor.suspect:
             return False
         moved = self._compute(now_s)
         if not replica.has_fixed_size and replica.early_end != NEVER:
@@ -293,7 +256,7 @@ class Lockstep:
     def tick(self, now_s: float) -> None:
         """Do everything that is not a round."""
         parts, replica, auditor, recovery = self._parts, self._replica, self._auditor, self._recovery
-        recovery.needs_tick = False
+        position, recovery.needs_tick = self._position, False
         self._losses += self._feed.take()
         self._poll_control(now_s)
         if fault := parts.contacts.fault_with(OutOfStep.WORDS):
@@ -302,14 +265,14 @@ class Lockstep:
             if self._log.run != replica.run:
                 self.close(now_s)
             if recovery.follow_log(now_s):
-                self._limit = self._reach = parts.run_control.limit(0)
+                position.note_restore()
         parts.run_control.attend(now_s)
         if replica.run and not parts.heartbeats.evicted:
             recovery.listen(now_s)
         peers = parts.contacts.comparable(replica.log, recovery.epoch, now_s)
         is_active = replica.run and not (auditor.suspect or auditor.is_halted or parts.heartbeats.evicted)
         if replica.run:
-            self._rounds.review(bool(is_active) and self.phase not in _OUT_OF_ROUNDS, now_s)
+            self._rounds.review(bool(is_active) and position.phase not in _OUT_OF_ROUNDS, now_s)
         if is_active:
             recovery.keep_up(peers, now_s)
             parts.transfer.tend(now_s)
@@ -319,14 +282,14 @@ class Lockstep:
                 self._rounds.review(False, now_s)
         # A stepwise program cannot rest inside a step, so one that has begun counts as taken.
         steps = (peer.frontier if replica.stepwise else peer.step for peer in peers.values())
-        self._set_limits(max([(replica.step + 1) * replica.is_in_step, *steps]))
-        if self._is_at_rest:
+        position.set_limits(max([(replica.step + 1) * replica.is_in_step, *steps]))
+        if position.is_at_rest:
             recovery.rest(peers, now_s)
         auditor.judge(now_s)
         if is_active and not auditor.suspect:
             parts.checkpointer.poll(not self._rounds.assignment.partners, now_s)
-        parts.run_control.poll(self._limit, replica.step >= self._reach, not auditor.sources, now_s)
-        self._announce(now_s)
+        parts.run_control.poll(position.limit, replica.step >= position.reach, not auditor.sources, now_s)
+        position.announce(now_s)
 
     def attend(self, now_s: float) -> None:
         """`tick`, for another thread, while the lock is released.
@@ -340,7 +303,7 @@ class Lockstep:
         self._poll_control(now_s)
         if self._recovery.run == self._log.run:
             self._parts.run_control.attend(now_s)
-        self._announce(now_s)
+        self._position.announce(now_s)
 
     def halt(self, fault: str) -> None:
         """After an exception, have the heartbeats of `attend` give its cause."""
@@ -351,17 +314,6 @@ class Lockstep:
         self._losses += self._feed.take()
         if self._replica.run and not self._parts.heartbeats.evicted:
             self._parts.checkpointer.save(not self._auditor.suspect, now_s)
-
-    @property
-    def _is_at_rest(self) -> bool:
-        return self._replica.step >= self._limit and self.phase in _AT_REST
-
-    @property
-    def _frontier(self) -> int:
-        if self._replica.run != self._log.run:
-            return self._log.init.step
-        suspect = self._auditor.suspect
-        return max(suspect.step if suspect else 0, self._rounds.frontier)
 
     def _compute(self, now_s: float) -> bool:
         replica, auditor, rounds, recovery = self._replica, self._auditor, self._rounds, self._recovery
@@ -375,13 +327,13 @@ class Lockstep:
             recovery.needs_tick |= not follower.can_advance
             return True
         if own.is_spare:
-            return self._standby.probe(self._reach)
+            return self._standby.probe(self._position.reach)
         if (target := self._parts.transfer.target) is not None:
-            replica.run_alone(min(target, self._reach))
+            replica.run_alone(min(target, self._position.reach))
             recovery.needs_tick |= replica.step >= target
             return True
         serial = replica.serial
-        moved = rounds.work(self._reach, now_s)
+        moved = rounds.work(self._position.reach, now_s)
         if (
             own.follows
             and replica.serial > serial
@@ -400,48 +352,5 @@ class Lockstep:
         self._outbox.is_sending = self.awaits_carrier or any(
             since_s > stuck_s and parts.contacts.takes_part(rank, now_s) for rank, since_s in backlog.items()
         )
-        parts.heartbeats.poll(now_s, self._frontier, (phase := self.phase) in _AT_REST)
-        self._departure.poll(phase not in (*_AT_REST, Phase.WAITING, Phase.HOLDING, Phase.HALTED), now_s)
-
-    def _set_limits(self, furthest: int) -> None:
-        parts = self._parts
-        self._limit = parts.run_control.limit(furthest)
-        is_member = not parts.heartbeats.evicted and parts.settings.rank in parts.storage.members
-        may_step = is_member and self._replica.run and parts.transfer.donor is None
-        self._reach = min(self._limit, parts.agreement.hold) if may_step else 0
-
-    def _announce(self, now_s: float) -> None:
-        outbox, replica, phase = self._outbox, self._replica, self.phase
-        shows_digest = replica.current is not None and phase in _AT_REST
-        news = phase, shows_digest, shows_digest and self._auditor.base.step == replica.step
-        if news != self._announced:
-            if phase is Phase.HALTED:
-                outbox.warnings.append(replica.fault)
-            elif phase is Phase.FINISHED and phase is not self._announced[0]:
-                outbox.events.append(f"finished at step {replica.step}")
-            self._announced, outbox.news = news, True
-        self._parts.heartbeats.announce(self._progress, self._parts.run_control.stop_at, now_s)
-
-    def _progress(self) -> Progress:
-        replica, auditor, activity, phase = self._replica, self._auditor, self._parts.activity, self.phase
-        feeder = self._rounds.feeder
-        return Progress(
-            phase=phase,
-            step=replica.step,
-            frontier=self._frontier,
-            tag=0 if phase is Phase.STARTING else replica.tag,
-            digest=replica.current.mark if replica.current and self._is_at_rest else b"",
-            alarm=auditor.alarm,
-            finding=auditor.finding,
-            is_settled=auditor.settled,
-            base_step=auditor.base.step,
-            unaudited=auditor.base.unaudited,
-            has_sources=bool(auditor.sources) or not replica.has_state,
-            activity=activity.name
-            or "sending its gradients" * self._outbox.is_sending
-            or "waiting for a newcomer" * bool(feeder.followers and feeder.waits_for()),
-            is_stuck=activity.is_stuck,
-            fault=replica.fault[:2000],
-            serial=replica.serial,
-            connection=self._rounds.carried.connection if self._rounds.carried else None,
-        )
+        parts.heartbeats.poll(now_s, self._position.frontier, (phase := self.phase) in AT_REST)
+        self._departure.poll(phase not in _AT_A_STANDSTILL, now_s)

@@ -90,7 +90,7 @@ class Standby:
 
     def _stand_by(self, peers: Mapping[int, Progress], now_s: float) -> None:
         parts, contacts, rounds = self._parts, self._contacts, self._rounds
-        if self._rank not in parts.storage.members or parts.heartbeats.is_leaver:
+        if self._rank not in parts.storage.members or parts.storage.is_leaver:
             self._do_nothing(now_s)
             return
         rounds.cover([rank for rank in rounds.assignment.partners if contacts.is_gone(rank, now_s)])

@@ -36,7 +36,7 @@ def assign(shards: int, offers: tuple[Offer, ...], own_rank: int) -> Assignment:
     ranks = [offer.rank for offer in offers]
     spans = dict(zip(ranks, _spans([counts.get(rank, 0) for rank in ranks]), strict=True))
     partners = [rank for rank in ranks if rank != own_rank]
-    return Assignment(spans, partners, spans.get(own_rank, (0, 0)), frozenset(ranks) - counts.keys())
+    return Assignment(spans, partners, spans.get(own_rank, (0, 0)), frozenset(ranks).difference(counts))
 
 
 def would_help(shards: int, offers: Sequence[Offer], own: Offer) -> bool:

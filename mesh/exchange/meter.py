@@ -38,7 +38,8 @@ class Load(NamedTuple):
 class Meter:
     """It reads no clock: the time from one lap to the next goes to whatever was `doing` meanwhile."""
 
-    window_s, probe_window_s = 1.5, 0.25
+    window_s = 1.5
+    probe_window_s = 0.25
     _is_warm: bool
     _window: list[float]
     _longest: list[float]

@@ -10,6 +10,7 @@ from mesh.errors import BadMessage, OutOfStep, name_ranks
 from mesh.exchange.all_gather import AllGather
 from mesh.exchange.balance import Offer, assign, exchange_cost
 from mesh.exchange.carried import Carried
+from mesh.exchange.digests import RoundDigests
 from mesh.exchange.fused import FusedRunner, FusedSteps
 from mesh.exchange.interface import Assignment, Exchange, Gathered, Path
 from mesh.exchange.meter import Load, Meter, Work
@@ -18,7 +19,7 @@ from mesh.exchange.timer import RoundTimer
 from mesh.exchange.totals import Feeder
 from mesh.messages import Gradients, WantGradients
 from mesh.program import Floats
-from mesh.state.audit import Auditor, PeerDigest
+from mesh.state.audit import Auditor
 from mesh.state.replica import Replica
 from mesh.tree import Span
 
@@ -43,6 +44,7 @@ class Rounds:
         self.carried = Carried(context, contacts, replica, carrier) if carrier else None
         self.timer, self.meter = RoundTimer(context, contacts, replica), Meter(context, contacts)
         self.feeder = Feeder(context, contacts, replica, auditor)
+        self._digests = RoundDigests(replica, auditor)
         self.steps, self._step_path = dict.fromkeys(Path, 0), Path.ALL_GATHER
         #: Members whose shards the rest of us are covering.
         self.lost: set[int] = set()
@@ -86,7 +88,7 @@ class Rounds:
         self._early: dict[tuple[object, ...], tuple[int, Gradients | WantGradients]] = {}
         #: Whose gradients the open round lacks.
         self.missing: list[int] = []
-        self._audit_now, self.timer.since_s = True, None
+        self._digests.is_asked, self.timer.since_s = True, None
         #: Whether the partners had our assignment in the latest round.
         self.is_counted_on = False
         #: The step after the last in which others may have taken gradients of ours.
@@ -97,7 +99,7 @@ class Rounds:
         """Give up the open round, if there is one, and any audit that we asked for."""
         if self._own and self._own.is_carried and self.carried:
             self.carried.drop()
-        self._own, self.missing, self._audit_now, self.timer.since_s = None, [], False, None
+        self._own, self.missing, self._digests.is_asked, self.timer.since_s = None, [], False, None
         self._expect_losses()
 
     def follow_log(self) -> None:
@@ -137,7 +139,7 @@ class Rounds:
         if rank in self.lost:
             self.lost.remove(rank)
             self._outbox.warnings.append(f"rank {rank} is back at step {self._replica.step}")
-            self._audit_now = True
+            self._digests.is_asked = True
             self._assign()
         self._resend([rank])
 
@@ -208,8 +210,9 @@ class Rounds:
         if self.missing:
             return False
         meter.doing = Work.UPDATING
-        if self._passes_audit(self._own, outcome, now_s):
-            self._apply(self._own, outcome, limit, now_s)
+        own = self._own
+        if self._passes_recheck(own, outcome, now_s) and self._digests.agree(own, outcome.headers, now_s):
+            self._apply(own, outcome, limit, now_s)
         return True
 
     def _assign(self) -> None:
@@ -272,7 +275,7 @@ class Rounds:
         replica.heading = replica.step + 1
         # It is the last chance for an audit, or for a peer that wants the state that we reached alone.
         is_unaided = not auditor.sources and self.assignment.own != (0, replica.shards)
-        if not replica.is_in_step and (self._wants_audit() or is_unaided):
+        if not replica.is_in_step and (self._digests.is_wanted(self.assignment) or is_unaided):
             replica.snapshot()
         if replica.begin():
             self._count(Path.ALONE, 1, limit)
@@ -292,37 +295,23 @@ class Rounds:
         auditor, page, step = self._auditor, self._all_gather.page, self._replica.step
         return (
             auditor.settled
-            and not (self._audit_now or self.feeder.followers or self.assignment.retiring)
+            and not (self._digests.is_asked or self.feeder.followers or self.assignment.retiring)
             and now_s < auditor.due_s
             and self._contacts.is_admitted(self._rank)
             and not any(page.get(rank, step) for rank in self.assignment.partners)
         )
 
     def _publish(self, now_s: float) -> None:
-        replica, auditor, step = self._replica, self._auditor, self._replica.serial
+        replica, carried = self._replica, self.carried
         replica.heading = replica.step + 1
-        digest = replica.snapshot().mark if self._wants_audit() and self._can_audit() else b""
-        # A partner that has settled takes our digest in each round, and so is never due to give its own.
-        audit_next = not auditor.settled or (not digest and now_s >= auditor.due_s)
-        own = Gradients(step, replica.tag, auditor.alarm.epoch, self.assignment.own, audit_next, digest, b"")
-        own.is_marked = bool(digest and auditor.base.unaudited)
+        own = self._digests.header(self.assignment, now_s)
         if self._rank not in self.assignment.retiring:
             self.contributed_until = replica.heading
-        carried = self.carried
         own.is_connected = bool(carried and carried.is_ready)
         (carried if carried and carried.takes_round() else self._on_host).publish(own)
-        self._record(own)
+        if self.assignment.partners:
+            self._digests.record(own)
         self._own = own
-
-    def _record(self, own: Gradients) -> None:
-        if self.assignment.partners and not own.is_carried:
-            self._auditor.record(own.step, own.span, own.payload)
-
-    def _wants_audit(self) -> bool:
-        return bool(self.assignment.partners) and (self._audit_now or not self._auditor.settled)
-
-    def _can_audit(self) -> bool:
-        return self._replica.has_state and not self._replica.is_past_first_round
 
     def _wait(self, now_s: float) -> bool:
         if self.timer.since_s is None:
@@ -341,29 +330,12 @@ class Rounds:
         if self._own:
             self._outbox.send(ranks, self._own)
 
-    def _passes_audit(self, own: Gradients, gathered: Gathered, now_s: float) -> bool:
-        auditor, audit_next, digests = self._auditor, own.audit_next, {}
-        for rank, header in gathered.headers.items():
-            audit_next |= header.audit_next
-            if header.digest:
-                digests[rank] = PeerDigest(header.digest, header.is_marked)
-        if self._settings.recheck and self._rng.random() < self._settings.recheck:
-            ours = self._all_gather.own_parts(own.step)
-            theirs = (
-                (node, part) for node, part in self._parts(gathered).items() if ours.get(node) is not part
-            )
-            if not auditor.recheck(theirs, now_s):
-                return False
-        if digests and self._can_audit():
-            if not auditor.compare(digests, now_s):
-                return False
-            self._record(own)
-        if self._replica.stepwise:
-            # Whoever was asked for its digest too late gives it at the next step.
-            attached = len(digests) + bool(own.digest)
-            audit_next |= 0 < attached <= len(gathered.headers) or (self._audit_now and not own.digest)
-        self._audit_now = audit_next
-        return True
+    def _passes_recheck(self, own: Gradients, gathered: Gathered, now_s: float) -> bool:
+        if not (self._settings.recheck and self._rng.random() < self._settings.recheck):
+            return True
+        ours = self._all_gather.own_parts(own.step)
+        theirs = ((node, part) for node, part in self._parts(gathered).items() if ours.get(node) is not part)
+        return self._auditor.recheck(theirs, now_s)
 
     def _parts(self, gathered: Gathered) -> dict[Span, Floats]:
         """On the host."""

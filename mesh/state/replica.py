@@ -160,14 +160,12 @@ class Replica:
 
     def apply(self, known: Mapping[Span, Floats]) -> int:
         """Finish a round, computing whichever gradients are not known. Return the steps done."""
-        nodes = _tiling(self.shards, tuple(known))
-        parts = [known[node] if node in known else self.compute(node) for node in nodes]
+        nodes, parts = self._complete(known)
         return self._end_round(self._call("updating", self.program.apply, self.step, nodes, parts))
 
     def total(self, known: Mapping[Span, Floats]) -> Floats:
         """What `apply` would make of the gradients, in memory of its own."""
-        nodes, out = _tiling(self.shards, tuple(known)), np.empty(self.program.width, np.float32)
-        parts = [known[node] if node in known else self.compute(node) for node in nodes]
+        (nodes, parts), out = self._complete(known), np.empty(self.program.width, np.float32)
         self.activity.call_once("adding gradients", self.program.reduce, nodes, parts, out)
         return out
 
@@ -178,6 +176,10 @@ class Replica:
     def apply_with(self, apply: Callable[[int], bool]) -> int:
         """As `apply`, by a function that has the total on the device."""
         return self._end_round(self._call("updating on its device", apply, self.step))
+
+    def _complete(self, known: Mapping[Span, Floats]) -> tuple[tuple[Span, ...], list[Floats]]:
+        nodes = _tiling(self.shards, tuple(known))
+        return nodes, [known[node] if node in known else self.compute(node) for node in nodes]
 
     def _end_round(self, is_finite: bool) -> int:
         if is_finite and self.stepwise and self.stepwise.is_in_step:

@@ -27,7 +27,8 @@ class Transfer:
 
     chunk_bytes = CHUNK_BYTES
     #: How long the group may wait for steps to be computed again: the longer of so many of each.
-    allowed_timeouts, allowed_audits = 12.0, 2.0
+    allowed_timeouts = 12.0
+    allowed_audits = 2.0
     _filled: int
     _asked_until: int
 

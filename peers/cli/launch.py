@@ -1,5 +1,7 @@
 """Commands that start a group of daemons, and make its keys."""
 
+import logging
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -122,8 +124,11 @@ def run(
     logs.configure(log_format is LogFormat.JSON)
     if ray and link is LinkKind.SHM:
         raise BadValue("--link shm needs all peers on one host, which --ray does not promise")
-    if task := find_task(cluster):
-        _check_task(task, cluster, peers, out, ray, link)
+    task = find_task(cluster) if cluster else None
+    if task:
+        _check_task(task, peers, out, ray, link)
+    elif not cluster:
+        _warn_of_other_tasks()
     passed = {"timeout": timeout, "on-loss": on_loss, "checkpoint-every": checkpoint_every}
     passed |= {"audit-every": audit_every, "recheck": recheck, "link": link}
     first = split_host_port(metrics, "--metrics")[1] if metrics else 0
@@ -156,18 +161,24 @@ def run(
     print_fields(result, as_json)
 
 
-def _check_task(
-    task: "Task", cluster: str | None, peers: int | None, out: Path | None, ray: str | None, link: LinkKind
-) -> None:
-    if not cluster:
-        raise BadValue(
-            f"this is task {task.rank} of {task.size} under {task.cluster}. Pass --cluster {task.cluster} to "
-            "make them one group, or --cluster none if each is to train by itself"
-        )
+def _warn_of_other_tasks() -> None:
+    from mesh.peers.launch.cluster.task import find_task
+
+    with suppress(BadValue):
+        if task := find_task(None):
+            logging.getLogger("mesh").warning(
+                f"this is task {task.rank} of {task.size} under {task.cluster}, and it trains by itself. "
+                f"Pass --cluster {task.cluster} to make one group, or --cluster none if this is meant"
+            )
+
+
+def _check_task(task: "Task", peers: int | None, out: Path | None, ray: str | None, link: LinkKind) -> None:
     if ray:
         raise BadValue("--ray and --cluster both place the peers; choose one")
     if peers not in (None, task.size):
-        raise BadValue(f"--peers is {peers}, but {cluster} has started {task.size} tasks, and each is a peer")
+        raise BadValue(
+            f"--peers is {peers}, but {task.cluster} has started {task.size} tasks, and each is a peer"
+        )
     if not out:
         raise BadValue("--cluster needs --out, a folder that all tasks share")
     if link is LinkKind.SHM and not task.is_on_one_host:

@@ -25,8 +25,13 @@ from mesh.peers.cli.options import (
     app,
     within,
 )
-from mesh.peers.net.addresses import check_endpoint, expand_wildcard, split_endpoints, split_host_port
-from mesh.peers.net.directory import is_dialable
+from mesh.peers.net.addresses import (
+    check_endpoint,
+    expand_wildcard,
+    is_dialable,
+    split_endpoints,
+    split_host_port,
+)
 
 if TYPE_CHECKING:
     from mesh.views.spec.workload import Workload

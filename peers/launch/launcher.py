@@ -77,6 +77,14 @@ class Launcher:
         """Give each daemon time to checkpoint, and leave the state in the launch's folders."""
         raise NotImplementedError
 
+    @property
+    def is_orphaned(self) -> bool:
+        """Whether the program that started this command has gone, which counts as a request to stop."""
+        return False
+
+    def note_stop(self) -> None:
+        """The group is about to be stopped at one step."""
+
     def check(self, restart: bool) -> None:
         """Restart whoever crashed, or raise MeshError with the cause."""
         for rank in list(self.present):

@@ -110,6 +110,10 @@ def open_run(options: RunOptions) -> Iterator["Run"]:
         except (KeyboardInterrupt, SystemExit):
             run.stop()
             raise
+        except MeshError:
+            if launcher.is_orphaned:
+                run.stop()
+            raise
 
 
 def work_for_run(options: RunOptions) -> None:
@@ -240,6 +244,7 @@ class Run:
         """Have the group stop at one step and compare its states, so that a resume starts from there."""
         if not self._started:
             return
+        self._launcher.note_stop()
         rank, heard_s = self._latest["rank"], time.monotonic()
         with suppress(MeshError):
             self._client(rank).stop()

@@ -12,6 +12,7 @@ from mesh.errors import BadValue, Unreachable
 from mesh.limits import MAX_PEERS
 
 _TCP = re.compile(r"tcp://(?P<host>\[[0-9a-fA-F:.]+(?:%[\w.-]+)?\]|[\w.-]+|\*):(?P<port>\d{1,5})", re.ASCII)
+_WILDCARDS = "tcp://*:", "tcp://0.0.0.0:", "tcp://[::]:"
 
 
 class Address(NamedTuple):
@@ -48,6 +49,13 @@ def check_endpoint(endpoint: str) -> str:
         return endpoint
     hint = "; an IPv6 address goes in brackets, as in tcp://[::1]:7700" * (endpoint.count(":") > 2)
     raise BadValue(f"{endpoint!r} is not an address such as tcp://127.0.0.1:7700 or ipc:///tmp/mesh0{hint}")
+
+
+def is_dialable(endpoint: str) -> bool:
+    try:
+        return not check_endpoint(endpoint).startswith(_WILDCARDS)
+    except BadValue:
+        return False
 
 
 def split_endpoints(text: str) -> list[str]:

@@ -2,19 +2,8 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from mesh.errors import BadValue
-from mesh.peers.net.addresses import check_endpoint
-
-_WILDCARDS = "tcp://*:", "tcp://0.0.0.0:", "tcp://[::]:"
 # A rank that is no member is dialled for so long after it has called, so that it can be admitted or told.
 _CALLER_S = 5.0
-
-
-def is_dialable(endpoint: str) -> bool:
-    try:
-        return not check_endpoint(endpoint).startswith(_WILDCARDS)
-    except BadValue:
-        return False
 
 
 class Directory:

@@ -12,7 +12,8 @@ from mesh import wire
 from mesh.errors import MeshError
 from mesh.messages import Hello, Rejection
 from mesh.peers.fingerprint import first_difference
-from mesh.peers.net.directory import Directory, is_dialable
+from mesh.peers.net.addresses import is_dialable
+from mesh.peers.net.directory import Directory
 from mesh.peers.net.link import Link, Routes, routes_of
 from mesh.peers.net.shared_memory import SharedPages
 

@@ -16,8 +16,8 @@ from mesh.limits import MAX_PEERS, MAX_STEP, Endpoint, Rank, Shards, Step
 from mesh.log import Entry
 from mesh.ops import UNKNOWN_OP_RESULT, Op
 from mesh.peers.fingerprint import FOUNDERS_KEY, first_difference
+from mesh.peers.net.addresses import is_dialable
 from mesh.peers.net.descriptors import require_descriptors
-from mesh.peers.net.directory import is_dialable
 from mesh.peers.net.handshake import Handshake
 from mesh.peers.net.keys import Role
 from mesh.peers.store import initial

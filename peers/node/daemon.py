@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -43,12 +42,12 @@ def run_daemon(options: PeerOptions, load: Callable[[], "Workload"], is_tethered
     _on_signals(signal.default_int_handler)
     if is_tethered:
         tether.start()
-    with suppress(KeyboardInterrupt), Peer(options, loaded := cache(load)) as peer:
+    with suppress(KeyboardInterrupt), Peer(options, load) as peer:
         _on_signals(terminate)
         logs.name_rank(peer.rank)
         tether.is_working = lambda: is_working(peer.status)
-        job = loaded().job
-        tune_for_training(bool(job and job.model.layers) and loaded().width >= _LARGE_WIDTH)
+        job = peer.program.job
+        tune_for_training(bool(job and job.model.layers) and peer.program.width >= _LARGE_WIDTH)
         while is_running and not peer.poll(_POLL_S).has_stopped:
             pass
 

@@ -19,7 +19,8 @@ from mesh.errors import LEFT_WORDS, BadValue, Evicted, MeshError, OutOfStep
 from mesh.limits import MAX_SHARDS
 from mesh.messages import Phase
 from mesh.peers.fingerprint import FOUNDERS_KEY
-from mesh.peers.net.directory import Directory, is_dialable
+from mesh.peers.net.addresses import is_dialable
+from mesh.peers.net.directory import Directory
 from mesh.peers.net.handshake import Handshake
 from mesh.peers.net.keys import Keys
 from mesh.peers.net.link import Link
@@ -96,7 +97,8 @@ class Peer:
                 stack.callback(serve_metrics(*options.metrics, self._reporter.publish()))
             self._control_thread = ControlThread(lambda: server.serve(is_main=False), settings.timeout_s)
             stack.callback(self._control_thread.close)
-            self._start(load(), stack)
+            self.program = load()
+            self._start(self.program, stack)
             self._stack = stack.pop_all()
 
     @property
@@ -111,12 +113,12 @@ class Peer:
 
     def init(self) -> None:
         """OP_INIT for a peer without partners, with the program's own length and shards."""
-        program = self._reporter.program
-        assert program
         self._core.acquire()
         try:
             Init().run(
-                RequestContext(self._core, program, self._handshake, os.urandom(16).hex(), time.monotonic())
+                RequestContext(
+                    self._core, self.program, self._handshake, os.urandom(16).hex(), time.monotonic()
+                )
             )
         finally:
             self._core.release(_BETWEEN_POLLS)

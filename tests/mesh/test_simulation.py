@@ -4,7 +4,7 @@ import pytest
 
 from mesh.control.agreement import Agreement
 from mesh.control.heartbeats import Heartbeats
-from mesh.core.lockstep import Lockstep
+from mesh.core.position import Position
 from mesh.core.recovery import Recovery
 from mesh.core.standby import Standby
 from mesh.errors import BadMessage, OutOfStep
@@ -28,7 +28,7 @@ def test_random_faults_never_split_the_group(first):
 
 
 BUGS = {
-    "passing a promised step": (Lockstep, "_set_limits", "parts.agreement.hold", "self._limit"),
+    "passing a promised step": (Position, "set_limits", "parts.agreement.hold", "self.limit"),
     "committing without every promise": (Agreement, "_decide", "if not lacking:", "if len(lacking) < 2:"),
     "promising a step that has begun": (Agreement, "_promise", "frontier > entry.step", "False"),
     "promising a step that is being computed": (Replica, "run_alone", "self.step + count", "self.step"),

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -137,10 +136,8 @@ def test_a_batch_script_without_srun_is_a_lone_peer(cluster, lone_weights, tmp_p
     assert len(state_folders(tmp_path / "out")) == 1
 
 
-def test_srun_needs_to_be_told_and_takes_several_tasks_a_node(cluster, job):
+def test_srun_takes_several_tasks_a_node(cluster, job):
     command = "srun", "--nodes=2", "--ntasks=3", "mesh", "run", job, "--steps=50", "--out=out", "--json"
-    refusals = cluster("sh", "-c", f"! {shlex.join(map(str, command))} 2>&1")
-    assert refusals.count("Pass --cluster slurm") == 3
     result = json.loads(cluster(*command, "--cluster=slurm"))
     assert result["digest"] == undisturbed(job, 50) and len(result["peers"]) == 3
 

@@ -64,10 +64,19 @@ def test_only_one_of_several_tasks_is_found_unasked(monkeypatch):
             found(monkeypatch, variables, cluster)
 
 
+def test_without_the_option_each_task_trains_by_itself_as_in_the_first_release(make_task, job, tmp_path):
+    def sweep(rank, *options):
+        arguments = job, "--peers=1", "--steps=20", "--out", tmp_path / f"out{rank}", "--json", *options
+        return make_task(["-m", "mesh", "run", *arguments], slurm_variables(rank, 2))
+
+    warned, told = sweep(0), sweep(1, "--cluster=none")
+    assert warned.result()["digest"] == told.result()["digest"] == undisturbed(job, 20)
+    assert "Pass --cluster slurm" in warned.log and "--cluster" not in told.log
+
+
 def test_what_cannot_be_a_group_is_refused(make_task, tmp_path):
     out = "--cluster=slurm", "--out", tmp_path / "out"
     for arguments, size, cause in (
-        (out[1:], 2, "Pass --cluster slurm"),
         (out[:1], 2, "needs --out"),
         ((*out, "--peers=3"), 2, "has started 2 tasks"),
         ((*out, "--link=shm"), 2, "the tasks are on several"),
@@ -170,6 +179,26 @@ def test_preemption_stops_the_group_at_one_step(srun):
     first, _ = srun(2, "--steps", step + 100, restarts=1)
     assert first.result()["digest"] == undisturbed(None, step + 100, 4)
     assert f"from step {step}" in first.log and step >= seen
+
+
+@pytest.mark.slow
+@pytest.mark.needs("torch")
+def test_preemption_waits_for_steps_of_seconds(make_task, tmp_path):
+    def start(steps):
+        options = "--cluster=slurm", "--out=out", "--audit-every=3600", f"--steps={steps}", "--json"
+        command = "-m", "mesh", "run", "train.py", *options, "--", "out"
+        return [make_task(command, slurm_variables(rank, 2), cwd=tmp_path) for rank in range(2)]
+
+    (tmp_path / "train.py").write_text(SCRIPT.replace("(0.5)\nprint", "(3)\nprint"))
+    (tmp_path / "crawl").touch()
+    tasks = start(400)
+    status_past(tasks[0].client()[0], 9)
+    for task in tasks:
+        task.process.send_signal(signal.SIGTERM)
+    assert [task.end() for task in tasks] == [143] * 2
+    (tmp_path / "crawl").unlink()
+    first, _ = start(20)
+    assert first.result()["step"] == 20 and int(first.log.partition("from step ")[2].split()[0]) > 10
 
 
 @pytest.mark.slow

@@ -43,7 +43,7 @@ class OpenLockstep(Lockstep):
 
     @property
     def is_at_rest(self):
-        return self._is_at_rest
+        return self._position.is_at_rest
 
     @property
     def evicted(self):

@@ -162,6 +162,7 @@ class Invariants:
         is_behind = replica.step == replica.landed and len(replica.log) < len(longest)
         if is_behind and (
             not node.machine.contacts.is_admitted(node.rank)
+            or identity not in longest[-1].roster
             or (identity, longest[len(replica.log)]) in self._once_stored
         ):
             return

@@ -22,6 +22,13 @@ class ClusterLauncher(Launcher):
         generation = self._launch.folders[0].parent.name
         self._coordinator.announce(generation=generation, shards=self._shards, starts=(1,) * len(self.ranks))
 
+    @property
+    def is_orphaned(self) -> bool:
+        return self._coordinator.is_orphaned
+
+    def note_stop(self) -> None:
+        self._coordinator.announce(is_stopping=True)
+
     def check(self, restart: bool) -> None:
         if failure := self._coordinator.failure:
             raise MeshError(failure)

@@ -51,6 +51,8 @@ class Plan:
     shards: int | None = None
     #: At `release`, peers checkpoint, and scripts go on past their loops. At `close`, they must exit.
     stage: Literal["train", "release", "close"] = "train"
+    #: Whether task 0 is stopping the group at one step, which takes every peer.
+    is_stopping: bool = False
     #: The `main_first` blocks that task 0 has finished.
     blocks: int = 0
     #: Once the coordinator is done: empty, or why it failed.

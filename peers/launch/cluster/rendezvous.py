@@ -94,9 +94,17 @@ class Rendezvous:
                 self._thread.join()
 
     @property
+    def is_orphaned(self) -> bool:
+        return os.getppid() != self._parent
+
+    @property
+    def is_in_touch(self) -> bool:
+        return self._thread.is_alive()
+
+    @property
     def failure(self) -> str:
         """Why the run cannot go on, whatever the policy for lost peers."""
-        if os.getppid() != self._parent:
+        if self.is_orphaned:
             return f"the process that started task {self.task.rank} has gone"
         return self.plan.outcome or self.plan.gone[self.task.rank] or self._trouble
 

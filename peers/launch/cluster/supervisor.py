@@ -10,7 +10,7 @@ from mesh.peers.launch.cluster.rendezvous import TICK_S, Rendezvous
 from mesh.peers.launch.launcher import MOST_THREADS, Launch
 from mesh.peers.logs import relay
 
-# If all tasks were told to stop, task 0 gets this long to stop the group at one step.
+# If all tasks were told to stop, task 0 gets this long to begin stopping the group at one step.
 _JOINT_STOP_S = 2.0
 
 
@@ -27,11 +27,10 @@ class Supervisor:
             while rendezvous.plan.stage != "close" and not rendezvous.failure:
                 self.advance()
                 time.sleep(TICK_S)
+            if rendezvous.is_orphaned:
+                self._await_joint_stop()
         except (KeyboardInterrupt, SystemExit):
-            deadline_s = time.monotonic() + _JOINT_STOP_S
-            with suppress(KeyboardInterrupt):
-                while self._child and self._child.is_running() and time.monotonic() < deadline_s:
-                    time.sleep(TICK_S)
+            self._await_joint_stop()
             raise
         finally:
             self.close()
@@ -58,6 +57,17 @@ class Supervisor:
             finally:
                 self._child.kill()
         self._rendezvous.tell(is_closed=True)
+
+    def _await_joint_stop(self) -> None:
+        """A peer that left by itself would cost the steps since the last audit."""
+        rendezvous, deadline_s = self._rendezvous, time.monotonic() + _JOINT_STOP_S
+        with suppress(KeyboardInterrupt):
+            while self._child and self._child.is_running() and rendezvous.plan.stage == "train":
+                if time.monotonic() > deadline_s and not (
+                    rendezvous.plan.is_stopping and rendezvous.is_in_touch
+                ):
+                    return
+                time.sleep(TICK_S)
 
     def _start(self) -> Child:
         launch, rank, task = self._launch, self._rank, self._rendezvous.task
