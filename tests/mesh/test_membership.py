@@ -191,6 +191,18 @@ def test_the_first_member_leads_after_the_end_even_as_a_spare():
     assert (slow.machine.leads, quick.machine.leads) == (True, False)
 
 
+def test_a_runs_end_does_not_wait_for_a_newcomer_that_was_never_admitted():
+    cluster, (first, second) = started(2)
+    # The newcomer will reach its sponsor alone, and gets no state.
+    cluster.cuts = {(1, 2), (2, 1)}
+    cluster.tap = lambda _sender, _receiver, message: type(message) is not Chunk
+    assert not cluster.reply_to(cluster.join(first)).error
+    assert not cluster.reply_to(cluster.submit(second, Op.INIT, shards=8, end=20)).error
+    assert cluster.run(10, lambda: first.machine.status(cluster.now).is_over)
+    assert first.machine.storage.members == [0, 1]
+    assert first.machine.contacts.live(2, cluster.now).progress.base_step < 20
+
+
 def test_a_spare_takes_over_under_cover():
     cluster, nodes = started(2, shard_s=0.01, balances=True, cover=True)
     nodes[1].shard_s = 0.2

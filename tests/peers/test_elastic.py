@@ -127,6 +127,18 @@ def test_an_address_and_a_folder_serve_again(make_group, job):
     assert not assert_right(group, job, rates, 0, first)["trouble"]
 
 
+def test_a_restart_keeps_to_its_own_group_when_a_stranger_has_the_sponsors_address(make_group):
+    ours, strangers = make_group(1), make_group(1)
+    for group in ours, strangers:
+        group[0].init(shards=4)
+    takes_part(ours, newcomer := ours.join(0))
+    ours.kill(newcomer)
+    ours.start(newcomer, join=strangers.endpoints[0])
+    assert takes_part(ours, newcomer)["peers"] == ours.endpoints
+    assert strangers[0].status()["members"] == [0]
+    assert_right(ours, None, [], 0, newcomer, shards=4)
+
+
 def test_refusals_name_their_cause_and_leave_the_group_as_it_was(make_group, job, tmp_path):
     mesh("keygen", keys := tmp_path / "keys")
     mesh("keygen", tmp_path / "strange")
