@@ -26,7 +26,7 @@ class Carrier(Protocol):
         """Whether the program's open round is of the kind that lies on the device. All peers say the same."""
 
     def new_ticket(self) -> bytes:
-        """What all peers of a new connection must be given. It serves once."""
+        """What all peers of a new connection must be given. It serves once. May raise MeshError."""
 
     def connect(self, ticket: bytes, place: int, peers: int) -> None:
         """Begin to connect, in the background. There is no other connection."""

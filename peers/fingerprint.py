@@ -1,11 +1,24 @@
 """Compare what two parties must have in common."""
 
-from collections.abc import Mapping
+import hashlib
+import os
+import shlex
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mesh.views.spec.fingerprint import CORRECTED_KEY, LATER_KEYS, SCRIPT_FILE
 
 FOUNDERS_KEY = "the number of peers"
+_SHOWN_CHARACTERS = 150
+
+
+def arguments_part(arguments: Iterable[str]) -> dict[str, str]:
+    """An argument that changes only one peer's loss would change all weights, and pass every audit."""
+    # torch.distributed.launch gives each task its own.
+    line = shlex.join(word for word in arguments if not word.startswith(("--local-rank=", "--local_rank=")))
+    if len(line) > _SHOWN_CHARACTERS or not line.isprintable():
+        line = f"{line[:_SHOWN_CHARACTERS]!a}, {hashlib.sha256(os.fsencode(line)).hexdigest()[:32]}"
+    return {"the script's command line": line} if line else {}
 
 
 def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:

@@ -15,9 +15,10 @@ from xxhash import xxh3_64_intdigest
 from mesh.carrier import Carrier
 from mesh.control.contacts import Contacts
 from mesh.control.context import Context
+from mesh.errors import MeshError
 from mesh.exchange.interface import Assignment, Gathered, Path
 from mesh.messages import Connection, Gradients, Linking, Phase, WantGradients
-from mesh.state.replica import Replica
+from mesh.state.replica import ON_DEVICE, Replica
 
 # How long connecting may take, and a round once everybody has computed; and the longest rest after failures.
 _PATIENCE_TIMEOUTS, _LONGEST_REST_TIMEOUTS = 12, 64
@@ -99,7 +100,8 @@ class Carried:
         if ours.state is Linking.DOWN or self._has_total:
             return
         if self.is_under_way:
-            self._deadline_s = min(self._deadline_s, now_s + _PATIENCE_TIMEOUTS * self._settings.timeout_s)
+            latest_s = now_s + _PATIENCE_TIMEOUTS * self._settings.timeout_s
+            self._deadline_s = latest_s if self._partner_computes(now_s) else min(self._deadline_s, latest_s)
         theirs = self._theirs(now_s)
         is_broken = any(
             other is None
@@ -111,9 +113,7 @@ class Carried:
         if failure and not is_broken:
             self._complain(f"NCCL failed: {failure}")
         if failure or is_broken:
-            timeout_s = self._settings.timeout_s
-            self._retry_s = now_s + self._rest_s
-            self._rest_s = min(2 * self._rest_s or timeout_s / 4, _LONGEST_REST_TIMEOUTS * timeout_s)
+            self._back_off(now_s)
             self.drop()
 
     def drop(self) -> None:
@@ -215,7 +215,7 @@ class Carried:
                 self._complain(f"rank {rank} has no --link nccl")
                 return
         if self._rank == ranks[0]:
-            ticket = self.carrier.new_ticket() if now_s >= self._retry_s else b""
+            ticket = self._new_ticket(now_s) if now_s >= self._retry_s else b""
         else:
             first = theirs[0]
             is_open = first and first.state is not Linking.DOWN and first.ranks == ranks
@@ -224,6 +224,24 @@ class Carried:
             self.carrier.connect(ticket, ranks.index(self._rank), len(ranks))
             self._announce(Connection(Linking.CONNECTING, ticket, ranks))
             self._deadline_s = now_s + _PATIENCE_TIMEOUTS * self._settings.timeout_s
+
+    def _new_ticket(self, now_s: float) -> bytes:
+        try:
+            return self.carrier.new_ticket()
+        except MeshError as error:
+            self._complain(f"NCCL failed: {error}")
+            self._back_off(now_s)
+            return b""
+
+    def _back_off(self, now_s: float) -> None:
+        timeout_s = self._settings.timeout_s
+        self._retry_s = now_s + self._rest_s
+        self._rest_s = min(2 * self._rest_s or timeout_s / 4, _LONGEST_REST_TIMEOUTS * timeout_s)
+
+    def _partner_computes(self, now_s: float) -> bool:
+        """A header leaves before its gradients are computed."""
+        heartbeats = (self._contacts.live(rank, now_s) for rank in self._assignment.partners)
+        return any(heartbeat and heartbeat.progress.activity.endswith(ON_DEVICE) for heartbeat in heartbeats)
 
     def _announce(self, connection: Connection) -> None:
         self.connection, self._outbox.news = connection, True

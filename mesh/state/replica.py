@@ -19,6 +19,7 @@ from mesh.tree import Span, tiling
 
 _HEAD_BYTES = STEP_BYTES + 4 * LOSS_RING
 HASHING = "taking a state's digest"
+ON_DEVICE = "on its device"
 
 _tiling = lru_cache(maxsize=256)(tiling)
 
@@ -171,11 +172,11 @@ class Replica:
 
     def compute_with(self, start: Callable[[int], None], span: Span) -> None:
         """As `compute`, by a function that keeps the gradients on the device."""
-        self._call(f"{_computing(span[1] - span[0])} on its device", start, self.step)
+        self._call(f"{_computing(span[1] - span[0])} {ON_DEVICE}", start, self.step)
 
     def apply_with(self, apply: Callable[[int], bool]) -> int:
         """As `apply`, by a function that has the total on the device."""
-        return self._end_round(self._call("updating on its device", apply, self.step))
+        return self._end_round(self._call(f"updating {ON_DEVICE}", apply, self.step))
 
     def _complete(self, known: Mapping[Span, Floats]) -> tuple[tuple[Span, ...], list[Floats]]:
         nodes = _tiling(self.shards, tuple(known))

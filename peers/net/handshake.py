@@ -36,6 +36,10 @@ class _Remote:
     #: Since when it has answered us without dialling us in turn.
     one_way_s: float = math.inf
 
+    def is_held(self, now_s: float) -> bool:
+        """Whether its holder still answers, and so no other process may take its place."""
+        return self.holder is not None and now_s - self.heard_s < 2 * _LINKED_INTERVAL_S
+
 
 class Handshake:
     """When two peers do not match, the newcomer exits with the cause. One that is settled only reports it."""
@@ -101,7 +105,7 @@ class Handshake:
             return
         if remote and (remote.holder is None or remote.holder.boot != hello.boot):
             # A holder that still answers after the caller appeared is not one that the caller replaces.
-            if remote.holder and remote.heard_s > first_s + _LINKED_INTERVAL_S:
+            if remote.holder and remote.is_held(now_s) and remote.heard_s > first_s + _LINKED_INTERVAL_S:
                 reason = (
                     f"duplicate rank: process {remote.holder.pid} at {remote.endpoint} is rank {hello.rank}"
                 )
@@ -156,7 +160,7 @@ class Handshake:
         is_of_another_run = hello.group and self.group and hello.group != self.group
         if not (self.relocate and is_ours) or is_of_another_run or hello.rank == self._rank:
             return
-        is_held = remote and remote.holder and now_s - remote.heard_s < 2 * _LINKED_INTERVAL_S
+        is_held = remote and remote.is_held(now_s)
         # Peers may have been given different addresses for one rank, so a mere difference is no move.
         is_announced = hello.has_moved or hello.rank in directory.announced
         if is_announced and not is_held and is_dialable(hello.address):

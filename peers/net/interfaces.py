@@ -1,13 +1,18 @@
 """This host's addresses, and which of them leads to another host."""
 
+import errno
 import ipaddress
 import socket
+from collections.abc import Collection
 from contextlib import suppress
 
 import psutil
 
 from mesh.errors import BadValue, Unreachable
 from mesh.peers.net.addresses import Address, resolve, tcp_endpoint
+
+# Long enough for TCP to try four times.
+_REACH_S = 10.0
 
 
 def own_hosts(interfaces: str = "", known_as: str = "") -> list[str]:
@@ -37,6 +42,21 @@ def own_hosts(interfaces: str = "", known_as: str = "") -> list[str]:
     return sorted(dict.fromkeys(hosts), key=lambda host: host not in known)
 
 
+def aliases(name: str) -> set[str]:
+    """The addresses, but for loopback ones, that this host has or that `name` stands for."""
+    families = socket.AF_INET, socket.AF_INET6
+    own = (e.address for entries in psutil.net_if_addrs().values() for e in entries if e.family in families)
+    return {host for host in (*own, *_hosts_named(name)) if _is_global(host)}
+
+
+def may_stand_for(name: str, theirs: Collection[str]) -> bool:
+    """Whether a name, as it resolves here, may mean the host that has these `aliases`."""
+    hosts = _hosts_named(name)
+    if far := set(filter(_is_global, hosts)):
+        return not far.isdisjoint(theirs)
+    return not hosts or aliases("") <= set(theirs)
+
+
 def loopback_host() -> str:
     return "127.0.0.1" if Address(socket.AF_INET, ("127.0.0.1", 0)).is_here() else "::1"
 
@@ -49,12 +69,25 @@ def source_host(endpoint: str) -> str:
         return str(probe.getsockname()[0])
 
 
+def is_reachable(endpoint: str) -> bool:
+    """Whether packets get to a numeric endpoint and back. Nobody need be listening there."""
+    (address,) = resolve(endpoint)
+    with socket.socket(address.family) as probe:
+        probe.settimeout(_REACH_S)
+        return probe.connect_ex(address.where) in (0, errno.ECONNREFUSED)
+
+
 def reserve_port(host: str) -> socket.socket:
     """A free port stays ours for as long as this socket is open. A peer can bind it, also after a restart."""
     holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     holder.bind((host, 0))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     return holder
+
+
+def _is_global(host: str) -> bool:
+    address = ipaddress.ip_address(host)
+    return not (address.is_loopback or address.is_link_local)
 
 
 def _is_usable(host: str, may_be_loopback: bool) -> bool:

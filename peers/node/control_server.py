@@ -217,6 +217,7 @@ def _remember(recent: dict[str, Any], request: str, value: object) -> None:
 
 def _require(needed: Role, role: Role, action: str) -> None:
     if role < needed:
+        article = "an" if role is Role.OPERATOR else "a"
         raise Refused(
-            f"a {role.name.lower()}'s key may not {action}; that takes the {needed.name.lower()} key"
+            f"{article} {role.name.lower()}'s key may not {action}; that takes the {needed.name.lower()} key"
         )

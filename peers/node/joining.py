@@ -26,6 +26,8 @@ class Place(NamedTuple):
     #: By rank; empty for one that is no member.
     endpoints: tuple[str, ...]
     is_new: bool
+    #: The rank that has just answered at `--join`.
+    sponsor: int | None = None
 
 
 @dataclass(frozen=True)
@@ -61,13 +63,13 @@ class Sponsor(Client):
             self.timeout = _RESTART_WAIT_S
             with suppress(Unreachable, Refused):
                 if (roll := self._roll()).group == stored.group:
-                    return Place(stored.rank, stored.peers, self._endpoints(roll), False)
+                    return Place(stored.rank, stored.peers, self._endpoints(roll), False, roll.rank)
             return Place(stored.rank, stored.peers, folder.listed, False)
         roll = self._roll()
         if stored and stored.group != roll.group:
             raise Refused(f"{folder.path} holds another group's run; give this peer an empty --state folder")
         if stored and not stored.has_left:
-            return Place(stored.rank, stored.peers, self._endpoints(roll), False)
+            return Place(stored.rank, stored.peers, self._endpoints(roll), False, roll.rank)
         if is_elsewhere(self.endpoint) and (address.startswith("ipc://") or _is_loopback(address)):
             raise BadValue(f"the peer at {self.endpoint} is on another host, and cannot reach {address}")
         rank = int(self._call("join", address=address, facts=dict(facts()))["rank"])

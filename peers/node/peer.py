@@ -18,7 +18,7 @@ from mesh.core import Lockstep, Settings, Status
 from mesh.errors import LEFT_WORDS, BadValue, Evicted, MeshError, OutOfStep
 from mesh.limits import MAX_SHARDS
 from mesh.messages import Phase
-from mesh.peers.fingerprint import FOUNDERS_KEY
+from mesh.peers.fingerprint import FOUNDERS_KEY, arguments_part
 from mesh.peers.net.addresses import is_dialable
 from mesh.peers.net.directory import Directory
 from mesh.peers.net.handshake import Handshake
@@ -184,7 +184,7 @@ class Peer:
         facts = {"--link": "shm" if self._options.settings.shares_memory else "zmq"}
         if program.length is not None:
             facts["the run's length"] = str(program.length)
-        return facts | program.fingerprint
+        return facts | program.fingerprint | arguments_part((self._options.script or {}).get("arguments", ()))
 
     def _start(self, program: "Workload", stack: ExitStack) -> None:
         # This brings Numba in, which is slow, so it comes only once the control thread answers.
@@ -199,6 +199,8 @@ class Peer:
         carrier = _open_carrier(program, stack) if settings.uses_nccl else None
         pairs = enumerate(zip(folder.listed, self._place.endpoints, strict=False))
         relisted = {rank: new for rank, (old, new) in pairs if new != old and is_dialable(new)}
+        if (sponsor := self._place.sponsor) is not None and sponsor != self.rank:
+            relisted[sponsor] = self._place.endpoints[sponsor]
         settings = replace(settings, has_moved=settings.has_moved or self.rank in relisted)
         identity = RunIdentity(self.rank, settings.peers, program.fingerprint, job, self._options.job_folder)
         folder.claim(identity, self._place.endpoints, self._place.is_new)

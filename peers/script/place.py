@@ -83,9 +83,11 @@ class Place:
             and not (done.exists() if done else self._another_has_joined())
         ):
             time.sleep(_POLL_S)
-        yield
-        if done and self.leader:
-            done.touch()
+        try:
+            yield
+        finally:
+            if done and self.leader:
+                done.touch()
 
     def _another_has_joined(self) -> bool:
         assert self.orders.peer

@@ -40,8 +40,11 @@ class TaskGroup:
     def first_on_task_0(self, block: int) -> Iterator[None]:
         rendezvous = self._meet(None)
         if isinstance(rendezvous, Coordinator):
-            yield
-            rendezvous.announce(blocks=block)
+            try:
+                yield
+            finally:
+                # The script may catch what the block raises, and go on.
+                rendezvous.announce(blocks=block)
         else:
             _wait_for_task_0(rendezvous, lambda: rendezvous.plan.blocks >= block, "finish a main_first block")
             yield

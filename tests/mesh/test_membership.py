@@ -2,11 +2,13 @@
 
 import copy
 import itertools
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mesh.errors import MeshError
 from mesh.exchange import totals
 from mesh.exchange.balance import Offer, assign, would_help
 from mesh.exchange.interface import Path
@@ -15,6 +17,7 @@ from mesh.log import ControlLog, Entry
 from mesh.messages import Chunk, Gradients, Pace, Phase
 from mesh.ops import Op
 from mesh.state.replica import Replica
+from tests.support.carrier import ToyCarrier
 from tests.support.cluster import SLICED, TIMEOUT_S, Cluster
 from tests.support.toy import LoopToy, Toy
 
@@ -266,6 +269,24 @@ def test_a_carrier_that_cannot_connect_is_named_and_training_goes_on():
     machine = cluster.nodes[0].machine
     assert "no route" in machine.status(cluster.now).troubles[0] and machine.replica.step > 100
     assert len(cluster.fabric.connections) < 10
+
+
+def test_a_ticket_that_cannot_be_made_is_named_and_training_goes_on(monkeypatch):
+    monkeypatch.setattr(ToyCarrier, "new_ticket", attempts := Mock(side_effect=MeshError("no interface")))
+    cluster, nodes = started(2, carries=True)
+    cluster.run(20)
+    assert "no interface" in nodes[0].machine.status(cluster.now).troubles[0]
+    assert nodes[0].machine.replica.step > 100 and attempts.call_count < 10
+
+
+def test_the_carrier_waits_for_a_partner_that_computes_for_long():
+    cluster, nodes = started(2, width=600, carries=True)
+    steps = nodes[0].machine.rounds.steps
+    # By degrees, or it would count as stuck.
+    for timeouts in (0.5, 1, 2, 4, 8, 16):
+        nodes[1].durations, goal = {"computing": timeouts * TIMEOUT_S}, steps[Path.CARRIED] + 3
+        assert cluster.run(100, lambda goal=goal: steps[Path.CARRIED] >= goal)
+    assert not notes(cluster)
 
 
 PACES = st.builds(Pace, st.floats(0, 10), st.floats(0, 1), st.floats(0, 10), st.booleans())

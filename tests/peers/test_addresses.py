@@ -74,6 +74,15 @@ def test_the_network_is_one_that_all_reach_or_the_one_that_is_named(srun):
 
 
 @pytest.mark.slow
+def test_a_task_behind_a_firewall_is_named(srun):
+    with hosts(2) as (one, two):
+        one.connect(two, "cable", "10.78.0.1/24", "10.78.0.2/24")
+        one.ip("rule", "add", "to", "10.78.0.2", "ipproto", "tcp", "dport", "7701", "prohibit")
+        for task in srun([one, two], "--port=7700"):
+            assert "task 0 cannot reach task 1 at tcp://10.78.0.2:7701" in task.failure()
+
+
+@pytest.mark.slow
 def test_tasks_on_hosts_without_ipv4(srun):
     with hosts(2) as (one, two):
         one.connect(two, "cable", "fd00:78::1/64", "fd00:78::2/64")

@@ -107,6 +107,21 @@ def test_peers_move_with_their_folder_or_without_and_nobody_else_restarts(make_g
     assert assert_right(group, job, rates)["peers"] == group.endpoints
 
 
+def test_a_peer_that_moved_too_early_takes_its_rank_once_the_old_process_has_gone(make_group):
+    group = make_group(2)
+    group[0].init(paused=True)
+    old = group.processes[1]
+    try:
+        shutil.copytree(group.state(1), copy := group.folder / "copy")
+        group.move(1, state=copy)
+        eventually(lambda: "duplicate rank" in group.log(1))
+    finally:
+        old.kill()
+        old.wait()
+    group[0].resume()
+    assert takes_part(group, 1)["peers"] == group.endpoints
+
+
 def test_an_address_and_a_folder_serve_again(make_group, job):
     group = make_group(1, job, no_balance=True)
     group[0].init(paused=True)

@@ -2,8 +2,10 @@
 
 import os
 import signal
+import socket
 import stat
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -116,6 +118,25 @@ def test_workers_pass_over_what_a_killed_coordinator_has_left(tmp_path):
         coordinator.open_out(tmp_path).close(publish=False)
         assert not stale.exists()
     assert [path.name for path in tmp_path.iterdir()] == ["lock"]
+
+
+def test_two_torchrun_jobs_that_differ_only_in_their_first_host_keep_apart(tmp_path, monkeypatch):
+    def on_host(address, rank, master):
+        own = [SimpleNamespace(family=socket.AF_INET, address=each) for each in ("127.0.0.1", address)]
+        monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"eth0": own})
+        return Task("torchrun", rank, 4, rank % 2, 2, "none 29500", master)
+
+    folders = []
+    for address, master in ("192.0.2.1", "127.0.0.1"), ("192.0.2.2", "198.51.100.2"):
+        folders.append(invitation.create(tmp_path, on_host(address, 0, master)))
+        invitation.publish(folders[-1], [])
+    for address, master, job in (
+        ("192.0.2.1", "127.0.0.1", 0),
+        ("192.0.2.3", "192.0.2.1", 0),
+        ("192.0.2.4", "192.0.2.2", 1),
+        ("192.0.2.4", "198.51.100.2", 1),
+    ):
+        assert list(invitation.find(tmp_path, on_host(address, 1, master))) == [folders[job]]
 
 
 def test_a_leftover_peer_keeps_its_folder(tmp_path):
@@ -267,6 +288,9 @@ def test_scripts_that_are_tasks_themselves(make_task, tmp_path):
     (tmp_path / "broken.py").write_text(SCRIPT.replace("    optimizer.step()", "    1 / init().leader"))
     first, second = start(2, "broken", "broken.py")
     assert "task 1 has left" in first.failure() and second.end() and "ZeroDivisionError" in second.log
+    caught = "with __import__('contextlib').suppress(OSError), init().main_first():\n    open('absent')\n"
+    (tmp_path / "catches.py").write_text(SCRIPT.replace("torch.manual_seed", caught + "torch.manual_seed"))
+    assert [task.end() for task in start(2, "caught", "catches.py")] == [0, 0]
     (tmp_path / "brief.py").write_text(
         SCRIPT.replace("    optimizer.step()", "    if step.number == 3: break")
     )

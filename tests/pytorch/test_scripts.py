@@ -224,6 +224,16 @@ def test_a_scripts_peers_join_move_and_leave(tmp_path, make_fleet, device):
     assert "mismatch" not in fleet.log(0) + fleet.log(newcomer)
 
 
+def test_a_peer_with_other_arguments_is_refused(tmp_path, make_fleet):
+    fleet = make_fleet(1, script := script_with(tmp_path), "out", "--smoothing=0").begin(paused=True)
+    place = f"--join={fleet.endpoints[0]}", f"--address={free_endpoint()}", f"--state={tmp_path / 'state'}"
+    log = finish(
+        "peer", script, *place, "--device=cpu", "--", "out", "--smoothing=0.3", folder=tmp_path, fails=True
+    )
+    assert "command line differs: out --smoothing=0.3 here, out --smoothing=0 there" in log
+    assert fleet[0].status()["members"] == [0]
+
+
 def test_a_script_cannot_join_a_group_that_runs_none(tmp_path, make_group):
     (group := make_group(1))[0].init(paused=True)
     place = f"--join={group.endpoints[0]}", f"--address={free_endpoint()}", f"--state={tmp_path / 'state'}"

@@ -335,6 +335,7 @@ class Chaos:
             if node.evicted and not node.misled:
                 cluster.crash(node)
             self.restart(node)
+        self.reintroduce()
         # An OP_INIT that is still undecided would undo the pause below.
         cluster.run(6 * TIMEOUT_S, lambda: not any(n.machine.agreement._pending for n in cluster.members()))
         self.insist(lambda node: self.ask_eviction(node) if node.store.entries else None)
@@ -372,6 +373,27 @@ class Chaos:
 
         assert cluster.run(self.patience_s(40), united), "the peers did not come to rest in one state"
         assert self.is_corrupt or not any(m.auditor.alarm.epoch for m in machines), "a false alarm"
+
+    def reintroduce(self):
+        """Peers that have moved at once may fall into parts that do not dial each other. No gossip could join
+        those, so the operator tells one where the others are."""
+        cluster = self.cluster
+        while strays := self.strays():
+            cluster.crash(strays[0])
+            cluster.relist(strays[0])
+            cluster.start(strays[0])
+            cluster.tally.update(reintroduced=1)
+
+    def strays(self):
+        first, *rest = self.cluster.members()
+        linked = [first]
+        for node in linked:
+            linked += [
+                o
+                for o in rest
+                if o not in linked and (node.dials(o) == o.address or o.dials(node) == node.address)
+            ]
+        return [node for node in rest if node not in linked]
 
     def has_reached(self, machine, goal):
         return (

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mesh.errors import MeshError
+from mesh.kernels import DeviceError
 from mesh.kernels.basic.elementwise import add
 from mesh.kernels.core.backend import Array
 from mesh.kernels.core.communication import CommStream, Communicator, Transfer
@@ -80,7 +81,10 @@ class TreeCarrier(ABC):
     def carries_round(self) -> bool: ...
 
     def new_ticket(self) -> bytes:
-        return self._stream.new_ticket()
+        try:
+            return self._stream.new_ticket()
+        except DeviceError as error:
+            raise MeshError(str(error).removeprefix("NCCL: ")) from error
 
     def connect(self, ticket: bytes, place: int, peers: int) -> None:
         self.abort()

@@ -5,6 +5,7 @@ import shutil
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from mesh.peers.launch.cluster import invitation
 from mesh.peers.launch.cluster.messages import Plan, Report, decode, encode
 from mesh.peers.launch.cluster.rendezvous import REPEAT_TICKS, TICK_S, Cluster, Rendezvous, describe
 from mesh.peers.net.addresses import tcp_endpoint
-from mesh.peers.net.interfaces import loopback_host, own_hosts
+from mesh.peers.net.interfaces import is_reachable, loopback_host, own_hosts
 from mesh.peers.net.keys import ZAP_DOMAIN, Keys, Role
 from mesh.peers.store.outdir import OutDir
 
@@ -63,10 +64,19 @@ class Coordinator(Rendezvous):
                 f"Each must see the folder {self._shared}, and reach one of {', '.join(self._addresses)}"
             )
         reports = [report for _, report in sorted(self.reports.items())]
-        for endpoints in zip(*(report.endpoints for report in reports), strict=True):
-            if all(endpoints):
+        blocked: list[str] = []
+        for endpoints in filter(all, zip(*(report.endpoints for report in reports), strict=True)):
+            with ThreadPoolExecutor(len(endpoints)) as pool:
+                answers = list(pool.map(is_reachable, endpoints))
+            if all(answers):
                 self.announce(endpoints=endpoints)
                 return
+            blocked += [f"task {rank} at {ep}" for rank, ep in enumerate(endpoints) if not answers[rank]]
+        if blocked:
+            raise MeshError(
+                f"task 0 cannot reach {', '.join(blocked)}. Behind a firewall, see --port; "
+                "to use another network, --interface or MESH_INTERFACE"
+            )
         raise MeshError(
             f"none of task 0's addresses is reached by all tasks: {', '.join(self._addresses)}. "
             "Name the network with --interface or MESH_INTERFACE"

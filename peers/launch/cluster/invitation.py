@@ -13,8 +13,9 @@ from mesh.errors import StorageError
 from mesh.peers.files import write_atomically
 from mesh.peers.launch.cluster.task import Task
 from mesh.peers.net import keys
+from mesh.peers.net.interfaces import aliases, may_stand_for
 
-_PREFIX, _ADDRESSES = ".rendezvous-", "addresses.json"
+_PREFIX, _ADDRESSES, _ALIASES = ".rendezvous-", "addresses.json", "aliases.json"
 # What NFS makes of root.
 _NOBODY = 65534
 
@@ -30,6 +31,7 @@ def create(shared: Path, task: Task) -> Path:
         folder.rmdir()
         raise StorageError(f"the file system of {shared} cannot keep the run's keys from other users")
     keys.generate(folder)
+    write_atomically(folder / _ALIASES, json.dumps(sorted(aliases(task.first_host))).encode())
     return folder
 
 
@@ -42,7 +44,7 @@ def find(shared: Path, task: Task) -> dict[Path, list[str]]:
     found = {}
     for folder in shared.absolute().glob(f"{_prefix(task)}*"):
         with suppress(OSError, ValueError):
-            if _is_private(folder):
+            if _is_private(folder) and _is_from_first_host(folder, task):
                 found[folder] = json.loads((folder / _ADDRESSES).read_bytes())
     return found
 
@@ -57,6 +59,12 @@ def remove_others(folder: Path) -> None:
 def _prefix(task: Task) -> str:
     launch = os.fsencode(f"{task.cluster} {task.size} {task.launch}")
     return f"{_PREFIX}{hashlib.sha256(launch).hexdigest()[:12]}-"
+
+
+def _is_from_first_host(folder: Path, task: Task) -> bool:
+    """Two jobs of torchrun may differ in nothing but their first host. Slurm's have numbers."""
+    theirs = json.loads((folder / _ALIASES).read_bytes())
+    return task.cluster != "torchrun" or may_stand_for(task.first_host, theirs)
 
 
 def _is_private(folder: Path) -> bool:
