@@ -2,6 +2,7 @@
 
 import json
 import logging
+import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +22,9 @@ from mesh.peers.cli.options import (
 )
 from mesh.peers.cli.output import print_fields
 from mesh.peers.client import Client
+
+# Longer than a client waits for a peer that does not answer.
+_NOTICE_S = 10.0
 
 
 @app.command(epilog="Example: mesh init --to tcp://127.0.0.1:7700 --steps 100000")
@@ -122,7 +126,13 @@ def evict(
 @app.command(epilog="Example: mesh leave --to tcp://127.0.0.1:7702")
 def leave(to: To, keys: KeysDir = None) -> None:
     """Have that peer hand its shards over, stop being a member, and exit."""
-    print(f"rank {Client(to, keys=keys).leave()} has left")
+    words = "the peer still hands its shards over; that takes a few steps, and a newcomer's copy of the state"
+    notice = threading.Timer(_NOTICE_S, logging.getLogger("mesh").warning, [words])
+    notice.start()
+    try:
+        print(f"rank {Client(to, keys=keys).leave()} has left")
+    finally:
+        notice.cancel()
 
 
 @app.command(epilog="Example: mesh status --to tcp://127.0.0.1:7700 --json")

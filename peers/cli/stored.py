@@ -73,10 +73,11 @@ def _unpack(folder: Path, target: Path) -> None:
     from mesh.peers.launch.script import ReaderOrders, has_script, read_with_script
 
     history = history_in(folder)
+    history.warn_if_left_behind()
     if has_script(history):
         result = read_with_script(history, ReaderOrders("unpack", str(folder.absolute()), str(target)))
     else:
         result = unpack(history, stored_program(history, None, "cpu", only_reads=True), target)
-    logging.getLogger("mesh").info(
-        "the run has not ended; its newest checkpoint is of step %d", result["step"]
-    )
+    if not result["has_ended"]:
+        words = "the run has not ended; its newest checkpoint is of step %d"
+        logging.getLogger("mesh").info(words, result["step"])

@@ -69,7 +69,7 @@ def unpack(history: History, program: Workload, target: Path) -> dict[str, Any]:
     if snapshot := own or base:
         _load(replica, snapshot)
     write_model(program, target)
-    return {"step": replica.step}
+    return {"step": replica.step, "has_ended": replica.step >= replica.end}
 
 
 def _load(replica: Replica, snapshot: Snapshot) -> None:

@@ -82,9 +82,16 @@ class Peer:
             self._folder = StateFolder(options.state)
             stack.callback(self._folder.close)
             self._place = place = Place(settings.rank, settings.peers, tuple(options.endpoints), False)
+            open_carrier = cache(lambda: _open_carrier(load(), stack) if settings.uses_nccl else None)
+
+            def ready_facts() -> dict[str, str]:
+                """Whatever this peer cannot do is refused before the group sets a rank aside."""
+                open_carrier()
+                return self._facts(load())
+
             if options.join:
                 sponsor = Sponsor(options.join, options.keys, max(settings.timeout_s, 5.0))
-                self._place = place = sponsor.find_place(address, self._folder, lambda: self._facts(load()))
+                self._place = place = sponsor.find_place(address, self._folder, ready_facts)
             self.rank = place.rank
             self._settings = replace(settings, rank=place.rank, peers=place.peers, address=address)
             self._handshake = Handshake(link, place.rank, Directory(place.rank, place.endpoints, address))
@@ -98,7 +105,7 @@ class Peer:
             self._control_thread = ControlThread(lambda: server.serve(is_main=False), settings.timeout_s)
             stack.callback(self._control_thread.close)
             self.program = load()
-            self._start(self.program, stack)
+            self._start(self.program, open_carrier(), stack)
             self._stack = stack.pop_all()
 
     @property
@@ -181,12 +188,13 @@ class Peer:
 
     def _facts(self, program: "Workload") -> dict[str, str]:
         """All that a newcomer must have in common with the group. A peer without NCCL only slows it down."""
-        facts = {"--link": "shm" if self._options.settings.shares_memory else "zmq"}
+        facts = {"--link": "shm" if self._options.settings.shares_memory else "zmq"} | program.fingerprint
+        facts |= arguments_part((self._options.script or {}).get("arguments", ()))
         if program.length is not None:
             facts["the run's length"] = str(program.length)
-        return facts | program.fingerprint | arguments_part((self._options.script or {}).get("arguments", ()))
+        return facts
 
-    def _start(self, program: "Workload", stack: ExitStack) -> None:
+    def _start(self, program: "Workload", carrier: Carrier | None, stack: ExitStack) -> None:
         # This brings Numba in, which is slow, so it comes only once the control thread answers.
         from mesh.peers.fused.factory import open_fused_steps
 
@@ -196,7 +204,6 @@ class Peer:
             program.backend,
             self._control_thread.lock,
         )
-        carrier = _open_carrier(program, stack) if settings.uses_nccl else None
         pairs = enumerate(zip(folder.listed, self._place.endpoints, strict=False))
         relisted = {rank: new for rank, (old, new) in pairs if new != old and is_dialable(new)}
         if (sponsor := self._place.sponsor) is not None and sponsor != self.rank:
@@ -243,6 +250,8 @@ class Peer:
             self._loss_writer.note(
                 loop.status.run, loop.status.training.step, "started from its state folder"
             )
+        if loop.status.phase is Phase.LEFT:
+            _log.warning("this folder's peer is no member any more; with --join, it enters the group anew")
         self._control_thread.act = loop.attend
         self._server.open(core, program)
         loop.tick()

@@ -119,7 +119,7 @@ class Loop:
                     try:
                         yield step
                     except GeneratorExit:
-                        if session and session.has_left:
+                        if session and session.has_given_up:
                             raise
                         if program.turn is not step or not was_left_by_break():
                             _log.warning(

@@ -58,6 +58,8 @@ class Session:
         self._place, self._program, self._script, self._out = place, program, script, out
         self._peer: Peer | None = None
         self._signal = 0
+        #: Whether it has itself ended the loop early, and says why.
+        self.has_given_up = False
         # The latest step that began, and the furthest that has ended as more than a void one; each with
         # its run.
         self._begun = self._done = 0, 0
@@ -85,9 +87,16 @@ class Session:
 
     def drive(self) -> None:
         """Return once the run has finished. If it is stopped before, the rest of the script must not run."""
-        if self._place.tasks:
-            self._as_task(self._place.tasks)
-            return
+        try:
+            if self._place.tasks:
+                self._as_task(self._place.tasks)
+            else:
+                self._as_peer()
+        except (SystemExit, MeshError):
+            self.has_given_up = True
+            raise
+
+    def _as_peer(self) -> None:
         with self._signals_caught():
             orders = self._place.orders.peer
             has_finished = self._in_group(orders) if orders else self._alone()

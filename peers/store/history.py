@@ -23,6 +23,15 @@ class History:
     log: ControlLog
     #: Every peer's digests of the latest run, by step.
     digests: Sequence[DigestRecord]
+    #: Whether every folder's peer has left a group that went on.
+    is_left_behind: bool = False
+
+    def warn_if_left_behind(self) -> None:
+        if self.is_left_behind:
+            _log.warning(
+                "this folder's peers have left their group, so it lacks all that the others did since, "
+                "such as changes of the rate; a remaining member's --state folder has the whole run"
+            )
 
     def starting_points(self) -> tuple[Snapshot | None, Snapshot | None]:
         """The newest base, and the newest state after it that one peer reached alone and none disputes."""
@@ -94,4 +103,5 @@ def read_history(folders: Sequence[Path]) -> History | None:
         record for *_, digests in ledgers for record in digests if log.supports(record.tag, record.step)
     }
     ordered = sorted(digests, key=lambda record: (record.step, record.digest))
-    return History([folder for folder, *_ in ledgers], run_identity, log, ordered)
+    is_left_behind = log.leavers.issuperset(identities.values())
+    return History([folder for folder, *_ in ledgers], run_identity, log, ordered, is_left_behind)

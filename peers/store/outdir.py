@@ -72,6 +72,7 @@ class OutDir:
         """
         history = self.history
         assert history is not None
+        history.warn_if_left_behind()
         init = history.log.init
         if shards not in (None, init.shards):
             raise BadValue(f"{self.path} holds a run of {init.shards} shards, which are part of its result")

@@ -28,6 +28,11 @@ def assert_right(group, job, rates, *ranks, shards=None):
     return status
 
 
+def export_log(folder, out):
+    command = *MESH, "export", folder, "--out", out
+    return subprocess.run(command, capture_output=True, text=True, env=environment(), check=True).stderr
+
+
 def test_from_2_peers_to_5_to_1_to_3_until_no_founder_is_left(make_group, tmp_path):
     job, rates = write_job(tmp_path / "job", WIDE, shards=8), []
     group = make_group(2, job, no_balance=True)
@@ -71,6 +76,8 @@ def test_from_2_peers_to_5_to_1_to_3_until_no_founder_is_left(make_group, tmp_pa
     group[5].stop()
     assert [group.exit_status(rank) for rank in (4, 5, 6)] == [0, 0, 0]
     assert json.loads(mesh("verify", group.state(6), "--json"))["confirmed"]
+    assert "have left their group" in export_log(group.state(0), tmp_path / "stale")
+    assert "have left their group" not in export_log(group.state(6), tmp_path / "whole")
 
 
 @pytest.mark.parametrize("link", ["zmq", "shm"])
@@ -168,6 +175,7 @@ def test_refusals_name_their_cause_and_leave_the_group_as_it_was(make_group, job
     group[0].init(paused=True)
     assert "seed differs: 2 here, 1 there" in refusal(job=write_job(tmp_path / "other", seed=2))
     assert "--link differs" in refusal(link="shm")
+    assert "model is on the CPU" in refusal(link="nccl")
     assert "protocol version differs: got 2, expected" in refusal(sabotage=["protocol", 2])
     assert "other keys than ours" in refusal(keys=tmp_path / "strange")
     assert "needs --keys" in refusal(keys=None)
@@ -262,6 +270,7 @@ def test_mesh_run_goes_on_with_a_newcomer_and_without_a_leaver(job, tmp_path):
             assert newcomer.status()["digest"] == json.loads(output)["digest"] == undisturbed(job, 50)
     assert "rank 0 has left its group; the others go on" in log
     assert json.loads(mesh("verify", tmp_path / "out", "--json"))["step"] == 50
+    assert "has not ended" not in export_log(tmp_path / "new", tmp_path / "model")
 
 
 @pytest.mark.gpu

@@ -134,6 +134,7 @@ def test_a_lone_script_that_is_interrupted_does_not_go_on_and_resumes(tmp_path, 
     process.join(60)
     assert process.exitcode and "after the loop" not in log.read_text() and not files_in(tmp_path / "cut")
     if number == signal.SIGTERM:
+        assert "not by break" not in log.read_text()
         assert "its newest checkpoint is of step 8" in mesh_says(
             "export", tmp_path / "cut", "--out", tmp_path / "early"
         )
