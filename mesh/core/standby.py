@@ -30,7 +30,7 @@ class Standby:
         self._parts, self._contacts, self._outbox = parts, parts.contacts, parts.outbox
         self._replica, self._rounds, self._follower = parts.replica, parts.rounds, parts.follower
         self._rank, self._timeout_s = parts.settings.rank, parts.settings.timeout_s
-        self._probe_due_s = self._copy_due_s = -math.inf
+        self._probe_due_s = self._copy_due_s = self._out_until_s = -math.inf
         self._probed_from_s, self._rest_s = 0.0, _FIRST_REST_TIMEOUTS * self._timeout_s
         self._probe_until, self._probes_whole_steps = 0, False
         self._patient_until_s, self._copies = math.inf, 0
@@ -79,6 +79,7 @@ class Standby:
         if any(self._contacts.standing(rank).follows for rank in peers.keys() - assignment.spans.keys()):
             return
         if not self._contacts.own.is_leaving:
+            self._out_until_s = now_s + _FIRST_REST_TIMEOUTS * self._timeout_s
             self._outbox.warnings.append(
                 f"standing by from step {self._replica.step}, since this peer would only slow the others"
             )
@@ -108,10 +109,17 @@ class Standby:
         assert donor is not None
         if self._is_probing(peers[donor], now_s):
             self._do_nothing(now_s, keeps_probing=True)
-        elif would_help(self._replica.shards, rounds.offers, Offer(self._rank, contacts.own.pace)):
+        elif self._is_wanted(now_s):
             self._approach(donor, peers[donor], now_s)
         else:
             self._keep_a_copy(donor, peers[donor], now_s)
+
+    def _is_wanted(self, now_s: float) -> bool:
+        """Spares that enter together may send each other out again, so each then rests for a while."""
+        offers = self._rounds.offers
+        if now_s < self._out_until_s and not all(offer.is_leaving for offer in offers):
+            return False
+        return would_help(self._replica.shards, offers, Offer(self._rank, self._contacts.own.pace))
 
     def _is_probing(self, donor: Progress, now_s: float) -> bool:
         meter, offers, own = self._rounds.meter, self._rounds.offers, self._contacts.own

@@ -40,10 +40,12 @@ def assign(shards: int, offers: tuple[Offer, ...], own_rank: int) -> Assignment:
 
 
 def would_help(shards: int, offers: Sequence[Offer], own: Offer) -> bool:
-    """Whether a spare should enter the rounds. Without all the figures, it does."""
+    """Whether a spare should enter the rounds. Without all the figures it does, and never to be sent out again."""
     paces = {offer.rank: offer.pace for offer in offers if offer.pace and not offer.is_leaving}
     if not (own.pace and paces) or any(not (offer.pace or offer.is_leaving) for offer in offers):
         return True
+    if own.rank in assign(shards, tuple(sorted((*offers, own), key=lambda o: o.rank)), own.rank).retiring:
+        return False
     quickest = min(paces.values(), key=lambda pace: pace.shard_s)
     is_like_for_like = quickest.is_alone and len(paces) == 1
     is_noise = not is_like_for_like and (own.pace.shard_s - quickest.shard_s) * shards < _FLOOR_S

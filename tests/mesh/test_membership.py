@@ -5,7 +5,7 @@ import itertools
 from unittest.mock import Mock
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from mesh.errors import MeshError
@@ -330,6 +330,13 @@ def test_a_spare_enters_unless_it_is_known_to_be_too_slow():
     assert would_help(4, quick, Offer(1, Pace(0.015))) and would_help(16, quick, Offer(1, Pace(0.04)))
     assert not would_help(4, quick, Offer(1, Pace(0.04)))
     assert not would_help(16, [Offer(0, Pace(0.01, 0, 1, True))], Offer(1, Pace(0.04, 0, 1)))
+
+
+@given(st.integers(1, 40), st.lists(PACES, min_size=2, max_size=7))
+@example(9, [Pace(0.004, 0.045, 0.027), Pace(0.0135, 0.031, 0.084), Pace(0.0019, 0.003, 0.106)])
+def test_no_spare_enters_only_to_be_sent_out_again(shards, paces):
+    own, *others = offers = tuple(Offer(rank, pace) for rank, pace in enumerate(paces))
+    assert not (would_help(shards, others, own) and 0 in assign(shards, offers, 0).retiring)
 
 
 def test_ranks_are_given_again_only_once_all_have_been_used():

@@ -27,6 +27,11 @@ def test_random_faults_never_split_the_group(first):
         assert Chaos(seed).play().acknowledged
 
 
+@pytest.mark.parametrize("seed", [11509, 17915, 19653, 20699])
+def test_seeds_that_reach_rare_cases(seed):
+    assert Chaos(seed).play().acknowledged
+
+
 BUGS = {
     "passing a promised step": (Position, "set_limits", "parts.agreement.hold", "self.limit"),
     "committing without every promise": (Agreement, "_decide", "if not lacking:", "if len(lacking) < 2:"),

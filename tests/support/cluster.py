@@ -29,6 +29,8 @@ from tests.support.toy import MemoryStore, Toy
 
 TIMEOUT_S = 1.0
 TICK_S = 0.125
+#: Events that are waiting at one time.
+STORM = 10_000
 #: A toy of this width trades slices, as only a large model otherwise would.
 SLICED = 700
 patch.multiple(reduce_scatter, PAIR_BYTES=4 * SLICED, GROUP_BYTES=4 * SLICED).start()
@@ -167,6 +169,7 @@ class Cluster:
         while self._heap and self._heap[0][0] <= end:
             self.now, _, action, arguments = heapq.heappop(self._heap)
             action(*arguments)
+            assert len(self._heap) < STORM, "messages cause ever more messages"
             if until():
                 return True
         self.now = end
