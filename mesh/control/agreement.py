@@ -317,6 +317,11 @@ class Agreement:
             for rank in others
             if rank in live and live[rank].length > len(self._log) and self._storage.hard_state.promises
         ]
+        causes += [
+            f"rank {rank} holds a promise that keeps it from taking our latest op, so send this to that rank"
+            for rank in others
+            if rank in live and live[rank].length < len(self._log) and len(live[rank].promises) > 1
+        ]
         if self._rank not in self._storage.members:
             causes.insert(0, f"rank {self._rank} has yet to be admitted, so send this to a member")
         cause = self._storage.trouble or "; ".join(causes) or "not all of them did in time"

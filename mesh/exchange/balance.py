@@ -40,7 +40,7 @@ def assign(shards: int, offers: tuple[Offer, ...], own_rank: int) -> Assignment:
 
 
 def would_help(shards: int, offers: Sequence[Offer], own: Offer) -> bool:
-    """Whether a spare should enter the rounds. Without all the figures it does, and never to be sent out again."""
+    """Whether a spare should enter the rounds. Without all the figures, it does."""
     paces = {offer.rank: offer.pace for offer in offers if offer.pace and not offer.is_leaving}
     if not (own.pace and paces) or any(not (offer.pace or offer.is_leaving) for offer in offers):
         return True

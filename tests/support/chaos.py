@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 import sys
 import traceback
 from collections import Counter
@@ -476,10 +477,24 @@ class Chaos:
         for _ in range(6):
             node = max(cluster.members(), key=self.fitness)
             request = send(node)
-            if not request or not cluster.reply_to(request, 6 * TIMEOUT_S).error:
+            if not request or not (error := cluster.reply_to(request, 6 * TIMEOUT_S).error):
                 return
             cluster.run(0.3)
-        raise AssertionError(f"an op never commits after healing: {cluster.replies[request].error}")
+        assert self.follow_advice(error, send), f"an op never commits after healing: {error}"
+        self.insist(send)
+
+    def follow_advice(self, refusal, send):
+        """Return whether it has led to a member that must be evicted too."""
+        cluster = self.cluster
+        for rank in re.findall(r"rank (\d+) holds a promise", refusal)[:1]:
+            refusal = cluster.reply_to(send(cluster.nodes[int(rank)]), 6 * TIMEOUT_S).error
+        advised = [cluster.nodes[int(rank)] for rank in re.findall(r"rank (\d+) knows of an op", refusal)]
+        for node in advised:
+            cluster.crash(node)
+            node.evicted = True
+        if advised:
+            self.insist(self.ask_eviction)
+        return bool(advised)
 
 
 def is_leaving(node):
