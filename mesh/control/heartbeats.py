@@ -168,16 +168,17 @@ class Heartbeats:
         self._storage.believe(identity=new_identity(self._rng), promises=())
 
     def _was_misled(self, heartbeat: Heartbeat) -> bool:
-        """An evicted peer may hold a commit that nobody else heard of, and teach it to a newcomer."""
+        """An evicted peer may hold a commit that no member heard of, and teach it to a newcomer."""
         log, identity = self._log, self._storage.hard_state.identity
+        is_forked = heartbeat.forked == identity or log.conflicts(heartbeat.length, heartbeat.tag)
+        if not is_forked or heartbeat.group != log.group:
+            return False
+        if log.has_admitted(identity):
+            # That commit may be our own admission. Whoever promised it, and holds another, has overruled it.
+            is_new = len(log) > 1 and identity not in log.entries[-2].roster
+            return is_new and heartbeat.identity in log.roster
         is_later = heartbeat.is_admitted and not log.has_admitted(heartbeat.identity)
-        is_later &= heartbeat.length >= len(log)
-        return (
-            (heartbeat.forked == identity or log.conflicts(heartbeat.length, heartbeat.tag))
-            and heartbeat.group == log.group
-            and (heartbeat.identity in log.roster or is_later)
-            and not log.has_admitted(identity)
-        )
+        return heartbeat.identity in log.roster or (is_later and heartbeat.length >= len(log))
 
     def _objection(self, heartbeat: Heartbeat) -> str:
         log = self._log

@@ -3,6 +3,7 @@
 import pytest
 
 from mesh.control.agreement import Agreement
+from mesh.control.heartbeats import Heartbeats
 from tests.support.invariants import plant
 from tests.support.model import WORLDS, Search
 
@@ -43,6 +44,12 @@ def test_no_order_of_events_breaks_an_invariant(name):
         assert event not in ("ask", "join") or arguments[0] in acknowledged
         assert event != "leave" or rank in search.left
     assert acknowledged or search.left
+
+
+def test_the_search_finds_a_newcomer_that_is_not_told_of_its_void_admission(monkeypatch):
+    plant(monkeypatch, Heartbeats, "_was_misled", "is_new and heartbeat", "False and heartbeat")
+    with pytest.raises(AssertionError, match="void log"):
+        Search(WORLDS["an admission whose origin is evicted"]).run()
 
 
 @pytest.mark.parametrize("bug", BUGS)

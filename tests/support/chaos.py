@@ -268,7 +268,8 @@ class Chaos:
             cluster.relist(node)
             cluster.start(node)
             assert cluster.run(
-                TIMEOUT_S, lambda: node.store.hard_state.identity != backup.hard_state.identity
+                TIMEOUT_S,
+                lambda: node.store.hard_state.identity != backup.hard_state.identity or node.machine.evicted,
             ), "a folder from a backup went unnoticed"
 
     def is_within_reach(self, node, store):

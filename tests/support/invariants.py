@@ -175,14 +175,14 @@ class Invariants:
             assert is_right, f"rank {node.rank} takes a wrong state for audited"
 
     def _holds_a_void_log(self, node):
-        """A newcomer may have taken a commit that only an evicted peer, or a backup, ever knew."""
+        """A newcomer may have taken a commit, even its admission, from an evicted peer or a backup alone."""
         log, nodes = _log(node), self._cluster.nodes
         void = [*self._abandoned, *(_log(other) for other in nodes if other.evicted)]
         identity = (
             node.machine.storage.hard_state.identity if node.machine else node.store.hard_state.identity
         )
         return (
-            not any(identity in entry.roster for entry in log)
+            not any(identity in entry.roster for entry in log[:-1] or log)
             and any(log == theirs[: len(log)] for theirs in void)
             and any(
                 a != b for other in self._cluster.members() for a, b in zip(log, _log(other), strict=False)

@@ -73,6 +73,12 @@ WORLDS = {
     "an admission beside an op": World(
         2, ((1, "ask", "b"),), prologue=((0, "join", "a"), *hears("10", "01", "10", "01")), newcomers=1
     ),
+    "an admission whose origin is evicted": World(
+        2,
+        ((0, "evict", 1),),
+        prologue=((1, "join", "a"), *hears("01", "10", "01", "10")),
+        newcomers=1,
+    ),
     "both of a pair leave": World(2, ((0, "leave", "a"), (1, "leave", "b"), (0, "crash"), (1, "give_up")), 3),
     "a leave beside an op": World(3, ((2, "leave", "a"), (0, "ask", "b"))),
     "a leaver that is evicted": World(3, ((2, "leave", "a"), (0, "evict", 2))),
@@ -224,10 +230,11 @@ class Search:
         getattr(peer, name)(*arguments)
         peer.control.poll(0, 0, True)
         require_lawful_promises(peer.store.hard_state)
+        self._require_that_forks_are_resolved(peer)
         own = peer.control.book.endpoints.get(peer.settings.rank, "")
         assert own == peer.settings.address, "a peer gives out an address at which it is not"
         acknowledged = [reply.id for reply in peer.outbox.replies if not reply.error]
-        if peer.control.evicted and peer.control.is_leaver:
+        if peer.control.evicted and peer.storage.is_leaver:
             self.left.add(peer.settings.rank)
         peer.outbox.replies.clear()
         peer.outbox.warnings.clear()
@@ -269,9 +276,20 @@ class Search:
         self._check_logs(frozenset(tuple(p.storage.log.entries) for p in peers if not self._is_void(p)))
 
     def _is_void(self, peer):
-        """One that is being evicted, or is not admitted yet, may hold a commit that never counts."""
-        identity = peer.storage.hard_state.identity
-        return identity in self.doomed or not peer.storage.log.has_admitted(identity)
+        """One that is being evicted, or is not admitted yet, may hold a commit that never counts.
+
+        So may one whose admission is its latest entry, if that may have come from the former.
+        """
+        identity, log = peer.storage.hard_state.identity, peer.storage.log
+        sure = log.entries[:-1] if self.doomed & set(log.roster) and len(log) > 1 else log.entries
+        return identity in self.doomed or not any(identity in entry.roster for entry in sure)
+
+    def _require_that_forks_are_resolved(self, peer):
+        members = set(peer.storage.log.roster) - self.doomed
+        if peer.storage.hard_state.identity in members and not peer.control.evicted:
+            for contact in peer.contacts.all.values():
+                is_forked = "differs" in contact.objection and contact.heartbeat.identity in members
+                assert not is_forked, "a peer with a void log goes on beside a member"
 
     def _check_logs(self, logs):
         longest = max(logs, key=len)
