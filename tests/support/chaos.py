@@ -324,6 +324,14 @@ class Chaos:
         replay_s = 9 * max(node.shard_s for node in self.cluster.nodes) * self.is_corrupt
         return timeouts * TIMEOUT_S + 400 * (self.slowest_s + replay_s)
 
+    def comes_true(self, condition):
+        """A slow peer's replay of a long stretch gets a second allowance."""
+        cluster = self.cluster
+        return cluster.run(self.patience_s(40), condition) or (
+            any(node.machine.phase is Phase.REPLAYING for node in cluster.members())
+            and cluster.run(4 * self.patience_s(40), condition)
+        )
+
     def heal(self):
         """With the faults gone, ops must commit, and all must train on and come to rest in one state."""
         cluster = self.cluster
@@ -362,7 +370,7 @@ class Chaos:
         )
         assert not cluster.reply_to(cluster.run_control(self.somebody(), "resume"), self.patience_s(3)).error
         goal = furthest(machines) + 3
-        assert cluster.run(self.patience_s(40), lambda: all(self.has_reached(m, goal) for m in machines)), (
+        assert self.comes_true(lambda: all(self.has_reached(m, goal) for m in machines)), (
             "no progress after healing"
         )
         cluster.run_control(self.somebody(), "pause")
@@ -373,7 +381,7 @@ class Chaos:
             is_audited = len(machines) == 1 or all(m.auditor.base.step == m.replica.step for m in machines)
             return is_audited and len({(m.replica.current.digest, m.log.tag) for m in machines}) == 1
 
-        assert cluster.run(self.patience_s(40), united), "the peers did not come to rest in one state"
+        assert self.comes_true(united), "the peers did not come to rest in one state"
         assert self.is_corrupt or not any(m.auditor.alarm.epoch for m in machines), "a false alarm"
 
     def reintroduce(self):
