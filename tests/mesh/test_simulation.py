@@ -27,7 +27,7 @@ def test_random_faults_never_split_the_group(first):
         assert Chaos(seed).play().acknowledged
 
 
-@pytest.mark.parametrize("seed", [11509, 17915, 19653, 20699, 22719, 46007, 46736])
+@pytest.mark.parametrize("seed", [11509, 17915, 19653, 20699, 22719, 46007, 46736, 81211])
 def test_seeds_that_reach_rare_cases(seed):
     assert Chaos(seed).play().acknowledged
 

@@ -159,6 +159,9 @@ class Invariants:
             return
         # A backup's checkpoint may lie past an op that came later. Nobody follows it, and it will learn.
         identity, longest = node.machine.storage.hard_state.identity, self.longest_log()
+        # Nor does anybody follow a leaver that was dropped, whose last steps may have passed a later op too.
+        if identity not in longest[-1].roster and any(entry.leaver == identity for entry in longest):
+            return
         is_behind = replica.step == replica.landed and len(replica.log) < len(longest)
         if is_behind and (
             not node.machine.contacts.is_admitted(node.rank)
