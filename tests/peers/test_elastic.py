@@ -171,7 +171,8 @@ def test_refusals_name_their_cause_and_leave_the_group_as_it_was(make_group, job
         shutil.rmtree(group.state(rank), ignore_errors=True)
         return message
 
-    assert "no run yet" in refusal()
+    # Its words depend on whether the sponsor has heard its partner by now.
+    assert "has no run" in refusal()
     group[0].init(paused=True)
     assert "seed differs: 2 here, 1 there" in refusal(job=write_job(tmp_path / "other", seed=2))
     assert "--link differs" in refusal(link="shm")
