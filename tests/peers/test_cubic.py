@@ -25,7 +25,8 @@ def fnv(data):
 
 
 def on_gpu(*values):
-    return pytest.param(*values, marks=pytest.mark.gpu)
+    """A step may wait for its turn on a card that other tests share."""
+    return pytest.param(*values, marks=[pytest.mark.gpu, pytest.mark.timeout(1200)])
 
 
 @pytest.mark.parametrize(
