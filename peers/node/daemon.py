@@ -42,9 +42,8 @@ def run_daemon(options: PeerOptions, load: Callable[[], "Workload"], is_tethered
     _on_signals(signal.default_int_handler)
     if is_tethered:
         tether.start()
-    with suppress(KeyboardInterrupt), Peer(options, load) as peer:
+    with suppress(KeyboardInterrupt), Peer(options, load, logs.name_rank) as peer:
         _on_signals(terminate)
-        logs.name_rank(peer.rank)
         tether.is_working = lambda: is_working(peer.status)
         job = peer.program.job
         tune_for_training(bool(job and job.model.layers) and peer.program.width >= _LARGE_WIDTH)

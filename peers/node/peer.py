@@ -68,8 +68,16 @@ class PeerOptions:
 class Peer:
     """Use it in a `with` block, from one thread. Between two polls, another thread keeps it heard."""
 
-    def __init__(self, options: PeerOptions, load: Callable[[], "Workload"]) -> None:
-        """It binds and answers first, and only then calls `load`, which may take minutes."""
+    def __init__(
+        self,
+        options: PeerOptions,
+        load: Callable[[], "Workload"],
+        on_rank: Callable[[int], None] = lambda _rank: None,
+    ) -> None:
+        """It binds and answers first, and only then calls `load`, which may take minutes.
+
+        With `options.join`, it calls `on_rank` as soon as it has learnt its rank.
+        """
         self._options, self._is_broken, load = options, False, cache(load)
         settings = replace(options.settings, clock_offset_s=time.time() - time.monotonic())
         address = settings.address or options.endpoints[settings.rank]
@@ -92,6 +100,7 @@ class Peer:
             if options.join:
                 sponsor = Sponsor(options.join, options.keys, max(settings.timeout_s, 5.0))
                 self._place = place = sponsor.find_place(address, self._folder, ready_facts)
+                on_rank(place.rank)
             self.rank = place.rank
             self._settings = replace(settings, rank=place.rank, peers=place.peers, address=address)
             self._handshake = Handshake(link, place.rank, Directory(place.rank, place.endpoints, address))

@@ -143,7 +143,6 @@ class Session:
         if orders.scratch:
             tether.start()
         with self._open(options) as peer:
-            logs.name_rank(peer.rank)
             self._place.rank = peer.rank
             tether.is_working = lambda: is_working(peer.status)
             tune_for_training()
@@ -191,7 +190,7 @@ class Session:
             return self._program
 
         self._program.may_defer = options.settings.peers == 1
-        self._peer = Peer(options, load)
+        self._peer = Peer(options, load, logs.name_rank)
         if (status := self._peer.status).phase is Phase.FINISHED and status.training and not self._place.rank:
             _log.warning(
                 "the stored run has already ended, at step %d, so the loop takes no step",

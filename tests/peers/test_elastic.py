@@ -1,6 +1,7 @@
 """Real daemons join, leave, move and share the shards out while their group trains."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -147,6 +148,7 @@ def test_an_address_and_a_folder_serve_again(make_group, job):
     group[0].resume()
     assert takes_part(group, first)["members"] == [0, 2]
     assert not assert_right(group, job, rates, 0, first)["trouble"]
+    assert re.findall(r"rank (\d): listening", group.log(first)) == ["1", "1", "2"]
 
 
 def test_a_restart_keeps_to_its_own_group_when_a_stranger_has_the_sponsors_address(make_group):
