@@ -118,6 +118,7 @@ def test_peers_move_with_their_folder_or_without_and_nobody_else_restarts(make_g
 def test_a_peer_that_moved_too_early_takes_its_rank_once_the_old_process_has_gone(make_group):
     group = make_group(2)
     group[0].init(paused=True)
+    eventually((group.state(1) / "run1-step0.ckpt").exists)
     old = group.processes[1]
     try:
         shutil.copytree(group.state(1), copy := group.folder / "copy")
