@@ -247,6 +247,7 @@ class Lockstep:
         if (replica.step >= self._position.reach or replica.fault) and not self._auditor.suspect:
             return False
         moved = self._compute(now_s)
+        self._rounds.answer_early_requests()
         if not replica.has_fixed_size and replica.early_end != NEVER:
             self._recovery.needs_tick |= moved
         if self._feed.is_due:

@@ -27,7 +27,8 @@ class AllGather:
         #: Up to this round, messages may have been lost, so a round that waits asks for them.
         self.ask_until = -1
         self._asked_at: int | None = None
-        self._asked_again_at = -1
+        # The round that is to ask once more, and by rank, the last round in which it has prompted that.
+        self._due_at, self._prompted_at = -1, dict[int, int]()
 
     def publish(self, own: Gradients) -> None:
         own.payload, parts = self.page.claim(self._rank, own.step, own.span)
@@ -74,17 +75,18 @@ class AllGather:
         """What was sent to us for this round and the next may have been lost or refused."""
         self._asked_at, self.ask_until = None, max(self.ask_until, self._replica.serial + 1)
 
-    def ask_once_more(self) -> None:
-        """At most once a round, since each answer could prompt it again."""
-        if self._asked_again_at != self._replica.serial:
-            self._asked_at, self._asked_again_at = None, self._replica.serial
+    def ask_once_more(self, rank: int) -> None:
+        """That rank has passed this round. It counts once a round, or each answer could prompt it again."""
+        if self._prompted_at.get(rank) != self._replica.serial:
+            self._due_at = self._prompted_at[rank] = self._replica.serial
 
     def ask(self, ranks: Sequence[int]) -> bool:
-        """At most once a round, and only after `expect_losses`. Return whether we asked."""
+        """Once a round after `expect_losses`, and after `ask_once_more`. Return whether we asked."""
         step = self._replica.serial
-        if self._asked_at == step or (step > self.ask_until and self._asked_at is not None):
+        is_needless = self._asked_at == step or (step > self.ask_until and self._asked_at is not None)
+        if is_needless and self._due_at != step:
             return False
-        self._asked_at, self.ask_until = step, max(self.ask_until, step)
+        self._asked_at, self._due_at, self.ask_until = step, -1, max(self.ask_until, step)
         self._send(ranks, WantGradients(step))
         return True
 

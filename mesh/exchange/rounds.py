@@ -48,6 +48,8 @@ class Rounds:
         self.steps, self._step_path = dict.fromkeys(Path, 0), Path.ALL_GATHER
         #: Members whose shards the rest of us are covering.
         self.lost: set[int] = set()
+        # By rank, the round that it has asked for before we had published it.
+        self._owed: dict[int, int] = {}
         self.restart()
 
     @property
@@ -168,7 +170,7 @@ class Rounds:
             raise OutOfStep.at(replica.step - 1)
         if ahead and rank in self.missing and replica.serial <= self._all_gather.ask_until:
             # It has ended this round without us, and may have done so after we asked.
-            self._all_gather.ask_once_more()
+            self._all_gather.ask_once_more(rank)
         if replica.stepwise and (ahead or not self._own):
             self._early[rank, gradients.step, gradients.span, gradients.piece] = rank, gradients
         elif gradients.tag == log.tag or replica.accepts(gradients.tag, replica.step + ahead):
@@ -183,11 +185,24 @@ class Rounds:
                 raise
 
     def serve(self, rank: int, want: WantGradients) -> None:
+        if want.step >= self._replica.serial + bool(self._own):
+            self._owed[rank] = want.step
+        if want.step > self._replica.serial:
+            self._all_gather.ask_once_more(rank)
         if self._replica.stepwise and bool(self._own) <= want.step - self._replica.serial <= 1:
             self._early[rank, want.step] = rank, want
             return
         if not (self.carried and self.carried.answer(rank, want)):
             self._on_host.serve(rank, want)
+
+    def answer_early_requests(self) -> None:
+        """Their senders would wait in vain, if we have passed the round or have published it to others."""
+        serial = self._replica.serial
+        for rank, step in list(self._owed.items()):
+            if step < serial + bool(self._own):
+                del self._owed[rank]
+                if step < serial or rank not in self.assignment.partners:
+                    self._all_gather.resend(rank, step)
 
     def work(self, limit: int, now_s: float) -> bool:
         """Make one move towards `limit`. Return False if that takes a message or more time."""

@@ -118,6 +118,29 @@ def test_peers_leave_without_a_timeout_and_no_step_is_taken_twice(width, toy):
     assert (last.storage.members, last.rounds.timer.timeouts, last.replica.jumps) == ([2], 0, 1)
 
 
+@pytest.mark.parametrize("seed", [275, 429, 535, 1139, 100141, 100801])
+def test_a_join_among_preempted_peers_costs_no_timeout(seed):
+    """In these, a peer passes a round without sending to one that counts on it, and may then pause."""
+    cluster = Cluster(seed, 3, 1 if seed % 4 == 3 else SLICED, toy=LoopToy if seed % 3 == 2 else Toy)
+    cluster.step_s, cluster.latency_s, rng, nodes = 0.005, 0.002, cluster.rng, cluster.nodes
+
+    def preempt():
+        node = rng.choice(nodes)
+        node.stalled_until = max(node.stalled_until, cluster.now + 0.04 * rng.random())
+        cluster.at(0.01, preempt)
+
+    preempt()
+    cluster.reply_to(cluster.submit(nodes[0], Op.INIT, shards=8))
+    cluster.reply_to(cluster.join(nodes[0]))
+    if seed > 100_000:
+        assert cluster.run(20, lambda: not nodes[3].machine.contacts.own.is_spare)
+        assert not cluster.reply_to(cluster.run_control(nodes[rng.randrange(3)], "pause")).error
+        cluster.run(1.3 * TIMEOUT_S)
+    else:
+        assert cluster.run(20, lambda: sum(nodes[3].machine.rounds.steps.values()) > 5)
+    assert not [note for note in notes(cluster) if "timed out" in note]
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_without_a_fault_no_change_of_members_or_speeds_costs_a_timeout(seed):
     toy, width = (Toy, LoopToy)[seed % 2], (1, SLICED, SLICED)[seed % 3]
