@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -48,7 +49,7 @@ def saved_step(out):
 
 
 def resumed_steps(log):
-    return [int(part.split()[0]) for part in log.split(" from step ")[1:]]
+    return [int(step) for step in re.findall(r"resuming .*from step (\d+)", log)]
 
 
 def results_in(log):
