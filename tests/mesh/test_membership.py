@@ -118,10 +118,20 @@ def test_peers_leave_without_a_timeout_and_no_step_is_taken_twice(width, toy):
     assert (last.storage.members, last.rounds.timer.timeouts, last.replica.jumps) == ([2], 0, 1)
 
 
-@pytest.mark.parametrize("seed", [275, 429, 535, 1139, 100141, 100801])
-def test_a_join_among_preempted_peers_costs_no_timeout(seed):
+@pytest.mark.parametrize(
+    ("seed", "width", "toy", "pauses"),
+    [
+        (275, 1, LoopToy, False),
+        (429, SLICED, Toy, False),
+        (535, 1, Toy, False),
+        (1139, 1, LoopToy, False),
+        (100141, SLICED, Toy, True),
+        (100801, SLICED, Toy, True),
+    ],
+)
+def test_a_join_among_preempted_peers_costs_no_timeout(seed, width, toy, pauses):
     """In these, a peer passes a round without sending to one that counts on it, and may then pause."""
-    cluster = Cluster(seed, 3, 1 if seed % 4 == 3 else SLICED, toy=LoopToy if seed % 3 == 2 else Toy)
+    cluster = Cluster(seed, 3, width, toy=toy)
     cluster.step_s, cluster.latency_s, rng, nodes = 0.005, 0.002, cluster.rng, cluster.nodes
 
     def preempt():
@@ -132,7 +142,7 @@ def test_a_join_among_preempted_peers_costs_no_timeout(seed):
     preempt()
     cluster.reply_to(cluster.submit(nodes[0], Op.INIT, shards=8))
     cluster.reply_to(cluster.join(nodes[0]))
-    if seed > 100_000:
+    if pauses:
         assert cluster.run(20, lambda: not nodes[3].machine.contacts.own.is_spare)
         assert not cluster.reply_to(cluster.run_control(nodes[rng.randrange(3)], "pause")).error
         cluster.run(1.3 * TIMEOUT_S)
