@@ -112,6 +112,11 @@ class Contacts:
             and not heartbeat.progress.is_stuck
         )
 
+    def has_stopped_past(self, rank: int, serial: int, now_s: float) -> bool:
+        """Whether the peer has ended that round, and no later round of its will tell us so."""
+        beat = self.live(rank, now_s)
+        return bool(beat and beat.progress.serial > serial and beat.progress.phase is not Phase.RUNNING)
+
     def patience_s(self, awaited: Sequence[int], now_s: float) -> float:
         """Until when to wait for some ranks: while one is at work, and none has been silent for a timeout."""
         contacts = [self.all[rank] for rank in awaited]

@@ -26,6 +26,8 @@ class AllGather:
         self.assignment = Assignment({}, (), (0, 0))
         #: Up to this round, messages may have been lost, so a round that waits asks for them.
         self.ask_until = -1
+        #: Up to this step, a partner may not count us in yet, and so may end a round without sending to us.
+        self.unsure_until = -1
         self._asked_at: int | None = None
         # The round that is to ask once more, and by rank, the last round in which it has prompted that.
         self._due_at, self._prompted_at = -1, dict[int, int]()
@@ -74,6 +76,7 @@ class AllGather:
     def expect_losses(self) -> None:
         """What was sent to us for this round and the next may have been lost or refused."""
         self._asked_at, self.ask_until = None, max(self.ask_until, self._replica.serial + 1)
+        self.unsure_until = self._replica.step + 2
 
     def ask_once_more(self, rank: int) -> None:
         """That rank has passed this round. It counts once a round, or each answer could prompt it again."""

@@ -331,6 +331,10 @@ class Rounds:
     def _wait(self, now_s: float) -> bool:
         if self.timer.since_s is None:
             self.timer.start(now_s)
+        if self._replica.step <= self._all_gather.unsure_until:
+            for rank in self.missing:
+                if self._contacts.has_stopped_past(rank, self._replica.serial, now_s):
+                    self._all_gather.ask_once_more(rank)
         if self._exchange.ask_again(self.missing):
             return True
         blockers = self._exchange.blockers(self.missing)

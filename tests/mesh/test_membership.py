@@ -126,7 +126,10 @@ def test_peers_leave_without_a_timeout_and_no_step_is_taken_twice(width, toy):
         (535, 1, Toy, False),
         (1139, 1, LoopToy, False),
         (100141, SLICED, Toy, True),
+        (100203, 1, Toy, True),
         (100801, SLICED, Toy, True),
+        (101421, SLICED, Toy, True),
+        (202127, 1, LoopToy, True),
     ],
 )
 def test_a_join_among_preempted_peers_costs_no_timeout(seed, width, toy, pauses):
