@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from tests.support.daemons import PATIENCE_S, environment, eventually, free_port
 from tests.support.hosts import hosts
 from tests.support.jobs import ROOT, undisturbed
 from tests.support.slurm import slurm
-from tests.support.tasks import SCRIPT, status_past, task_maker
+from tests.support.tasks import SCRIPT, resumed_steps, status_past, task_maker
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 make_task = pytest.fixture(task_maker)
@@ -46,10 +45,6 @@ def lone_weights(tmp_path):
 
 def saved_step(out):
     return max((step for folder in state_folders(out) for _, step, _ in listing(folder)), default=0)
-
-
-def resumed_steps(log):
-    return [int(step) for step in re.findall(r"resuming .*from step (\d+)", log)]
 
 
 def results_in(log):

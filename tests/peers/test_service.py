@@ -14,7 +14,7 @@ import pytest
 
 from mesh.ops import rate_to_bits
 from mesh.peers import AsyncClient, Client, Op, Refused, client
-from tests.support.daemons import environment, mesh
+from tests.support.daemons import environment, eventually, mesh
 from tests.support.jobs import noise, undisturbed
 
 
@@ -84,7 +84,8 @@ def test_every_control_command(make_group, tmp_path):
     group = make_group()
     to, other = (("--to", endpoint) for endpoint in group.endpoints)
     assert json.loads(mesh("status", *to, "--json"))["state"] == "idle"
-    assert "send OP_INIT first" in mesh("set-lr", 0.1, *to, fails=True)
+    # It knows that the group has no run only once it has heard its partner.
+    eventually(lambda: "send OP_INIT first" in mesh("set-lr", 0.1, *to, fails=True))
     mesh("init", *to, "--paused", "--steps", 1000, "--shards", 3)
     assert mesh("task", *other) == "64\n"
     assert json.loads(mesh("set-lr", 0.01, *other, "--json")) == {"step": 64}

@@ -21,7 +21,14 @@ from mesh.peers.launch.cluster.worker import Worker
 from mesh.peers.store.outdir import OutDir
 from tests.support.daemons import eventually
 from tests.support.jobs import undisturbed
-from tests.support.tasks import SCRIPT, slurm_variables, status_past, task_maker, torchrun_variables
+from tests.support.tasks import (
+    SCRIPT,
+    resumed_steps,
+    slurm_variables,
+    status_past,
+    task_maker,
+    torchrun_variables,
+)
 
 make_task = pytest.fixture(task_maker)
 ENDLESS = "--steps", 10**9
@@ -160,7 +167,7 @@ def test_a_lost_task_ends_the_others_and_the_run_resumes_on_another_number(srun,
     assert "task 1 is lost" in first.failure()
     (lone,) = srun(1, "--steps", end, restarts=1)
     assert lone.result()["digest"] == undisturbed(None, end, 4)
-    assert int(lone.log.partition("from step ")[2].split()[0]) >= saved
+    assert resumed_steps(lone.log)[0] >= saved
     assert not list((tmp_path / "out").glob(".rendezvous*"))
 
 
@@ -199,7 +206,7 @@ def test_preemption_stops_the_group_at_one_step(srun):
     step = int(tasks[0].log.partition("`--steps ")[2].partition("`")[0])
     first, _ = srun(2, "--steps", step + 100, restarts=1)
     assert first.result()["digest"] == undisturbed(None, step + 100, 4)
-    assert f"from step {step}" in first.log and step >= seen
+    assert resumed_steps(first.log) == [step] and step >= seen
 
 
 @pytest.mark.slow
@@ -219,7 +226,7 @@ def test_preemption_waits_for_steps_of_seconds(make_task, tmp_path):
     assert [task.end() for task in tasks] == [143] * 2
     (tmp_path / "crawl").unlink()
     first, _ = start(20)
-    assert first.result()["step"] == 20 and int(first.log.partition("from step ")[2].split()[0]) > 10
+    assert first.result()["step"] == 20 and resumed_steps(first.log)[0] > 10
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -32,6 +33,10 @@ for step in join(model, optimizer, rows, batch=8, steps=400, out=sys.argv[1]):
         time.sleep(0.5)
 print("the end", init().leader, Path(sys.argv[1], "weights.safetensors").exists())
 """
+
+
+def resumed_steps(log):
+    return [int(step) for step in re.findall(r"resuming .*from step (\d+)", log)]
 
 
 def slurm_variables(rank, size, per_node=None, restarts=0):
