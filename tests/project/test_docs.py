@@ -35,7 +35,9 @@ def test_the_ddp_script_runs_and_its_port_is_the_example(tmp_path):
     assert (ROOT / "examples/loop.py").read_text().endswith(after)
     place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     place |= {"RANK": "0", "WORLD_SIZE": "1", "CUDA_VISIBLE_DEVICES": ""}
-    printed = subprocess.check_output([sys.executable, "-c", before], cwd=tmp_path, env=place)
+    # Gloo's threads outlive destroy_process_group, and abort if they free a tensor as Python shuts down.
+    script = before + "os._exit(0)"
+    printed = subprocess.check_output([sys.executable, "-u", "-c", script], cwd=tmp_path, env=place)
     assert float(printed.partition(b"epoch 3: loss ")[2]) < 0.3
 
 
